@@ -1,0 +1,7 @@
+"""From a variant to a C function that Python can call."""
+
+from fbgemm_jit.jit.loader import Kernel, load
+from fbgemm_jit.jit.threads import thread_team
+from fbgemm_jit.jit.variant import Variant
+
+__all__ = ["Kernel", "Variant", "load", "thread_team"]

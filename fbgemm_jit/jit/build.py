@@ -1,0 +1,116 @@
+"""Compiles one source into a library, through `torch.utils.cpp_extension.load`."""
+
+import importlib.util
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from fbgemm_jit import settings
+from fbgemm_jit.cache import LIBRARY_NAME
+from fbgemm_jit.jit import toolchain
+from fbgemm_jit.jit.source import Source
+from fbgemm_jit.jit.target import Target
+from fbgemm_jit.jit.toolchain import BuildFailure
+
+_SOURCE_NAME = "kernel.cpp"
+
+
+def build(source: Source, target: Target, folder: Path, log: Path) -> None:
+    """Leaves the library in `folder`, and adds the tools' output to `log`."""
+    variables = {"cxx": shlex.join(toolchain.find_compiler())}
+    source.write(folder / _SOURCE_NAME)
+
+    def run_recipe(*_: object, **__: object) -> None:
+        _amend_recipe(folder, variables)
+        _run_ninja(folder, log)
+
+    extension = _private_cpp_extension()
+    extension._run_ninja_build = run_recipe
+    extension.load(
+        Path(LIBRARY_NAME).stem,
+        [str(folder / _SOURCE_NAME)],
+        extra_cflags=["-I.", *map(_quote, target.flags)],
+        extra_ldflags=[*map(_quote, settings.extra_flags())],
+        build_directory=str(folder),
+        is_python_module=False,
+    )
+
+
+def _private_cpp_extension() -> Any:
+    """A copy of torch's module for one build, cut down to what a torch-free kernel needs.
+
+    The shared module remembers a failed build as done, and can be steered only through the
+    environment, which other threads see. A child process would spend seconds importing torch.
+    """
+    spec = importlib.util.find_spec("torch.utils.cpp_extension")
+    assert spec is not None and spec.loader is not None
+    extension: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension)
+    extension.verify_ninja_availability = lambda: None  # it looks on PATH alone
+    extension.get_compiler_abi_compatibility_and_version = lambda _: None  # no ABI is shared
+    extension._prepare_ldflags = lambda flags, *_, **__: flags  # nothing of torch's is linked
+    extension._import_module_from_library = lambda *_: None  # opened once it is published
+    return extension
+
+
+def _amend_recipe(folder: Path, variables: dict[str, str]) -> None:
+    """Takes absolute paths out of build.ninja, where torch escapes neither `$` nor `:`."""
+    recipe = folder / "build.ninja"
+    text = recipe.read_text().replace(os.path.abspath(folder).replace(" ", "$ ") + os.sep, "")
+    # torch's and Python's include folders, which no kernel uses.
+    text = re.sub(r"-isystem .*? -fPIC ", "-fPIC ", text)
+    # The last value of a variable is the one that rules see.
+    text += "".join(f"{name} = {value.replace('$', '$$')}\n" for name, value in variables.items())
+    recipe.write_text(text)
+
+
+def _run_ninja(folder: Path, log: Path) -> None:
+    timeout = settings.build_timeout()
+    with log.open("ab") as output:
+        start = output.tell()
+        ninja = subprocess.Popen(
+            [toolchain.find_ninja(), "-v"],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        status = ninja.wait(timeout)
+    except subprocess.TimeoutExpired:
+        raise BuildFailure(
+            f"the compiler did not finish within {timeout:g} s",
+            "check that the compiler works, or raise FBGEMM_JIT_TIMEOUT",
+        ) from None
+    finally:
+        _stop(ninja)
+    if status:
+        raise BuildFailure(
+            _first_error(log.read_bytes()[start:].decode(errors="replace")),
+            "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it",
+        )
+
+
+def _stop(ninja: "subprocess.Popen[bytes]") -> None:
+    ninja.terminate()  # ninja passes this on to the compiler
+    try:
+        ninja.wait(5)
+    except subprocess.TimeoutExpired:
+        ninja.kill()
+        ninja.wait()
+
+
+def _first_error(output: str) -> str:
+    # ninja's own lines, and its echo of each command, say nothing of the cause.
+    noise = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -o kernel\.")
+    lines = [line.strip() for line in output.splitlines() if line.strip() and not noise.match(line)]
+    errors = [line for line in lines if "error" in line.lower()] or lines
+    return errors[0][:300] if errors else "the compiler failed and printed nothing"
+
+
+def _quote(flag: str) -> str:
+    """torch hands flags to ninja, and ninja to the shell, as they are."""
+    return shlex.quote(flag).replace("$", "$$")

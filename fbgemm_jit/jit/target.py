@@ -1,0 +1,57 @@
+"""The machine that a kernel is built for, and the flags that this takes."""
+
+import dataclasses
+import platform
+import sys
+
+import torch
+
+from fbgemm_jit import settings
+from fbgemm_jit.errors import InputError
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_ISA_FLAGS = {
+    "generic": (),
+    "neon": (),  # part of every 64-bit Arm CPU
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+}
+_HOST_FLAGS = (
+    "-O2",
+    "-std=c++17",
+    "-fvisibility=hidden",  # or GCC shares the statics of inline functions between variants
+    "-ffp-contract=off",  # so that the bits do not depend on what the compiler inlined
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-rtti",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str
+    architecture: str
+    flags: tuple[str, ...]
+
+    @property
+    def folder_name(self) -> str:
+        return f"torch-{torch.__version__}-{sys.platform}-{platform.machine()}-{self.architecture}"
+
+
+def host_target() -> Target:
+    available = _available_isas()
+    isa = settings.isa() or available[-1]
+    if isa not in available:
+        raise InputError(
+            f"FBGEMM_JIT_ISA is {isa!r}, but this CPU offers only {', '.join(available)}"
+        )
+    return Target("cpu", isa, (*_HOST_FLAGS, *_ISA_FLAGS[isa], *settings.extra_flags()))
+
+
+def _available_isas() -> list[str]:
+    """From the slowest to the fastest."""
+    if platform.machine() in ("aarch64", "arm64"):
+        return ["generic", "neon"]
+    above_generic = {"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}
+    return ["generic", *above_generic.get(torch.backends.cpu.get_cpu_capability(), [])]

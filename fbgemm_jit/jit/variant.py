@@ -1,0 +1,25 @@
+"""What distinguishes one build of a kernel from another."""
+
+import dataclasses
+from typing import ClassVar
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The base of all variants. The fields of a subclass are the variables of its template.
+
+    The template is `templates/<template>.cpp.j2`, and the algorithm `csrc/<backend>/<kernel>.h`.
+    A field declared with `compare=False` is for the label alone, so it may hold users' text; one
+    declared with `repr=False` stays out of the label.
+    """
+
+    template: ClassVar[str]
+    kernel: ClassVar[str]
+
+    def variables(self) -> dict[str, object]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+
+    def label(self) -> str:
+        shown = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        words = [name if v is True else f"{name}={v}" for name, v in shown.items() if v]
+        return f"{self.kernel}({', '.join(words)})"
