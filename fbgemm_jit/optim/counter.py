@@ -1,0 +1,97 @@
+"""Rowwise Adagrad that adapts to how often each row is updated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fbgemm_jit.optim.adagrad import RowwiseBase
+from fbgemm_jit.optim.optimizer import State
+from fbgemm_jit.optim.value import Value, as_value, where
+
+
+@dataclass(frozen=True)
+class _Counting(RowwiseBase):
+    halflife: float = -1
+
+    def _count(self, state: State) -> tuple[Value, Value]:
+        """Counts this update. Gives the row's count, and the steps since its last update."""
+        previous, count = state.per_row("prev_iter"), state.per_row("row_counter")
+        elapsed = (state.step - previous).where(previous != 0, 1)
+        faded = count * 2 ** (-elapsed / self.halflife)
+        state["row_counter"] = 1 + where(self.halflife > 0, faded, count * (self.halflife < 0))
+        state["prev_iter"] = state.step
+        return state["row_counter"], elapsed
+
+
+@dataclass(frozen=True)
+class CounterRowwiseAdagrad(_Counting):
+    """FBGEMM's counter-based regularization. docs/optimizers.md has the rule."""
+
+    weight_decay_mode: Literal["l2", "decoupled", "adagradw"] = "decoupled"
+    lr_mode: Literal["equal", "tail_increase", "tail_decrease", "counter_sgd"] = "equal"
+    adjustment_step: int = -1
+    adjustment_bound: float = 1.0
+    tail_threshold: float = 0.0
+    tail_threshold_is_ratio: bool = False
+    max_counter_every: int = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_choice("weight_decay_mode", ("l2", "decoupled", "adagradw"))
+        self._check_choice("lr_mode", ("equal", "tail_increase", "tail_decrease", "counter_sgd"))
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        plain_rate = self._rate(weight, grad, state, l2=self.weight_decay_mode == "l2")
+        count, elapsed = self._count(state)
+        rate = self._counted_rate(plain_rate, count, state)
+        if self.weight_decay_mode == "adagradw":
+            capped = (self.lr * count).clamp(max=self.adjustment_bound)
+            rate = where(self.halflife == -2, capped / (state["sum"].sqrt() + self.eps), rate)
+            rate = where(self.halflife == -1, plain_rate * count.sqrt(), rate)
+            per_step = 1 - self.lr * self.weight_decay
+            missed = per_step ** (elapsed.minimum(state.step - self.adjustment_step) - 1)
+            rate, kept = rate * missed, per_step * missed
+        else:
+            decay_rate = plain_rate if self.weight_decay_mode == "l2" else self.lr
+            kept = 1 - self.halflife / count * self.weight_decay * decay_rate
+        adjusts = state.step > self.adjustment_step
+        return kept.where(adjusts, 1) * weight - rate.where(adjusts, plain_rate) * grad
+
+    def _counted_rate(self, plain_rate: Value, count: Value, state: State) -> Value:
+        largest = 1 + state.largest("row_counter", every=self.max_counter_every)
+        power = self.adjustment_bound
+        rate = {
+            "equal": plain_rate,
+            "tail_increase": plain_rate * ((largest / (count + 1)) ** power).clamp(1, 10),
+            "tail_decrease": plain_rate * (((count + 1) / largest) ** power).clamp(0.1, 1),
+            "counter_sgd": self.lr / ((power * count).sqrt() + self.eps),
+        }[self.lr_mode]
+        threshold = as_value(self.tail_threshold)
+        if self.tail_threshold_is_ratio:
+            threshold = (threshold * largest).floor()
+        return rate.where(count > threshold, plain_rate)
+
+
+@dataclass(frozen=True)
+class CowClipRowwiseAdagrad(_Counting):
+    """Rowwise Adagrad that clips a row's gradient to a norm in proportion to the row's count.
+
+    That norm is `count * max(weight_norm_coefficient * norm(row), lower_bound)`, so rows move only
+    if one of the two is above zero.
+    """
+
+    weight_decay_mode: Literal["l2", "decoupled"] = "decoupled"
+    weight_norm_coefficient: float = 1.0
+    lower_bound: float = 1e-5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_choice("weight_decay_mode", ("l2", "decoupled"))
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        l2 = self.weight_decay_mode == "l2"
+        plain_rate = self._rate(weight, grad, state, l2=l2)
+        count, _ = self._count(state)
+        allowed = count * (self.weight_norm_coefficient * weight.norm()).clamp(min=self.lower_bound)
+        norm = (grad + self.weight_decay * weight if l2 else grad).norm()
+        rate = plain_rate * (allowed / norm).where(norm > allowed, 1)
+        return (1 - self.weight_decay * (rate if l2 else self.lr)) * weight - rate * grad

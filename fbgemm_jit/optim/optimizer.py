@@ -1,0 +1,136 @@
+"""What the author of a fused optimizer works with."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Collection
+from typing import ClassVar
+
+from fbgemm_jit.errors import InputError, TraceError
+from fbgemm_jit.optim.rule import MAX_STATES, Scope, StateKind
+from fbgemm_jit.optim.value import Value, as_value
+
+
+@dataclasses.dataclass
+class _Declared:
+    kind: StateKind
+    stored: Value
+    assigned: Value | None = None
+    source: int = -1
+
+
+class State:
+    """The optimizer's state for the row that is being updated. Every state starts at zero."""
+
+    def __init__(self) -> None:
+        self._declared: dict[str, _Declared] = {}
+
+    @property
+    def step(self) -> Value:
+        """The number of this update, from 1. All tables of a module share it."""
+        return Value("step", Scope.STEP)
+
+    def per_element(self, name: str) -> Value:
+        """Declares a state of the row's shape, and gives its value."""
+        return self._declare(name, "element", Scope.ELEMENT)
+
+    def per_row(self, name: str) -> Value:
+        """Declares a state of one number for each row, and gives its value."""
+        return self._declare(name, "row", Scope.ROW)
+
+    def largest(self, name: str, every: Value | float) -> Value:
+        """The largest value of a per-row state in any table, as last measured.
+
+        It is measured before each update whose number is a multiple of `every`.
+        """
+        if name not in self._declared or self._declared[name].kind != "row":
+            raise TraceError(f"declare {name!r} with state.per_row before asking for its largest")
+        if any(declared.kind == "shared" for declared in self._declared.values()):
+            raise TraceError("an optimizer can call state.largest only once")
+        period = as_value(every)
+        if period._scope != Scope.STEP:
+            raise TraceError("`every` cannot depend on the row")
+        value = self._declare(f"largest_{name}", "shared", Scope.STEP)
+        declared = self._declared[f"largest_{name}"]
+        declared.assigned = (period > 0) & (self.step % period == 0)
+        declared.source = list(self._declared).index(name)
+        return value
+
+    def __getitem__(self, name: str) -> Value:
+        """A declared state's latest value."""
+        declared = self._find(name)
+        is_new = declared.assigned is not None and declared.kind != "shared"
+        return as_value(declared.assigned if is_new else declared.stored)
+
+    def __setitem__(self, name: str, value: Value | float) -> None:
+        declared, value = self._find(name), as_value(value)
+        if declared.kind == "shared":
+            raise TraceError(f"{name!r} is kept by state.largest, and cannot be assigned")
+        if declared.kind == "row" and value._scope == Scope.ELEMENT:
+            raise TraceError(
+                f"{name!r} holds one number per row, but this value has one per element; "
+                "reduce it with .mean(), .sum(), .norm() or .max()"
+            )
+        declared.assigned = value
+
+    def _find(self, name: str) -> _Declared:
+        if name not in self._declared:
+            raise TraceError(f"declare {name!r} first, with state.per_element or state.per_row")
+        return self._declared[name]
+
+    def _declare(self, name: str, kind: StateKind, scope: Scope) -> Value:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise TraceError(f"a state's name must be a Python identifier, not {name!r}")
+        if name not in self._declared:
+            if len(self._declared) == MAX_STATES:
+                raise TraceError(f"an optimizer can have at most {MAX_STATES} states")
+            stored = Value("state", scope, number=len(self._declared))
+            self._declared[name] = _Declared(kind, stored)
+        if self._declared[name].kind != kind:
+            raise TraceError(f"{name!r} is already declared as another kind of state")
+        return self[name]
+
+
+class Optimizer:
+    """The base of fused optimizers. Subclass it as a dataclass, and write `update`.
+
+    Fields that hold numbers are hyperparameters: they reach `update` as `Value`s, and can change
+    between steps at no cost. Fields that hold a string, a bool or None choose the code.
+    """
+
+    # Whether `update` runs once for each use of a row, in the batch's order, with that use's
+    # gradient. Otherwise it runs once for each distinct row, with the sum.
+    per_occurrence: ClassVar[bool] = False
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        """Returns the new row, and assigns the new states to `state`."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(weight, grad, state)")
+
+    def lookup_scale(self, state: State) -> Value | None:
+        """A factor on each row that a training lookup reads, for decay that is applied lazily."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltIn(Optimizer):
+    """Checks the ranges of the hyperparameters that built-in optimizers have in common."""
+
+    lr: float = 0.01
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("lr", "eps", "weight_decay", "momentum", "beta1", "beta2"):
+                limit = 1 if name.startswith("beta") else math.inf
+                if not 0 <= checked_hyperparameter(name, value) < limit:
+                    raise InputError(f"{name} must lie in [0, {limit}), not {value!r}")
+
+    def _check_choice(self, name: str, choices: Collection[str | None]) -> None:
+        if getattr(self, name) not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise InputError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
+
+
+def checked_hyperparameter(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or math.isnan(value):
+        raise InputError(f"the hyperparameter {name} must be a number, not {value!r}")
+    return float(value)

@@ -1,0 +1,56 @@
+"""An optimizer as plain data: what tracing yields, kernels are emitted from, and pickles hold."""
+
+import dataclasses
+import enum
+from typing import Any, Literal, NamedTuple
+
+# The length of `Storage::states` in csrc/common/embedding.h.
+MAX_STATES = 8
+
+StateKind = Literal["element", "row", "shared"]
+
+
+class Scope(enum.IntEnum):
+    """How often a value is computed."""
+
+    STEP = 0
+    ROW = 1
+    ELEMENT = 2
+
+
+class Node(NamedTuple):
+    op: str
+    scope: int
+    # Earlier nodes, by position.
+    inputs: tuple[int, ...] = ()
+    # A constant's value, or the position of a hyperparameter or a state.
+    number: float = 0
+
+
+class StateSlot(NamedTuple):
+    name: str
+    kind: StateKind
+    # The node of its new value. For a shared state, the node that says when it is refreshed.
+    value: int
+    # For a shared state, the per-row state whose largest value it holds.
+    source: int = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    name: str
+    hyperparameters: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    weight: int
+    states: tuple[StateSlot, ...] = ()
+    lookup_scale: int | None = None
+    per_occurrence: bool = False
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Rule":
+        nested = {
+            "hyperparameters": tuple(fields["hyperparameters"]),
+            "nodes": tuple(Node(op, scope, tuple(i), n) for op, scope, i, n in fields["nodes"]),
+            "states": tuple(StateSlot(*slot) for slot in fields["states"]),
+        }
+        return cls(**{**fields, **nested})

@@ -1,0 +1,167 @@
+"""The symbolic numbers that an optimizer computes with while it is traced."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fbgemm_jit.errors import TraceError
+from fbgemm_jit.optim.rule import Scope
+
+
+def _unary(op: str) -> Callable[[Value], Value]:
+    return lambda value: apply(op, value)
+
+
+def _binary(op: str) -> Callable[[Value, Value | float], Value]:
+    return lambda left, right: apply(op, left, right)
+
+
+def _reflected(op: str) -> Callable[[Value, Value | float], Value]:
+    return lambda right, left: apply(op, left, right)
+
+
+class Value:
+    """A number that is known only in the kernel: one per step, one per row, or one per element.
+
+    It follows `torch.Tensor` where it can, and each method also works as `torch.NAME(value, ...)`.
+    Comparisons give 1 or 0. A value never changes: `x += y` makes a new one.
+    """
+
+    __slots__ = ("_inputs", "_number", "_op", "_scope")
+    # NumPy's scalars then leave arithmetic to this class.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, op: str, scope: Scope, inputs: tuple[Value, ...] = (), number: float = 0
+    ) -> None:
+        self._op, self._scope, self._inputs, self._number = op, scope, inputs, number
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
+    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
+    __rpow__ = _reflected("pow")
+    __lt__, __gt__ = _binary("lt"), _reflected("lt")
+    __le__, __ge__ = _binary("le"), _reflected("le")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __neg__ = _unary("neg")
+    __abs__ = abs = _unary("abs")
+    sign = _unary("sign")
+    floor = _unary("floor")
+    sqrt = _unary("sqrt")
+    cbrt = _unary("cbrt")
+    exp = _unary("exp")
+    log = _unary("log")
+    tanh = _unary("tanh")
+    maximum = _binary("maximum")
+    minimum = _binary("minimum")
+
+    def pow(self, exponent: Value | float) -> Value:
+        if not isinstance(exponent, Value):
+            if exponent == 2:
+                return self.square()
+            if exponent == 0.5:
+                return self.sqrt()
+        return apply("pow", self, exponent)
+
+    __pow__ = pow
+
+    def __mod__(self, divisor: Value | float) -> Value:
+        return self - (self / divisor).floor() * divisor
+
+    def __and__(self, other: Value | bool) -> Value:
+        return apply("ne", self, 0) * apply("ne", other, 0)
+
+    def __or__(self, other: Value | bool) -> Value:
+        return ~(~self & apply("eq", other, 0))
+
+    def __invert__(self) -> Value:
+        return apply("eq", self, 0)
+
+    def square(self) -> Value:
+        return self * self
+
+    def rsqrt(self) -> Value:
+        return 1 / self.sqrt()
+
+    def clamp(self, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+        raised = self if min is None else self.maximum(min)
+        return raised if max is None else raised.minimum(max)
+
+    def where(self, condition: Value | bool, other: Value | float) -> Value:
+        """This value where `condition` holds, and `other` elsewhere."""
+        return apply("where", condition, self, other)
+
+    def sum(self) -> Value:
+        """The sum over the row. So are `mean`, `norm`, `max` and `min` over the row."""
+        return self._fold("sum")
+
+    def mean(self) -> Value:
+        return self.sum() / Value("dim", Scope.ROW) if self._scope == Scope.ELEMENT else self
+
+    def norm(self) -> Value:
+        return self.square().sum().sqrt()
+
+    def max(self) -> Value:
+        return self._fold("max")
+
+    def min(self) -> Value:
+        return -(-self).max()
+
+    def _fold(self, op: str) -> Value:
+        return Value(op, Scope.ROW, (self,)) if self._scope == Scope.ELEMENT else self
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Value:
+        name = function.__name__
+        if name == "where":
+            return where(*args, **kwargs or {})
+        result: Value = getattr(as_value(args[0]), name)(*args[1:], **kwargs or {})
+        return result
+
+    def __getattr__(self, name: str) -> NoReturn:
+        known = ", ".join(method for method in dir(Value) if not method.startswith("_"))
+        raise AttributeError(f"a fused optimizer cannot use {name!r}; it has {known}")
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "this value is known only in the kernel, so `if`, `and`, `or`, `min` and `max` cannot "
+            "test it; use torch.where, `&`, `|`, .minimum or .maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TraceError(
+            "this value is known only in the kernel, so it cannot become a Python number; "
+            "use its own methods, such as (x).sqrt() for math.sqrt(x)"
+        )
+
+    __int__ = __index__ = __float__
+
+    def __getitem__(self, *_: object) -> NoReturn:
+        raise TraceError("a row cannot be indexed or looped over; work on all its elements at once")
+
+    __setitem__ = __len__ = __iter__ = __getitem__
+
+
+def as_value(operand: object) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, numbers.Real):
+        return Value("constant", Scope.STEP, number=float(operand))
+    raise TraceError(
+        f"a fused optimizer computes with its arguments and plain numbers, "
+        f"not with a {type(operand).__name__}"
+    )
+
+
+def apply(op: str, *operands: object) -> Value:
+    inputs = tuple(map(as_value, operands))
+    return Value(op, max(value._scope for value in inputs), inputs)
+
+
+def where(condition: Value | bool, input: Value | float, other: Value | float) -> Value:
+    return apply("where", condition, input, other)
