@@ -1,0 +1,189 @@
+// The arguments of every embedding kernel. embedding/arguments.py packs them, field by field.
+#pragma once
+
+#include "common/platform.h"
+
+namespace fj {
+
+enum class Pooling { sum, mean, none };
+
+constexpr int kMaxStates = 8;
+
+// What a kernel returns. embedding/faults.py turns it, with a Fault, into a message.
+enum Status : int { kOk, kBadId, kBadOffset, kStaleRows, kOutOfMemory };
+
+struct Fault {
+  int64_t feature;
+  int64_t position;  // in the ids, or in the offsets
+  int64_t value;
+  int64_t previous;  // the offset before a bad one
+  int64_t id_count;
+  int64_t bag;  // that a bad offset ends, within its feature
+};
+
+struct Feature {
+  int64_t table;
+  int64_t rows;
+  int64_t dim;
+  int64_t first_element;  // of the table, in the weights and in per-element states
+  int64_t first_row;      // of the table, in per-row states
+  int64_t column;         // of the feature, in a pooled output
+  int64_t leads;          // whether this is its table's first feature
+  int64_t next;           // its table's next feature, or -1
+};
+
+// An array of int32_t or int64_t.
+struct Integers {
+  const void* data;
+  int64_t wide;
+
+  FJ_INLINE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+// Where a feature's bags start, and their part of the output, when batch sizes differ.
+struct FeatureStart {
+  int64_t bag;
+  int64_t element;
+};
+
+struct Batch {
+  const Feature* features;
+  int64_t feature_count;
+  int64_t total_rows;
+  int64_t max_dim;
+  int64_t skip_bad_ids;
+  Integers ids;
+  int64_t id_count;
+  Integers offsets;
+  int64_t bag_count;
+  const float* sample_weights;
+  int64_t batch_size;
+  const FeatureStart* starts;  // feature_count + 1 of them, or null
+
+  FJ_INLINE int64_t first_bag(int64_t f) const { return starts ? starts[f].bag : f * batch_size; }
+
+  // Every offset lies between its predecessor and the end, the first is 0 and the last is the end.
+  FJ_INLINE bool is_bad_offset(int64_t i) const {
+    const int64_t offset = offsets[i];
+    return (i ? offset < offsets[i - 1] : offset != 0) || uint64_t(offset) > uint64_t(id_count) ||
+           (i == bag_count && offset != id_count);
+  }
+};
+
+// The output of a lookup, or its gradient.
+struct Matrix {
+  void* data;
+  int64_t stride;
+};
+
+// A feature's part of a Matrix.
+template <class T>
+struct Block {
+  T* data;
+  int64_t stride;
+  int64_t first_item;
+
+  FJ_INLINE T* operator[](int64_t item) const { return data + (item - first_item) * stride; }
+};
+
+// An item is what makes one row of a Block: a bag, or a single id if there is no pooling.
+template <Pooling kPooling>
+struct Items {
+  static constexpr bool kPooled = kPooling != Pooling::none;
+  const Batch& batch;
+
+  FJ_INLINE int64_t count() const { return kPooled ? batch.bag_count : batch.id_count; }
+  FJ_INLINE int64_t first_id(int64_t item) const { return kPooled ? batch.offsets[item] : item; }
+
+  FJ_INLINE int64_t first_of(int64_t f) const {
+    return kPooled ? batch.first_bag(f) : batch.offsets[batch.first_bag(f)];
+  }
+
+  FJ_INLINE int64_t feature_of(int64_t item) const {
+    int64_t low = 0, high = batch.feature_count - 1;
+    while (low < high) {
+      const int64_t middle = (low + high + 1) / 2;
+      first_of(middle) <= item ? low = middle : high = middle - 1;
+    }
+    return low;
+  }
+
+  template <class T>
+  FJ_INLINE Block<T> block(const Matrix& matrix, int64_t f) const {
+    T* data = static_cast<T*>(matrix.data);
+    if (!kPooled) return {data, matrix.stride, 0};
+    if (batch.starts) return {data + batch.starts[f].element, batch.features[f].dim, first_of(f)};
+    return {data + batch.features[f].column, matrix.stride, first_of(f)};
+  }
+};
+
+struct Storage {
+  void* weights;
+  const double* hyperparameters;  // the gradient's bound, then the optimizer's own
+  int64_t* step;                  // the number of updates so far
+  const int64_t* seed;
+  float* states[kMaxStates];
+
+  FJ_INLINE float max_gradient() const { return float(hyperparameters[0]); }
+
+  // The rule's values for the coming update.
+  template <class Rule>
+  FJ_INLINE typename Rule::Step prepare() const {
+    return Rule::prepare(hyperparameters + 1, double(*step + 1), states);
+  }
+};
+
+// The one place that knows where a row and its state live.
+struct RowAddress {
+  const Storage& storage;
+  const Feature& feature;
+  int64_t row;
+
+  FJ_INLINE int64_t first_element() const { return feature.first_element + row * feature.dim; }
+
+  template <class T>
+  FJ_INLINE T* weights() const {
+    return static_cast<T*>(storage.weights) + first_element();
+  }
+
+  FJ_INLINE float* element_state(int i) const { return storage.states[i] + first_element(); }
+  FJ_INLINE float& row_state(int i) const { return storage.states[i][feature.first_row + row]; }
+};
+
+// Which elements of the weights a slot of a sparse gradient is for.
+struct Extent {
+  int64_t first_element;
+  int64_t dim;
+};
+
+FJ_INLINE Fault bad_offset_fault(const Batch& batch, int64_t i) {
+  const int64_t bag = greater(i - 1, 0);
+  const int64_t f = Items<Pooling::sum>{batch}.feature_of(bag);
+  return {f, i, batch.offsets[i], batch.offsets[bag], batch.id_count, bag - batch.first_bag(f)};
+}
+
+// The rule of a lookup that pools rows as they are stored.
+struct UnscaledLookup {
+  static constexpr bool kScalesLookup = false;
+  static constexpr uint32_t kRowStates = 0;
+  struct Step {};
+  static FJ_INLINE Step prepare(const double*, double, float* const*) { return {}; }
+  static FJ_INLINE float lookup_scale(const Step&, const RowAddress&) { return 1; }
+};
+
+// `Runtime` is the backend's way to run work: a team of threads, or a stream.
+template <class Runtime>
+struct Call {
+  Batch batch;
+  Storage storage;
+  Matrix matrix;
+  // The per-sample weights' gradient; or, for a sparse gradient, an Extent for each id.
+  void* result;
+  // The step that the lookup saw, for the per-sample weights' gradient.
+  const int64_t* lookup_step;
+  Runtime runtime;
+};
+
+}  // namespace fj

@@ -1,0 +1,30 @@
+// What differs between a host compiler and nvcc, and a few helpers that spare us the C++ library.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define FJ_INLINE __host__ __device__ __forceinline__
+#else
+#define FJ_INLINE inline __attribute__((always_inline))
+#endif
+
+#define FJ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace fj {
+
+template <class To, class From>
+FJ_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FJ_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+FJ_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+FJ_INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FJ_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+}  // namespace fj

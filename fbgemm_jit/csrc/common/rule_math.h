@@ -1,0 +1,64 @@
+// The functions that an emitted optimizer calls. T is double (per step), float (per row) or the
+// backend's type for elements. Truth values are 1 and 0, and NaN spreads as it does in torch.
+#pragma once
+
+#include <math.h>
+
+#include "common/platform.h"
+
+namespace fj::rule_math {
+
+template <class T, class Mask>
+FJ_INLINE T truth(Mask mask) {
+  return mask ? T{} + 1 : T{};
+}
+
+// clang-format off
+template <class T> FJ_INLINE T lt(T a, T b) { return truth<T>(a < b); }
+template <class T> FJ_INLINE T le(T a, T b) { return truth<T>(a <= b); }
+template <class T> FJ_INLINE T eq(T a, T b) { return truth<T>(a == b); }
+template <class T> FJ_INLINE T ne(T a, T b) { return truth<T>(a != b); }
+template <class T> FJ_INLINE T where(T c, T a, T b) { return c != 0 ? a : b; }
+template <class T> FJ_INLINE T maximum(T a, T b) { return (a > b || a != a) ? a : b; }
+template <class T> FJ_INLINE T minimum(T a, T b) { return (a < b || a != a) ? a : b; }
+template <class T> FJ_INLINE T abs(T a) { return a <= 0 ? T{} - a : a; }
+template <class T> FJ_INLINE T sign(T a) { return truth<T>(a > 0) - truth<T>(a < 0); }
+// clang-format on
+
+#define FJ_FROM_LIBM(name)                               \
+  FJ_INLINE float name(float a) { return ::name##f(a); } \
+  FJ_INLINE double name(double a) { return ::name(a); }
+FJ_FROM_LIBM(sqrt)
+FJ_FROM_LIBM(cbrt)
+FJ_FROM_LIBM(exp)
+FJ_FROM_LIBM(log)
+FJ_FROM_LIBM(tanh)
+FJ_FROM_LIBM(floor)
+#undef FJ_FROM_LIBM
+
+FJ_INLINE float pow(float a, float b) { return ::powf(a, b); }
+FJ_INLINE double pow(double a, double b) { return ::pow(a, b); }
+
+template <class T>
+FJ_INLINE T clip(T value, T bound) {
+  return value > bound ? bound : value < -bound ? -bound : value;
+}
+
+// The two ways to fold a row's elements into one number.
+struct Sum {
+  static constexpr float kIdentity = 0.0f;
+  template <class T>
+  static FJ_INLINE T combine(T a, T b) {
+    return a + b;
+  }
+};
+
+struct Max {
+  static constexpr float kIdentity = -INFINITY;
+  template <class T>
+  static FJ_INLINE T combine(T a, T b) {
+    return maximum(a, b);
+  }
+};
+
+}  // namespace fj::rule_math

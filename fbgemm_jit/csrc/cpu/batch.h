@@ -1,0 +1,92 @@
+// Checks a batch, and shares it out among threads.
+#pragma once
+
+#include "common/embedding.h"
+#include "cpu/team.h"
+
+namespace fj::cpu {
+
+using Call = fj::Call<Team>;
+
+inline Team team_for(const Call& call) {
+  const Batch& batch = call.batch;
+  return call.runtime.for_work((batch.id_count + batch.bag_count) * (batch.max_dim + 16));
+}
+
+// The slow path, taken once a fault is known: reports the first one, whatever the threads saw.
+inline Status describe_fault(const Batch& batch, Fault& fault) {
+  for (int64_t i = 0; i <= batch.bag_count; ++i) {
+    if (!batch.is_bad_offset(i)) continue;
+    fault = bad_offset_fault(batch, i);
+    return kBadOffset;
+  }
+  const Items<Pooling::none> ids{batch};
+  for (int64_t f = 0; f < batch.feature_count; ++f) {
+    for (int64_t p = ids.first_of(f), end = ids.first_of(f + 1); p < end; ++p) {
+      if (uint64_t(batch.ids[p]) < uint64_t(batch.features[f].rows)) continue;
+      fault = {f, p, batch.ids[p], 0, 0, 0};
+      return kBadId;
+    }
+  }
+  return kOk;
+}
+
+// Tells whether test(value, i) holds anywhere in [begin, end), without a branch for each value.
+template <class Test>
+inline bool any_of(Integers values, int64_t begin, int64_t end, const Test& test) {
+  const auto scan = [&](const auto* typed) {
+    bool found = false;
+    for (int64_t i = begin; i < end; ++i) found |= test(typed + i);
+    return found;
+  };
+  return values.wide ? scan(static_cast<const int64_t*>(values.data))
+                     : scan(static_cast<const int32_t*>(values.data));
+}
+
+inline bool has_bad_offset(const Call& call) {
+  const Batch& batch = call.batch;
+  Flag bad{batch.offsets[0] != 0 || batch.offsets[batch.bag_count] != batch.id_count};
+  call.runtime.for_work(8 * batch.bag_count)
+      .split(batch.bag_count, [&](int64_t begin, int64_t end, int64_t) {
+        if (any_of(batch.offsets, begin, end, [](auto* at) { return at[0] > at[1]; })) bad.raise();
+      });
+  return bad.raised;
+}
+
+// Calls visit(feature, first item, end item) on parts of about equal cost. The offsets are sound.
+template <Pooling kPooling, class Visit>
+inline void for_each_part(const Batch& batch, const Team& team, const Visit& visit) {
+  const Items<kPooling> items{batch};
+  const int64_t tasks = team.task_count();
+  const auto first_item = [&](int64_t task) {
+    const int64_t cost = (items.count() + batch.id_count) * task / tasks;
+    int64_t low = 0, high = items.count();
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      middle + items.first_id(middle) < cost ? low = middle + 1 : high = middle;
+    }
+    return low;
+  };
+  team.run(tasks, [&](int64_t task, int64_t) {
+    int64_t item = first_item(task);
+    const int64_t end = first_item(task + 1);
+    for (int64_t f = items.feature_of(item); item < end; ++f) {
+      const int64_t stop = lesser(end, items.first_of(f + 1));
+      if (item < stop) visit(f, item, stop);
+      item = stop;
+    }
+  });
+}
+
+inline bool has_bad_id(const Call& call) {
+  const Batch& batch = call.batch;
+  Flag bad;
+  const Team team = call.runtime.for_work(8 * batch.id_count);
+  for_each_part<Pooling::none>(batch, team, [&](int64_t f, int64_t begin, int64_t end) {
+    const uint64_t rows = batch.features[f].rows;
+    if (any_of(batch.ids, begin, end, [=](auto* id) { return uint64_t(*id) >= rows; })) bad.raise();
+  });
+  return bad.raised;
+}
+
+}  // namespace fj::cpu

@@ -1,0 +1,87 @@
+// Walks across a row, whose width is kWidth or, if that is 0, known only at run time.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fj::cpu {
+
+// The columns that one vector holds.
+struct Slice {
+  int64_t column;
+  int count;
+};
+
+template <int kWidth, class Visit>
+FJ_INLINE void for_each_slice(int64_t dim, const Visit& visit) {
+  if constexpr (kWidth > 0) {
+    FJ_UNROLL
+    for (int column = 0; column < kWidth; column += kLanes) {
+      visit(Slice{column, int(lesser(kLanes, kWidth))});
+    }
+  } else {
+    int64_t column = 0;
+    for (; column + kLanes <= dim; column += kLanes) visit(Slice{column, kLanes});
+    if (column < dim) visit(Slice{column, int(dim - column)});
+  }
+}
+
+template <class Fold, int kWidth, class Term>
+FJ_INLINE float fold_row(int64_t dim, const Term& term) {
+  Floats total = spread(Fold::kIdentity);
+  for_each_slice<kWidth>(dim, [&](Slice at) {
+    const Floats folded = Fold::combine(total, term(at));
+    total = at.count == kLanes ? folded : lane_numbers() < uint32_t(at.count) ? folded : total;
+  });
+  return fold_lanes<Fold>(total);
+}
+
+// Columns that are summed together in registers. Only the last vector may be partly filled.
+template <int kCount>
+struct Tile {
+  static constexpr int kVectors = kCount;
+  int64_t column;
+  int last_lanes;
+
+  FJ_INLINE int lanes(int vector) const { return vector == kCount - 1 ? last_lanes : kLanes; }
+  FJ_INLINE int64_t width() const { return (kCount - 1) * kLanes + last_lanes; }
+};
+
+template <int kMaxVectors, class Visit>
+FJ_INLINE void visit_tile(int64_t column, int64_t width, const Visit& visit) {
+  if constexpr (kMaxVectors > 1) {
+    if (width <= (kMaxVectors - 1) * kLanes) {
+      return visit_tile<kMaxVectors - 1>(column, width, visit);
+    }
+  }
+  visit(Tile<kMaxVectors>{column, int(width - (kMaxVectors - 1) * kLanes)});
+}
+
+// An unknown width compiles `visit` once for each size of tile, so its tiles are smaller.
+template <int kWidth, class Visit>
+FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
+  if constexpr (kWidth > 0) {
+    constexpr int kSpan = lesser(kWidth, 16 * kLanes);
+    static_assert((kWidth & (kWidth - 1)) == 0, "a fixed width is a power of two");
+    FJ_UNROLL
+    for (int column = 0; column < kWidth; column += kSpan) {
+      visit(Tile<divide_up(kSpan, kLanes)>{column, int(lesser(kLanes, kWidth))});
+    }
+  } else {
+    constexpr int kSpan = 8 * kLanes;
+    for (int64_t column = 0; column < dim; column += kSpan) {
+      visit_tile<kSpan / kLanes>(column, lesser(kSpan, dim - column), visit);
+    }
+  }
+}
+
+// How many rows ahead to prefetch, so that about as many cache lines are always on their way.
+FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
+  return lesser(32, greater(4, 8192 / row_bytes));
+}
+
+// The bytes to prefetch for a row, which reaches into one more line unless rows tile the lines.
+FJ_INLINE int64_t prefetch_span(int64_t bytes, bool may_straddle) {
+  return may_straddle ? bytes + kCacheLine - 4 : bytes;
+}
+
+}  // namespace fj::cpu

@@ -1,0 +1,54 @@
+// One row, its gradient and its state, as an emitted optimizer sees them.
+#pragma once
+
+#include "common/embedding.h"
+#include "common/noise.h"
+#include "cpu/columns.h"
+
+namespace fj::cpu {
+
+template <class Config>
+struct RuleRow {
+  using Weights = typename Config::Weights;
+
+  RowAddress address;
+  typename Weights::Stored* weights;
+  const Floats* summed_gradient;
+  uint32_t noise_key;
+
+  FJ_INLINE float dim() const { return float(address.feature.dim); }
+  FJ_INLINE float row_state(int i) const { return address.row_state(i); }
+  FJ_INLINE void set_row_state(int i, float value) const { address.row_state(i) = value; }
+
+  FJ_INLINE Floats element(float value) const { return spread(value); }
+  FJ_INLINE Floats gradient(Slice at) const { return summed_gradient[at.column / kLanes]; }
+  FJ_INLINE Floats weight(Slice at) const { return load<Weights>(weights + at.column, at.count); }
+
+  FJ_INLINE Floats element_state(int i, Slice at) const {
+    return load<float32>(address.element_state(i) + at.column, at.count);
+  }
+
+  FJ_INLINE void set_element_state(int i, Slice at, Floats value) const {
+    store<float32>(address.element_state(i) + at.column, value, at.count);
+  }
+
+  FJ_INLINE void set_weight(Slice at, Floats value) const {
+    if constexpr (Config::kStochasticRounding) {
+      const Words noise = column_noise(noise_key, lane_numbers() + uint32_t(at.column));
+      value = Weights::round_randomly(value, noise);
+    }
+    store<Weights>(weights + at.column, value, at.count);
+  }
+
+  template <class Fold, class Term>
+  FJ_INLINE float fold(Fold, const Term& term) const {
+    return fold_row<Fold, Config::kWidth>(address.feature.dim, term);
+  }
+
+  template <class Visit>
+  FJ_INLINE void for_each(const Visit& visit) const {
+    for_each_slice<Config::kWidth>(address.feature.dim, visit);
+  }
+};
+
+}  // namespace fj::cpu

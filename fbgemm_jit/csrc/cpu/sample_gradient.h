@@ -1,0 +1,65 @@
+// The gradient of per-sample weights: each id's row times the gradient of its bag.
+#pragma once
+
+#include "cpu/batch.h"
+#include "cpu/columns.h"
+
+namespace fj::cpu {
+
+template <class Config>
+__attribute__((flatten)) void dot_with_rows(const Call& call,
+                                            const typename Config::Rule::Step& step, int64_t f,
+                                            int64_t begin, int64_t end) {
+  using Weight = typename Config::Weights::Stored;
+  using Gradient = const typename Config::Output::Stored;
+  const Batch batch = call.batch;
+  const Storage storage = call.storage;
+  Feature feature = batch.features[f];
+  if (Config::kWidth) feature.dim = Config::kWidth;
+
+  const Block<Gradient> gradients =
+      Items<Config::kPooling>{batch}.template block<Gradient>(call.matrix, f);
+  const Floats bound = spread(storage.max_gradient());
+  const int64_t bytes = feature.dim * sizeof(Weight);
+  const int64_t distance = prefetch_distance(bytes);
+  const int64_t last = batch.offsets[end] - 1;
+  const auto is_valid = [&](int64_t id) { return uint64_t(id) < uint64_t(feature.rows); };
+
+  for (int64_t bag = begin; bag < end; ++bag) {
+    const int64_t start = batch.offsets[bag], stop = batch.offsets[bag + 1];
+    const float share = Config::kPooling == Pooling::mean ? 1.0f / greater(stop - start, 1) : 1.0f;
+    Gradient* gradient = gradients[bag];
+    for (int64_t p = start; p < stop; ++p) {
+      const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};
+      if (is_valid(ahead.row)) {
+        prefetch(uintptr_t(ahead.weights<Weight>()), prefetch_span(bytes, !Config::kWidth));
+      }
+      const RowAddress address{storage, feature, batch.ids[p]};
+      float dot = 0;
+      if (is_valid(address.row)) {
+        const Weight* row = address.weights<Weight>();
+        dot = fold_row<rule_math::Sum, Config::kWidth>(feature.dim, [&](Slice at) {
+          const Floats g = load<typename Config::Output>(gradient + at.column, at.count);
+          return rule_math::clip(g, bound) *
+                 load<typename Config::Weights>(row + at.column, at.count);
+        });
+        dot *= share * Config::Rule::lookup_scale(step, address);
+      }
+      static_cast<float*>(call.result)[p] = dot;
+    }
+  }
+}
+
+template <class Config>
+Status sample_gradient(const Call& call, Fault& fault) {
+  if (*call.lookup_step != *call.storage.step) return kStaleRows;
+  if (has_bad_offset(call)) return describe_fault(call.batch, fault);
+  const auto step = call.storage.prepare<typename Config::Rule>();
+  for_each_part<Config::kPooling>(call.batch, team_for(call),
+                                  [&](int64_t f, int64_t begin, int64_t end) {
+                                    dot_with_rows<Config>(call, step, f, begin, end);
+                                  });
+  return kOk;
+}
+
+}  // namespace fj::cpu

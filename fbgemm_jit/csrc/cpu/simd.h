@@ -1,0 +1,185 @@
+// Every intrinsic, over the compiler's vector extensions as the generic level.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "common/formats.h"
+#include "common/rule_math.h"
+
+#define FJ_UNROLL _Pragma("GCC unroll 16")
+
+namespace fj::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int64_t kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+FJ_INLINE Floats spread(float value) { return value - Floats{}; }
+
+FJ_INLINE Words lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Words numbers;
+  memcpy(&numbers, kNumbers, sizeof numbers);
+  return numbers;
+}
+
+template <class Function>
+FJ_INLINE Floats map_lanes(Function function) {
+  Floats result{};
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = function(lane);
+  return result;
+}
+
+// Moves the first `count` lanes, and touches no memory past them. The other lanes read as zero.
+template <class Vector, class T>
+FJ_INLINE Vector read_lanes(const T* from, int count) {
+  Vector vector{};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
+  return vector;
+}
+
+template <class Vector, class T>
+FJ_INLINE void write_lanes(T* to, Vector vector, int count) {
+  for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+}
+
+#if defined(__AVX512F__)
+
+constexpr bool kMasksAreFree = true;
+FJ_INLINE __mmask16 mask(int count) { return __mmask16((1u << count) - 1); }
+FJ_INLINE Floats read_part(const float* from, int n) {
+  return _mm512_maskz_loadu_ps(mask(n), from);
+}
+FJ_INLINE void write_part(float* to, Floats v, int n) { _mm512_mask_storeu_ps(to, mask(n), v); }
+FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
+  return HalfWords(_mm256_maskz_loadu_epi16(mask(n), from));
+}
+FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) {
+  _mm256_mask_storeu_epi16(to, mask(n), __m256i(v));
+}
+// The forms with a full mask, since GCC warns of its own plain ones.
+FJ_INLINE Words widen(HalfWords v) { return Words(_mm512_maskz_cvtepu16_epi32(-1, __m256i(v))); }
+FJ_INLINE Floats from_float16(HalfWords v) { return _mm512_maskz_cvtph_ps(-1, __m256i(v)); }
+FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm512_maskz_cvtps_ph(-1, v, 0)); }
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FJ_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(-1, v); }
+
+#else
+
+constexpr bool kMasksAreFree = false;
+FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
+  return read_lanes<HalfWords>(from, n);
+}
+FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) { write_lanes(to, v, n); }
+
+#if defined(__AVX2__)
+
+FJ_INLINE __m256i mask(int count) { return __m256i(lane_numbers() < uint32_t(count)); }
+FJ_INLINE Floats read_part(const float* from, int n) { return _mm256_maskload_ps(from, mask(n)); }
+FJ_INLINE void write_part(float* to, Floats v, int n) { _mm256_maskstore_ps(to, mask(n), v); }
+FJ_INLINE Words widen(HalfWords v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+FJ_INLINE Floats from_float16(HalfWords v) { return _mm256_cvtph_ps(__m128i(v)); }
+FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm256_cvtps_ph(v, 0)); }
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FJ_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
+
+#else
+
+FJ_INLINE Floats read_part(const float* from, int n) { return read_lanes<Floats>(from, n); }
+FJ_INLINE void write_part(float* to, Floats v, int n) { write_lanes(to, v, n); }
+FJ_INLINE Words widen(HalfWords v) { return __builtin_convertvector(v, Words); }
+FJ_INLINE Floats from_float16(HalfWords v) { return float16::decode<Floats>(widen(v)); }
+FJ_INLINE HalfWords to_float16(Floats v) {
+  return __builtin_convertvector(float16::encode<Words>(v), HalfWords);
+}
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+FJ_INLINE Floats square_root(Floats v) {
+  return map_lanes([&](int lane) { return sqrtf(v[lane]); });
+}
+
+#endif
+#endif
+
+FJ_INLINE Floats decode(float32, Floats v) { return v; }
+FJ_INLINE Floats decode(float16, HalfWords v) { return from_float16(v); }
+FJ_INLINE Floats decode(bfloat16, HalfWords v) { return bfloat16::decode<Floats>(widen(v)); }
+FJ_INLINE Floats encode(float32, Floats v) { return v; }
+FJ_INLINE HalfWords encode(float16, Floats v) { return to_float16(v); }
+FJ_INLINE HalfWords encode(bfloat16, Floats v) {
+  return __builtin_convertvector(bfloat16::encode<Words>(v), HalfWords);
+}
+
+// Whether a plain load or store should move these `count` lanes.
+FJ_INLINE bool is_whole(int count) {
+  return (!kMasksAreFree || __builtin_constant_p(count)) && count == kLanes;
+}
+
+template <class Format>
+FJ_INLINE Floats load(const typename Format::Stored* from, int count = kLanes) {
+  if (!is_whole(count)) return decode(Format{}, read_part(from, count));
+  decltype(read_part(from, count)) stored;
+  memcpy(&stored, from, sizeof stored);
+  return decode(Format{}, stored);
+}
+
+// Rounds to the nearest value of the format.
+template <class Format>
+FJ_INLINE void store(typename Format::Stored* to, Floats value, int count = kLanes) {
+  const auto stored = encode(Format{}, value);
+  if (!is_whole(count)) return write_part(to, stored, count);
+  memcpy(to, &stored, sizeof stored);
+}
+
+// Folds the lanes by halves, so always in the same order.
+template <class Fold, int kCount = kLanes, class Vector>
+FJ_INLINE float fold_lanes(Vector vector) {
+  if constexpr (kCount == 4) {
+    return Fold::combine(Fold::combine(vector[0], vector[2]), Fold::combine(vector[1], vector[3]));
+  } else {
+    typedef float Half __attribute__((vector_size(2 * kCount)));
+    Half halves[2];
+    memcpy(halves, &vector, sizeof vector);
+    return fold_lanes<Fold, kCount / 2>(Fold::combine(halves[0], halves[1]));
+  }
+}
+
+// Harmless on any address.
+FJ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
+  FJ_UNROLL
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at));
+  }
+}
+
+}  // namespace fj::cpu
+
+namespace fj::rule_math {
+
+#define FJ_BY_LANE(name)                                            \
+  FJ_INLINE cpu::Floats name(cpu::Floats a) {                       \
+    return cpu::map_lanes([&](int lane) { return name(a[lane]); }); \
+  }
+FJ_BY_LANE(cbrt)
+FJ_BY_LANE(exp)
+FJ_BY_LANE(log)
+FJ_BY_LANE(tanh)
+FJ_BY_LANE(floor)
+#undef FJ_BY_LANE
+
+FJ_INLINE cpu::Floats sqrt(cpu::Floats a) { return cpu::square_root(a); }
+FJ_INLINE cpu::Floats pow(cpu::Floats a, cpu::Floats b) {
+  return cpu::map_lanes([&](int lane) { return pow(a[lane], b[lane]); });
+}
+
+}  // namespace fj::rule_math

@@ -1,0 +1,261 @@
+// The backward pass for one table: list its ids, sort them by row, and update each row once.
+#pragma once
+
+#include "cpu/batch.h"
+#include "cpu/radix_sort.h"
+#include "cpu/rule_row.h"
+
+namespace fj::cpu {
+
+// One use of a row: which of the table's gradients it receives, and how much of it.
+template <bool kScaled>
+struct Occurrence {
+  uint32_t row, item;
+};
+
+template <>
+struct Occurrence<true> {
+  uint32_t row, item;
+  float scale;
+};
+
+template <class Config>
+class TableUpdate {
+  using Rule = typename Config::Rule;
+  using Weight = typename Config::Weights::Stored;
+  using Gradient = const typename Config::Output::Stored;
+  static constexpr int kWidth = Config::kWidth;
+  static constexpr bool kScaled = Config::kWeighted || Config::kPooling == Pooling::mean;
+  using Record = Occurrence<kScaled>;
+
+ public:
+  // `lead` is the table's first feature.
+  TableUpdate(const Call& call, int64_t lead) : call_(call), items_{call.batch}, lead_(lead) {
+    for (int64_t f = lead; f >= 0; f = call.batch.features[f].next) {
+      const int64_t begin = items_.first_of(f), end = items_.first_of(f + 1);
+      item_count_ += end - begin;
+      id_count_ += items_.first_id(end) - items_.first_id(begin);
+    }
+    // A gradient that is read many times is first copied together: its rows lie a whole output row
+    // apart, where they compete for the same cache sets. The copy also converts and clips.
+    copies_gradient_ = id_count_ >= 2 * item_count_ || table().next >= 0 ||
+                       sizeof(Gradient) != sizeof(float) || call.storage.max_gradient() < INFINITY;
+  }
+
+  int64_t id_count() const { return id_count_; }
+  int64_t work() const { return id_count_ * (table().dim + 16); }
+
+  int64_t scratch_bytes(int64_t workers) const {
+    return 2 * record_bytes() + gradient_bytes() + workers * (kCounterBytes + row_bytes());
+  }
+
+  // A sparse gradient's rows go to the result from `first_slot` on.
+  void run(const typename Rule::Step& step, const Team& team, char* scratch,
+           int64_t first_slot) const {
+    const auto take = [&](int64_t bytes) -> void* { return (scratch += bytes) - bytes; };
+    Record* records = static_cast<Record*>(take(record_bytes()));
+    Record* spare = static_cast<Record*>(take(record_bytes()));
+    float* copy = static_cast<float*>(take(gradient_bytes()));
+    uint32_t* counters = static_cast<uint32_t*>(take(team.size * kCounterBytes));
+    char* row_buffers = scratch;
+
+    list_occurrences(team, records);
+    // A skipped id is listed as the row past the last.
+    const uint32_t largest_row = table().rows - !call_.batch.skip_bad_ids;
+    radix_sort(records, spare, id_count_, largest_row, team, counters);
+    const int64_t valid = first_at_least(records, table().rows);
+    const Block<const float> gradients = table_gradient(team, copy);
+
+    team.split(valid, [&](int64_t begin, int64_t end, int64_t worker) {
+      // A row belongs to the task in which its first occurrence lies.
+      const auto boundary = [&](int64_t i) {
+        return i == 0 ? 0 : first_at_least(records, int64_t(records[i - 1].row) + 1);
+      };
+      begin = boundary(begin), end = boundary(end);
+      if (begin == end) return;
+      update_rows(
+          step, records + begin, end - begin, gradients, reinterpret_cast<uint32_t*>(spare + begin),
+          reinterpret_cast<Floats*>(row_buffers + worker * row_bytes()), first_slot + begin);
+    });
+  }
+
+ private:
+  static constexpr int64_t kCounterBytes = kSortCounters * sizeof(uint32_t);
+
+  const Feature& table() const { return call_.batch.features[lead_]; }
+  int64_t padded_dim() const { return round_up(table().dim, kLanes); }
+  int64_t row_bytes() const { return round_up(padded_dim() * sizeof(float), kCacheLine); }
+  int64_t record_bytes() const { return round_up(id_count_ * sizeof(Record), kCacheLine); }
+
+  int64_t gradient_bytes() const {
+    return copies_gradient_ ? round_up(item_count_ * padded_dim() * sizeof(float), kCacheLine) : 0;
+  }
+
+  int64_t first_at_least(const Record* sorted, int64_t row) const {
+    int64_t low = 0, high = id_count_;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      sorted[middle].row < row ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  // Calls visit(f, begin, end, item shift, id shift) on ranges of items. Adding the shifts to an
+  // item and to an id's position numbers them within the table.
+  template <class Visit>
+  void for_each_range(const Team& team, const Visit& visit) const {
+    int64_t items_before = 0, ids_before = 0;
+    for (int64_t f = lead_; f >= 0; f = call_.batch.features[f].next) {
+      const int64_t first = items_.first_of(f), count = items_.first_of(f + 1) - first;
+      const int64_t first_id = items_.first_id(first);
+      team.split(count, [&](int64_t begin, int64_t end, int64_t) {
+        visit(f, first + begin, first + end, items_before - first, ids_before - first_id);
+      });
+      items_before += count;
+      ids_before += items_.first_id(first + count) - first_id;
+    }
+  }
+
+  void list_occurrences(const Team& team, Record* records) const {
+    for_each_range(
+        team, [&](int64_t, int64_t begin, int64_t end, int64_t item_shift, int64_t id_shift) {
+          const Batch batch = call_.batch;
+          const Items<Config::kPooling> items{batch};
+          const uint64_t rows = table().rows;
+          int64_t p = items.first_id(begin);
+          Record* record = records + (p + id_shift);
+          for (int64_t item = begin; item < end; ++item) {
+            const int64_t stop = items.first_id(item + 1);
+            [[maybe_unused]] const float share =
+                Config::kPooling == Pooling::mean ? 1.0f / greater(stop - p, 1) : 1.0f;
+            for (; p < stop; ++p, ++record) {
+              const uint64_t id = batch.ids[p];
+              record->row = uint32_t(id < rows ? id : rows);
+              record->item = uint32_t(item + item_shift);
+              if constexpr (kScaled) {
+                record->scale = Config::kWeighted ? batch.sample_weights[p] * share : share;
+              }
+            }
+          }
+        });
+  }
+
+  // The gradient in fp32, indexed by an occurrence's item.
+  Block<const float> table_gradient(const Team& team, float* copy) const {
+    if (!copies_gradient_) {
+      const auto block = items_.template block<const float>(call_.matrix, lead_);
+      return {block[items_.first_of(lead_)], block.stride, 0};
+    }
+    for_each_range(team, [&](int64_t f, int64_t begin, int64_t end, int64_t item_shift, int64_t) {
+      const Block<Gradient> block = items_.template block<Gradient>(call_.matrix, f);
+      const Floats bound = spread(call_.storage.max_gradient());
+      const int64_t dim = kWidth ? kWidth : table().dim, stride = padded_dim();
+      for (int64_t item = begin; item < end; ++item) {
+        Gradient* from = block[item];
+        float* to = copy + (item + item_shift) * stride;
+        prefetch(uintptr_t(from) + 8 * block.stride * sizeof(Gradient), dim * sizeof(Gradient));
+        for_each_slice<kWidth>(dim, [&](Slice at) {
+          const Floats value = load<typename Config::Output>(from + at.column, at.count);
+          store<float32>(to + at.column, rule_math::clip(value, bound));
+        });
+      }
+    });
+    return {copy, padded_dim(), 0};
+  }
+
+  // Adds up in the order of the batch, so the sum does not depend on the threads.
+  static FJ_INLINE void sum_gradients(const Record* begin, const Record* end, const Record* last,
+                                      const Block<const float>& gradients, int64_t dim,
+                                      Floats* total) {
+    for_each_tile<kWidth>(dim, [&](auto tile) {
+      constexpr int kVectors = decltype(tile)::kVectors;
+      Floats sums[kVectors] = {};
+      const Record* record = begin;
+      do {
+        const Record* ahead = last - record > 8 ? record + 8 : last;
+        prefetch(uintptr_t(gradients[ahead->item] + tile.column), kVectors * sizeof(Floats));
+        const float* gradient = gradients[record->item] + tile.column;
+        FJ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats value = load<float32>(gradient + v * kLanes, tile.lanes(v));
+          if constexpr (kScaled) {
+            sums[v] = multiply_add(spread(record->scale), value, sums[v]);
+          } else {
+            sums[v] += value;
+          }
+        }
+      } while (++record < end);
+      FJ_UNROLL
+      for (int v = 0; v < kVectors; ++v) total[tile.column / kLanes + v] = sums[v];
+    });
+  }
+
+  static FJ_INLINE void prefetch_row(const RowAddress& address) {
+    const int64_t dim = address.feature.dim;
+    prefetch(uintptr_t(address.weights<Weight>()), prefetch_span(dim * sizeof(Weight), !kWidth));
+    FJ_UNROLL
+    for (int i = 0; i < kMaxStates; ++i) {
+      if (Rule::kRowStates >> i & 1) prefetch(uintptr_t(&address.row_state(i)), 1);
+      if (Rule::kElementStates >> i & 1) {
+        prefetch(uintptr_t(address.element_state(i)), prefetch_span(dim * sizeof(float), !kWidth));
+      }
+    }
+  }
+
+  // `starts` has room for count + 1 numbers.
+  __attribute__((flatten, noinline)) void update_rows(const typename Rule::Step step,
+                                                      const Record* records, int64_t count,
+                                                      const Block<const float> gradients,
+                                                      uint32_t* starts, Floats* row_buffer,
+                                                      int64_t first_slot) const {
+    // Local copies, which no store to a row can alias.
+    const Storage storage = call_.storage;
+    Feature feature = table();
+    if (kWidth) feature.dim = kWidth;
+    const uint64_t noise_key = Config::kStochasticRounding
+                                   ? table_noise_key(*storage.seed, *storage.step, feature.table)
+                                   : 0;
+
+    // Knowing where each row's run starts lets us prefetch whole rows ahead, however long the runs.
+    int64_t runs = 1;
+    starts[0] = 0;
+    for (int64_t i = 1; i < count; ++i) {
+      starts[runs] = uint32_t(i);
+      runs += records[i].row != records[i - 1].row;
+    }
+    starts[runs] = uint32_t(count);
+
+    const int64_t distance = prefetch_distance(2 * feature.dim * sizeof(float));
+    for (int64_t run = 0; run < runs; ++run) {
+      if (!Config::kSparse) {
+        prefetch_row({storage, feature, records[starts[lesser(run + distance, runs - 1)]].row});
+      }
+      const Record *begin = records + starts[run], *end = records + starts[run + 1];
+      const RowAddress address{storage, feature, begin->row};
+      Weight* weights = address.weights<Weight>();
+      if (Config::kSparse) {
+        const int64_t slot = first_slot + starts[run];
+        weights = static_cast<Weight*>(storage.weights) + slot * call_.batch.max_dim;
+        static_cast<Extent*>(call_.result)[slot] = {address.first_element(), feature.dim};
+      }
+      const Record* from = begin;
+      do {
+        const Record* to = Rule::kPerOccurrence ? from + 1 : end;
+        Floats in_registers[kWidth ? divide_up(kWidth, kLanes) : 1];
+        Floats* total = kWidth ? in_registers : row_buffer;
+        sum_gradients(from, to, records + count - 1, gradients, feature.dim, total);
+        const uint32_t row_key = row_noise_key(noise_key, begin->row, uint32_t(from - begin));
+        Rule::update(step, RuleRow<Config>{address, weights, total, row_key});
+        from = to;
+      } while (from < end);
+    }
+  }
+
+  const Call& call_;
+  const Items<Config::kPooling> items_;
+  const int64_t lead_;
+  int64_t item_count_ = 0, id_count_ = 0;
+  bool copies_gradient_;
+};
+
+}  // namespace fj::cpu

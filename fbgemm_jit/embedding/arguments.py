@@ -1,0 +1,117 @@
+"""Packs a call into the structs of csrc/common/embedding.h. No pointer outlives its call."""
+
+import functools
+import itertools
+import struct
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.embedding.plan import Plan
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.optim.rule import MAX_STATES
+
+_pack_batch = struct.Struct("9q").pack
+_pack_storage = struct.Struct(f"{4 + MAX_STATES}Q").pack
+_pack_weights_only = struct.Struct(f"Q{8 * (3 + MAX_STATES)}x").pack
+
+
+@functools.cache
+def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
+    """The fields of `Batch` that the plan fixes, and the array of `Feature` that they point to."""
+    following: dict[int, int] = {}
+    next_features = [0] * len(plan.features)
+    for feature, table in reversed(list(enumerate(plan.features))):
+        next_features[feature], following[table] = following.get(table, -1), feature
+    columns = [0, *itertools.accumulate(plan.feature_dims)]
+    rows = [
+        (
+            table,
+            plan.tables[table].rows,
+            plan.tables[table].dim,
+            plan.first_elements[table],
+            plan.first_rows[table],
+            columns[feature],
+            int(following[table] == feature),
+            next_features[feature],
+        )
+        for feature, table in enumerate(plan.features)
+    ]
+    features = torch.tensor(rows, dtype=torch.int64, device=device)
+    fields = features.data_ptr(), len(rows), plan.first_rows[-1], plan.max_dim, plan.skip_bad_ids
+    return struct.pack("5q", *fields), features
+
+
+def pack_batch(inputs: Inputs, plan: Plan) -> tuple[bytes, object]:
+    """The rest of `Batch`, and the tensors that must stay alive while it is used."""
+    indices, offsets = inputs.indices.contiguous(), inputs.offsets.contiguous()
+    sample_weights, starts = inputs.per_sample_weights, None
+    if sample_weights is not None:
+        sample_weights = sample_weights.contiguous()
+    if inputs.batch_sizes is not None:
+        pairs = [(0, 0)]
+        for size, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True):
+            pairs.append((pairs[-1][0] + size, pairs[-1][1] + size * dim))
+        starts = torch.tensor(pairs, dtype=torch.int64, device=indices.device)
+    bags = offsets.numel() - 1
+    packed = _pack_batch(
+        indices.data_ptr(),
+        indices.dtype is torch.int64,
+        indices.numel(),
+        offsets.data_ptr(),
+        offsets.dtype is torch.int64,
+        bags,
+        0 if sample_weights is None else sample_weights.data_ptr(),
+        bags // len(plan.features),
+        0 if starts is None else starts.data_ptr(),
+    )
+    return packed, (indices, offsets, sample_weights, starts)
+
+
+def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) -> bytes:
+    """`destination` stands in for the weights when a gradient is written."""
+    device, rule = inputs.weights.device, plan.rule
+    slots = rule.states if rule else ()
+    if len(inputs.states) != len(slots):
+        raise InputError(f"the optimizer has {len(slots)} states, not {len(inputs.states)}")
+    states = [
+        _address(state, slot.name, torch.float32, plan.state_size(slot.kind), device)
+        for state, slot in zip(inputs.states, slots, strict=True)
+    ]
+    count = 1 + len(rule.hyperparameters) if rule else 1
+    return _pack_storage(
+        _weights_address(inputs.weights, plan) if destination is None else destination.data_ptr(),
+        _address(inputs.hyperparameters, "hyperparameters", torch.float64, count, device),
+        _address(inputs.step, "step", torch.int64, 1, device),
+        _address(inputs.seed, "seed", torch.int64, 1, device),
+        *states,
+        *[0] * (MAX_STATES - len(states)),
+    )
+
+
+def pack_weights_only(inputs: Inputs, plan: Plan) -> bytes:
+    """A `Storage` for a lookup that needs no state, which is quicker to check."""
+    return _pack_weights_only(_weights_address(inputs.weights, plan))
+
+
+def _weights_address(weights: Tensor, plan: Plan) -> int:
+    return _address(weights, "weights", weights.dtype, plan.first_elements[-1], weights.device)
+
+
+def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device) -> int:
+    """Users may replace any of the module's tensors, so each is checked at each call."""
+    address = tensor.data_ptr()
+    if (
+        address
+        and tensor.numel() == size
+        and tensor.dtype is dtype
+        and tensor.is_contiguous()
+        and tensor.device == device
+    ):
+        return address
+    raise InputError(
+        f"the tables' {name} must be {size} contiguous elements of {dtype} on {device}, but is "
+        f"{tensor.dtype} on {tensor.device} with shape {list(tensor.shape)} and strides "
+        f"{list(tensor.stride())}{'' if address else ', and has no storage'}"
+    )

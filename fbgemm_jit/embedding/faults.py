@@ -1,0 +1,40 @@
+"""Turns what a kernel reports into an error. csrc/common/embedding.h has the other side."""
+
+import ctypes
+
+from fbgemm_jit.embedding.plan import Plan
+from fbgemm_jit.errors import InputError
+
+_BAD_ID, _BAD_OFFSET, _STALE_ROWS, _OUT_OF_MEMORY = range(1, 5)
+
+Fault = ctypes.c_int64 * 6
+
+
+def describe(status: int, fault: "ctypes.Array[ctypes.c_int64]", plan: Plan) -> Exception:
+    feature, position, value, previous, ids, bag = fault
+    if status == _OUT_OF_MEMORY:
+        return MemoryError("no memory to sort this batch's ids; no row was changed")
+    if status == _STALE_ROWS:
+        return stale_rows()
+    owner = plan.describe_feature(feature)
+    if status == _BAD_ID:
+        rows = plan.tables[plan.features[feature]].rows
+        return InputError(f"indices[{position}] is {value}, but {owner} has rows 0 to {rows - 1}")
+    found = f"offsets[{position}] is {value}"
+    if position == 0 and value != 0:
+        return InputError(f"{found}, but the first bag, of {owner}, must start at 0")
+    if value < previous:
+        return InputError(
+            f"{found}, after {previous}: bag {bag} of {owner} has the length {value - previous}"
+        )
+    if value > ids:
+        return InputError(f"{found}: bag {bag} of {owner} ends past the {ids} indices")
+    return InputError(f"{found}: the last bag, of {owner}, ends before the {ids} indices do")
+
+
+def stale_rows() -> InputError:
+    return InputError(
+        "the gradient of per_sample_weights needs the rows that its lookup saw, but the tables "
+        "have changed since, as they do when a module is called twice before one backward; "
+        "put both batches in one call, or detach per_sample_weights"
+    )

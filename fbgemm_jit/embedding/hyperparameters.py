@@ -1,0 +1,107 @@
+"""The numbers that steer a fused update, and the two ways to change them between steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.optim.optimizer import checked_hyperparameter
+
+
+class Hyperparameters(Mapping[str, float]):
+    """Reads like a dict. Assigning to an entry takes effect at the next update.
+
+    Kernels read the tensor. The dict lets Python read without waiting for a device, and outlasts
+    the meta device.
+    """
+
+    def __init__(self, values: dict[str, float], tensor: Callable[[], Tensor]) -> None:
+        self._values = values
+        self._tensor = tensor
+
+    def __getitem__(self, name: str) -> float:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    def __setitem__(self, name: str, value: float | Tensor) -> None:
+        if name not in self._values:
+            raise InputError(f"there is no hyperparameter {name!r}; there are {', '.join(self)}")
+        number = checked_value(name, value.item() if isinstance(value, Tensor) else value)
+        # Through .data, or a compiled backward that is still to run would refuse the tensor.
+        self._tensor().data[list(self._values).index(name)].fill_(number)
+        self._values[name] = number
+
+
+def checked_value(name: str, value: object) -> float:
+    number = checked_hyperparameter(name, value)
+    if name == "max_gradient" and number <= 0:
+        raise InputError(f"max_gradient must be positive, not {value!r}")
+    return number
+
+
+class _Group(dict[str, Any]):
+    """A parameter group whose hyperparameters are the module's own."""
+
+    def __init__(self, entries: Mapping[str, Any], hyperparameters: Hyperparameters) -> None:
+        super().__init__(entries)
+        self.hyperparameters = hyperparameters
+
+    def __getitem__(self, key: str) -> Any:
+        return _group_entries(self.hyperparameters).get(key, super().__getitem__(key))
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self.hyperparameters:
+            self.hyperparameters[key] = value
+        elif key == "betas" and key in self:
+            self.hyperparameters["beta1"], self.hyperparameters["beta2"] = value
+        super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Group, (dict(self), self.hyperparameters)
+
+
+def _group_entries(hyperparameters: Hyperparameters) -> dict[str, Any]:
+    entries: dict[str, Any] = dict(hyperparameters)
+    if "beta1" in entries and "beta2" in entries:
+        # Schedulers that cycle the momentum know Adam's by this name.
+        entries["betas"] = entries["beta1"], entries["beta2"]
+    return entries
+
+
+class OptimizerView(torch.optim.Optimizer):
+    """What torch's schedulers drive. It makes no update: the backward pass has done that."""
+
+    def __init__(self, anchor: Tensor, hyperparameters: Hyperparameters) -> None:
+        super().__init__([anchor], _group_entries(hyperparameters))
+        self.param_groups = [_Group(self.param_groups[0], hyperparameters)]
+        # Or schedulers warn that step() was not called first.
+        self._opt_called = True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            return closure() if closure else None
+
+    def state_dict(self) -> dict[str, Any]:
+        group: Any = self.param_groups[0]
+        dict.update(group, _group_entries(group.hyperparameters))
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        group = self.param_groups[0]
+        super().load_state_dict(state_dict)
+        group.update(self.param_groups[0])
+        self.param_groups = [group]

@@ -1,0 +1,99 @@
+"""The tensors of one call, and the checks on them that need no look at their contents."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.plan import Plan, dtype_name
+from fbgemm_jit.errors import InputError
+
+# The backward pass numbers ids and bags with 32 bits.
+MAX_IDS = 2**31 - 1
+
+
+class Inputs(NamedTuple):
+    """The arguments of the operators, in their order."""
+
+    weights: Tensor
+    states: Sequence[Tensor]
+    hyperparameters: Tensor
+    step: Tensor
+    seed: Tensor
+    indices: Tensor
+    offsets: Tensor
+    per_sample_weights: Tensor | None
+    batch_sizes: Sequence[int] | None
+    plan: str
+    training: bool
+
+
+def check_integers(tensor: object, name: str, device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
+        raise InputError(f"{name} must be torch.int32 or torch.int64, not {tensor.dtype}")
+    if tensor.dim() != 1:
+        raise InputError(f"{name} must have one dimension, but has shape {list(tensor.shape)}")
+    if tensor.device != device:
+        raise InputError(f"{name} is on {tensor.device}, but the tables are on {device}")
+
+
+def output_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
+    """Checks the batch on the way. Sizes may be symbolic."""
+    device = inputs.weights.device
+    check_integers(inputs.indices, "indices", device)
+    check_integers(inputs.offsets, "offsets", device)
+    ids, bags, features = inputs.indices.numel(), inputs.offsets.numel() - 1, len(plan.features)
+    if inputs.per_sample_weights is not None:
+        _check_sample_weights(inputs.per_sample_weights, ids, device, plan)
+    if bags < 0:
+        raise InputError("offsets is empty, but even an empty batch has the offset 0")
+    if inputs.batch_sizes is not None:
+        _check_batch_sizes(inputs.batch_sizes, bags, plan)
+    elif bags % features:
+        raise InputError(
+            f"there are {bags} bags, which {features} features cannot share equally; lengths needs "
+            "features * batch size entries and offsets one more, unless you pass batch_sizes"
+        )
+    if plan.pooling == "none":
+        return ids, plan.output_width
+    if inputs.batch_sizes is None:
+        return bags // features, plan.output_width
+    return (sum(n * dim for n, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True)),)
+
+
+def output_dtype(inputs: Inputs, plan: Plan) -> torch.dtype:
+    dtype_name(inputs.weights.dtype, "the tables")
+    dtype: torch.dtype = getattr(torch, plan.output_dtype or "", inputs.weights.dtype)
+    return dtype
+
+
+def _check_sample_weights(weights: Tensor, ids: int, device: torch.device, plan: Plan) -> None:
+    if plan.pooling == "none":
+        raise InputError("per_sample_weights needs sum or mean pooling")
+    if weights.dtype is not torch.float32:
+        raise InputError(f"per_sample_weights must be floating point, not {weights.dtype}")
+    if weights.dim() != 1 or weights.numel() != ids:
+        raise InputError(
+            f"per_sample_weights has shape {list(weights.shape)}, but indices has shape [{ids}]"
+        )
+    if weights.device != device:
+        raise InputError(
+            f"per_sample_weights is on {weights.device}, but the tables are on {device}"
+        )
+
+
+def _check_batch_sizes(sizes: Sequence[int], bags: int, plan: Plan) -> None:
+    if len(sizes) != len(plan.features):
+        raise InputError(
+            f"batch_sizes has {len(sizes)} entries, but there are {len(plan.features)} features"
+        )
+    for feature, size in enumerate(sizes):
+        if size < 0:
+            raise InputError(
+                f"batch_sizes[{feature}] is {size}, for {plan.describe_feature(feature)}"
+            )
+    if sum(sizes) != bags:
+        raise InputError(f"batch_sizes adds up to {sum(sizes)}, but there are {bags} bags")

@@ -1,0 +1,118 @@
+"""Checks a call, allocates its results and runs its kernel. Every way in leads here."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit import jit
+from fbgemm_jit.embedding import arguments, faults
+from fbgemm_jit.embedding.inputs import MAX_IDS, Inputs, output_dtype, output_shape
+from fbgemm_jit.embedding.plan import Plan, plan_from_text
+from fbgemm_jit.embedding.variants import Pass, find_kernel
+from fbgemm_jit.errors import InputError
+
+_pack_rest = struct.Struct("7q").pack
+
+
+def lookup(inputs: Inputs) -> Tensor:
+    plan = plan_from_text(inputs.plan)
+    shape = _checked_shape(inputs, plan)
+    output = inputs.weights.new_empty(shape, dtype=output_dtype(inputs, plan))
+    if inputs.training and plan.rule and plan.rule.lookup_scale is not None:
+        storage = arguments.pack_storage(inputs, plan)
+    else:
+        storage = arguments.pack_weights_only(inputs, plan)
+    _run("lookup", inputs, plan, storage, output)
+    return output
+
+
+def sample_gradient(grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor:
+    plan = plan_from_text(inputs.plan)
+    grad = _checked_gradient(grad, inputs, plan)
+    result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
+    lookup_step = lookup_step.reshape(1).to(inputs.step)
+    storage = arguments.pack_storage(inputs, plan)
+    _run("sample_gradient", inputs, plan, storage, grad, result.data_ptr(), lookup_step.data_ptr())
+    return result
+
+
+def update(grad: Tensor, inputs: Inputs) -> None:
+    plan = plan_from_text(inputs.plan)
+    if plan.rule is None:
+        raise InputError("these tables have no fused optimizer")
+    grad = _checked_gradient(grad, inputs, plan)
+    if inputs.indices.numel():
+        _run("update", inputs, plan, arguments.pack_storage(inputs, plan), grad)
+
+
+def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
+    plan = plan_from_text(inputs.plan)
+    if plan.rule is not None:
+        raise InputError("tables with a fused optimizer have no gradient")
+    grad = _checked_gradient(grad, inputs, plan)
+    if plan.sparse:
+        return _sparse_gradient(grad, inputs, plan)
+    result = inputs.weights.new_zeros(plan.weights_shape)
+    _run("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad)
+    return result.view(inputs.weights.shape)
+
+
+def _sparse_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
+    # Each id has a slot. The kernel fills one for each distinct row, and names the row's first
+    # element there. With mixed widths, a table's row is several rows of `weights`.
+    ids, width = inputs.indices.numel(), plan.weights_shape[1]
+    slots = inputs.weights.new_empty(ids, plan.max_dim // width, width)
+    extents = inputs.step.new_zeros(ids, 2)
+    storage = arguments.pack_storage(inputs, plan, slots)
+    _run("update", inputs, plan, storage, grad, extents.data_ptr())
+    first, count = (extents // width).unbind(1)
+    filled = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
+    slot, part = filled.nonzero(as_tuple=True)
+    return torch.sparse_coo_tensor(
+        (first[slot] + part)[None], slots[slot, part], plan.weights_shape, check_invariants=False
+    )
+
+
+def _checked_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
+    shape = output_shape(inputs, plan)
+    if inputs.indices.numel() > MAX_IDS or inputs.offsets.numel() > MAX_IDS:
+        raise InputError(
+            f"one call takes at most {MAX_IDS} indices and as many offsets, "
+            f"not {inputs.indices.numel()} and {inputs.offsets.numel()}"
+        )
+    if not inputs.weights.is_cpu:
+        raise InputError(f"the tables are on {inputs.weights.device}, but must be on the CPU")
+    return shape
+
+
+def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
+    shape = _checked_shape(inputs, plan)
+    if grad.shape != shape or grad.device != inputs.weights.device:
+        raise InputError(
+            f"the gradient has shape {list(grad.shape)} on {grad.device}, "
+            f"but the output had shape {list(shape)} on {inputs.weights.device}"
+        )
+    grad = grad.to_dense().to(output_dtype(inputs, plan))
+    # Kernels take any distance between rows: the gradient is often a slice of a wider one.
+    return grad if grad.stride(-1) == 1 and not grad.is_neg() else grad.contiguous().resolve_neg()
+
+
+def _run(
+    kind: Pass,
+    inputs: Inputs,
+    plan: Plan,
+    storage: bytes,
+    matrix: Tensor,
+    result: int = 0,
+    lookup_step: int = 0,
+) -> None:
+    weights, weighted = inputs.weights, inputs.per_sample_weights is not None
+    kernel = find_kernel(plan, kind, weights.dtype, inputs.indices.dtype, weighted, inputs.training)
+    layout, _features = arguments.pack_layout(plan, weights.device)
+    batch, _alive = arguments.pack_batch(inputs, plan)
+    rest = _pack_rest(matrix.data_ptr(), matrix.stride(0), result, lookup_step, *jit.thread_team())
+    fault = faults.Fault()
+    status = kernel(layout + batch + storage + rest, fault)
+    if status:
+        raise faults.describe(status, fault, plan)

@@ -1,0 +1,172 @@
+"""The lookup as torch sees it: its operators, their fake kernels, and its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding import faults, launch
+from fbgemm_jit.embedding.inputs import Inputs, output_dtype, output_shape
+from fbgemm_jit.embedding.plan import plan_from_text
+
+_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
+
+# The fields of `Inputs`.
+_INPUTS = (
+    "Tensor{} weights, Tensor{}[] states, Tensor hyperparameters, Tensor{} step, Tensor seed, "
+    "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, "
+    "str plan, bool training"
+)
+# An update declared as a mutation makes torch.compile copy whole tables, so where torch can order
+# effects, it is declared as one of those instead.
+_HAS_EFFECTS = hasattr(_library, "_register_effectful_op")
+
+
+def _define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    ordered: bool = False,
+    mutates: bool = False,
+) -> Any:
+    marks = ("(a!)", "(b!)", "(c!)") if mutates and not _HAS_EFFECTS else ("", "", "")
+    name = _library.define(schema.replace("...", _INPUTS.format(*marks)))
+    count = len(Inputs._fields)
+
+    def bundled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: function(*args[:-count], Inputs(*args[-count:]))
+
+    _library.impl(name, bundled(kernel), "CompositeExplicitAutograd")
+    _library.impl(name, bundled(fake), "Meta")
+    if ordered and _HAS_EFFECTS:
+        from torch._library.effects import EffectType
+
+        _library._register_effectful_op(f"fbgemm_jit::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.fbgemm_jit, name).default
+
+
+def _fake_lookup(_: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    plan = plan_from_text(inputs.plan)
+    output = inputs.weights.new_empty(output_shape(inputs, plan), dtype=output_dtype(inputs, plan))
+    return output, inputs.step.new_empty(inputs.step.shape)
+
+
+# `anchor` is an empty parameter that makes autograd call the backward of fused tables. The second
+# result is the step at the time of the lookup.
+_lookup_op = _define(
+    "embedding_lookup(Tensor? anchor, ...) -> (Tensor, Tensor)",
+    lambda _, inputs: (launch.lookup(inputs), inputs.step.clone()),
+    _fake_lookup,
+)
+_sample_gradient_op = _define(
+    "embedding_sample_gradient(Tensor grad, Tensor lookup_step, ...) -> Tensor",
+    launch.sample_gradient,
+    lambda grad, _, inputs: grad.new_empty(inputs.indices.shape, dtype=torch.float32),
+    ordered=True,
+)
+_update_op = _define(
+    "embedding_update(Tensor grad, ...) -> ()",
+    launch.update,
+    lambda grad, inputs: None,
+    ordered=True,
+    mutates=True,
+)
+_weight_gradient_op = _define(
+    "embedding_weight_gradient(Tensor grad, ...) -> Tensor",
+    launch.weight_gradient,
+    lambda grad, inputs: inputs.weights.new_empty(inputs.weights.shape),
+)
+
+
+def _may_skip_dispatcher(tensor: Tensor, inputs: Inputs) -> bool:
+    """Whether these are real tensors, and nothing is recording or intercepting operators."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) is Tensor
+        and type(inputs.weights) in (Tensor, torch.nn.Parameter)
+        and not inputs.weights.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._get_tracing_state()
+    )
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: Tensor | None,
+        weights: Tensor,
+        per_sample_weights: Tensor | None,
+        inputs: Inputs,
+        direct: bool,
+    ) -> Any:
+        # Saving the batch has autograd check that it is unchanged. The tables are only referred
+        # to: they may change before the backward, and a saved-tensor hook would copy them.
+        ctx.save_for_backward(inputs.indices, inputs.offsets, per_sample_weights)
+        ctx.inputs = inputs._replace(indices=None, offsets=None, per_sample_weights=None)  # type: ignore[arg-type]
+        if ctx.needs_input_grad[2]:
+            ctx.version = _version(weights)
+        if direct:
+            if ctx.needs_input_grad[2]:
+                ctx.lookup_step = inputs.step.clone()
+            return launch.lookup(inputs)
+        with torch._C._AutoDispatchBelowAutograd():
+            output, ctx.lookup_step = _lookup_op(anchor, *inputs)
+        return output, ctx.lookup_step
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        inputs = Inputs(*ctx.inputs[:5], *ctx.saved_tensors, *ctx.inputs[8:])
+        direct = _may_skip_dispatcher(grad, inputs)
+
+        def call(function: Callable[..., Any], op: Any, *args: Tensor) -> Any:
+            return function(*args, inputs) if direct else op(*args, *inputs)
+
+        weights_grad = sample_grad = None
+        if ctx.needs_input_grad[2]:
+            if ctx.version != _version(inputs.weights):
+                raise faults.stale_rows()
+            sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
+        if ctx.needs_input_grad[0] and inputs.training:
+            call(launch.update, _update_op, grad)
+        elif ctx.needs_input_grad[1]:
+            weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
+        return None, weights_grad, sample_grad, None, None
+
+
+def _version(tensor: Tensor) -> int:
+    """Counts the writes that torch has made, which a kernel's are not among."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _needs_backward(anchor: Tensor | None, inputs: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad
+        for tensor in (anchor, inputs.weights, inputs.per_sample_weights)
+    )
+
+
+def _lookup_with_autograd(anchor: Tensor | None, *args: Any) -> Any:
+    inputs = Inputs(*args)
+    if _needs_backward(anchor, inputs):
+        return _Lookup.apply(anchor, inputs.weights, inputs.per_sample_weights, inputs, False)
+    with torch._C._AutoDispatchBelowAutograd():
+        return _lookup_op(anchor, *args)
+
+
+_library.impl("embedding_lookup", _lookup_with_autograd, "Autograd")
+
+
+def lookup(anchor: Tensor | None, inputs: Inputs) -> Tensor:
+    """Eager calls go straight to the launch code, which halves the cost of a small one."""
+    output: Tensor
+    if not _may_skip_dispatcher(inputs.indices, inputs):
+        output, _ = torch.ops.fbgemm_jit.embedding_lookup(anchor, *inputs)
+    elif _needs_backward(anchor, inputs):
+        output = _Lookup.apply(anchor, inputs.weights, inputs.per_sample_weights, inputs, True)
+    else:
+        output = launch.lookup(inputs)
+    return output
