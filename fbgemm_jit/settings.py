@@ -19,10 +19,13 @@ def isa() -> str | None:
     return os.environ.get("FBGEMM_JIT_ISA") or None
 
 
-def compiler() -> list[str]:
-    """The words of `CXX`, which may be a command such as `ccache g++`."""
-    whole = os.environ.get("CXX", "")
-    return [whole] if os.path.isfile(whole) else _words("CXX")
+def compiler() -> str:
+    return os.environ.get("CXX", "")
+
+
+def compiler_command() -> list[str]:
+    """`CXX` may be a path with spaces, or a command such as `ccache g++`."""
+    return [compiler()] if os.path.isfile(compiler()) else _words("CXX")
 
 
 def extra_flags() -> list[str]:

@@ -16,6 +16,11 @@ from fbgemm_jit.jit.target import Target
 from fbgemm_jit.jit.toolchain import BuildFailure
 
 _SOURCE_NAME = "kernel.cpp"
+_REMEDY = "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it"
+# ninja's own lines, its echo of each command, and the compiler's summary of a failed link.
+_NOISE = re.compile(
+    r"^(\[\d+/\d+\] |FAILED: |ninja: build stopped)| -o kernel\.|ld returned|linker command failed"
+)
 
 
 def build(source: Source, target: Target, folder: Path, log: Path) -> None:
@@ -37,6 +42,8 @@ def build(source: Source, target: Target, folder: Path, log: Path) -> None:
         build_directory=str(folder),
         is_python_module=False,
     )
+    if not (folder / LIBRARY_NAME).exists():
+        raise BuildFailure("the compiler reported success but wrote no library", _REMEDY)
 
 
 def _private_cpp_extension() -> Any:
@@ -62,8 +69,9 @@ def _amend_recipe(folder: Path, variables: dict[str, str]) -> None:
     text = recipe.read_text().replace(os.path.abspath(folder).replace(" ", "$ ") + os.sep, "")
     # torch's and Python's include folders, which no kernel uses.
     text = re.sub(r"-isystem .*? -fPIC ", "-fPIC ", text)
-    # The last value of a variable is the one that rules see.
-    text += "".join(f"{name} = {value.replace('$', '$$')}\n" for name, value in variables.items())
+    for name, value in variables.items():
+        text = re.sub(rf"(?m)^{name} = .*\n", "", text)
+        text += f"{name} = {value.replace('$', '$$')}\n"
     recipe.write_text(text)
 
 
@@ -88,10 +96,7 @@ def _run_ninja(folder: Path, log: Path) -> None:
     finally:
         _stop(ninja)
     if status:
-        raise BuildFailure(
-            _first_error(log.read_bytes()[start:].decode(errors="replace")),
-            "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it",
-        )
+        raise BuildFailure(_first_error(log.read_bytes()[start:].decode(errors="replace")), _REMEDY)
 
 
 def _stop(ninja: "subprocess.Popen[bytes]") -> None:
@@ -104,9 +109,9 @@ def _stop(ninja: "subprocess.Popen[bytes]") -> None:
 
 
 def _first_error(output: str) -> str:
-    # ninja's own lines, and its echo of each command, say nothing of the cause.
-    noise = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: build stopped|.* -o kernel\.")
-    lines = [line.strip() for line in output.splitlines() if line.strip() and not noise.match(line)]
+    lines = [
+        line for line in map(str.strip, output.splitlines()) if line and not _NOISE.search(line)
+    ]
     errors = [line for line in lines if "error" in line.lower()] or lines
     return errors[0][:300] if errors else "the compiler failed and printed nothing"
 

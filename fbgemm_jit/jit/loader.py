@@ -4,9 +4,8 @@ import contextlib
 import ctypes
 import platform
 import sys
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -14,6 +13,7 @@ from fbgemm_jit import settings
 from fbgemm_jit.cache import Entry
 from fbgemm_jit.errors import BuildError, InputError
 from fbgemm_jit.jit.build import build
+from fbgemm_jit.jit.progress import announce
 from fbgemm_jit.jit.source import Source
 from fbgemm_jit.jit.target import Target, host_target
 from fbgemm_jit.jit.toolchain import BuildFailure
@@ -46,7 +46,7 @@ def load(variant: Variant) -> Kernel:
 
 
 def cache_entry(variant: Variant, source: Source, target: Target) -> Entry:
-    """The key holds no path and asks no compiler, so a cache works wherever it is copied."""
+    """The key asks no compiler and names no location, so a cache works wherever it is copied."""
     inputs = {
         **source.fingerprint(),
         "torch": [torch.__version__, torch.version.git_version],
@@ -64,7 +64,7 @@ def _lock(entry: Entry, label: str) -> contextlib.AbstractContextManager[object]
     # Long enough for the holder to give up first.
     patience = 2 * settings.build_timeout()
     try:
-        with _announce(f"waiting for another build of {label}"):
+        with announce(f"waiting for another build of {label}"):
             return entry.lock(patience)
     except TimeoutError:
         raise BuildFailure(
@@ -74,7 +74,7 @@ def _lock(entry: Entry, label: str) -> contextlib.AbstractContextManager[object]
 
 
 def _build(entry: Entry, source: Source, target: Target, label: str) -> None:
-    with _announce(f"building {label}"), entry.publishing() as folder:
+    with announce(f"building {label}"), entry.publishing() as folder:
         try:
             build(source, target, folder, entry.log)
         except (BuildFailure, InputError, OSError):
@@ -105,14 +105,3 @@ def _append(entry: Entry, text: str) -> bool:
     except OSError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def _announce(activity: str) -> Iterator[None]:
-    print(f"fbgemm_jit: {activity} ... ", end="", file=sys.stderr, flush=True)
-    start, outcome = time.monotonic(), "failed after "
-    try:
-        yield
-        outcome = ""
-    finally:
-        print(f"{outcome}{time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)

@@ -17,7 +17,7 @@ class BuildFailure(Exception):
 
 
 def find_compiler() -> list[str]:
-    program, *arguments = settings.compiler() or ["c++"]
+    program, *arguments = settings.compiler_command() or ["c++"]
     path = shutil.which(program)
     if path is None:
         install = "xcode-select --install" if sys.platform == "darwin" else "apt install g++"
