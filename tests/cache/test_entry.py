@@ -1,0 +1,64 @@
+import pytest
+
+from fbgemm_jit.cache import LIBRARY_NAME, Entry
+
+
+def publish(entry, code):
+    with entry.lock(0), entry.publishing() as folder:
+        (folder / LIBRARY_NAME).write_bytes(code)
+
+
+@pytest.fixture
+def entry(tmp_path):
+    return Entry(tmp_path / "cache", "kind", {"a": 1, "b": 2})
+
+
+def test_the_key_depends_on_the_inputs_and_not_on_their_order_or_the_place(entry, tmp_path):
+    assert Entry(tmp_path, "kind", {"b": 2, "a": 1}).folder.name == entry.folder.name
+    assert Entry(tmp_path, "kind", {"a": 2, "b": 1}).folder.name != entry.folder.name
+
+
+def test_looking_writes_nothing(entry, tmp_path):
+    assert not entry.is_intact()
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_entry_appears_only_when_it_is_whole(entry):
+    with entry.lock(0), entry.publishing() as folder:
+        (folder / LIBRARY_NAME).write_bytes(b"code")
+        assert not entry.folder.exists()
+    assert entry.is_intact()
+    assert entry.library.read_bytes() == b"code"
+
+
+def test_a_failed_build_leaves_no_folder(entry):
+    with pytest.raises(ZeroDivisionError), entry.lock(0), entry.publishing() as folder:
+        (folder / LIBRARY_NAME).write_bytes(b"half")
+        raise ZeroDivisionError
+    assert not [path for path in entry.folder.parent.iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [(LIBRARY_NAME, damage) for damage in (None, b"", b"co", b"cod3")]
+    + [("manifest.json", damage) for damage in (None, b"", b"{}", b"[]", b"null", b"\xff{")],
+)
+def test_damage_is_noticed_and_replaced(entry, name, damage):
+    publish(entry, b"code")
+    if damage is None:
+        (entry.folder / name).unlink()
+    else:
+        (entry.folder / name).write_bytes(damage)
+    assert not entry.is_intact()
+    publish(entry, b"new code")
+    assert entry.is_intact()
+    assert entry.library.read_bytes() == b"new code"
+
+
+def test_a_lock_excludes_others_from_its_own_entry_alone(entry):
+    with entry.lock(0):
+        with pytest.raises(TimeoutError):
+            entry.lock(0)
+        publish(Entry(entry.folder.parent, "kind", {}), b"other")
+    publish(entry, b"code")
+    assert entry.is_intact()
