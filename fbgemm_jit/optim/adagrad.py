@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fbgemm_jit.errors import InputError
-from fbgemm_jit.optim.optimizer import BuiltIn, State, checked_hyperparameter
+from fbgemm_jit.optim.optimizer import BuiltIn, State
 from fbgemm_jit.optim.value import Value, where
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adagrad(BuiltIn):
     """Adagrad with a sum for each element."""
 
@@ -19,7 +18,7 @@ class Adagrad(BuiltIn):
         return weight - self.lr * grad / (state["sum"].sqrt() + self.eps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RowwiseBase(BuiltIn):
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -31,14 +30,9 @@ class RowwiseBase(BuiltIn):
         return self.lr / (state["sum"].sqrt() + self.eps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Bounded(RowwiseBase):
     max_norm: float | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_norm is not None and checked_hyperparameter("max_norm", self.max_norm) < 0:
-            raise InputError(f"max_norm must not be negative; got {self.max_norm!r}")
 
     def _bounded(self, weight: Value) -> Value:
         if self.max_norm is None:
@@ -47,15 +41,11 @@ class _Bounded(RowwiseBase):
         return weight * where(too_long, self.max_norm / weight.norm(), 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RowwiseAdagrad(_Bounded):
     """Adagrad with one sum for each row. `max_norm` bounds the norm of each updated row."""
 
     weight_decay_mode: Literal["l2", "decoupled"] = "l2"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_choice("weight_decay_mode", ("l2", "decoupled"))
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         l2 = self.weight_decay_mode == "l2"
@@ -64,14 +54,14 @@ class RowwiseAdagrad(_Bounded):
         return self._bounded(kept * weight - rate * grad)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ApproxRowwiseAdagrad(RowwiseAdagrad):
     """Rowwise Adagrad, applied once for each use of a row."""
 
     per_occurrence = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GlobalDecayRowwiseAdagrad(_Bounded):
     """Rowwise Adagrad whose decoupled decay makes up for the steps in which a row was absent.
 
@@ -98,7 +88,7 @@ class GlobalDecayRowwiseAdagrad(_Bounded):
         return (state.step >= self.start_step) & (self.weight_decay > 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RowwiseWeightedAdagrad(RowwiseBase):
     """Rowwise Adagrad that weighs later steps more, under a cube root. Its decay is L2."""
 

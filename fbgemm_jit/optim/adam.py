@@ -6,7 +6,7 @@ from fbgemm_jit.optim.optimizer import BuiltIn, State
 from fbgemm_jit.optim.value import Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Moments(BuiltIn):
     beta1: float = 0.9
     beta2: float = 0.999
@@ -30,7 +30,7 @@ class _Moments(BuiltIn):
         return weight - self.lr * ratio * direction
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adam(_Moments):
     """Adam with decoupled weight decay, as in `torch.optim.AdamW`.
 
@@ -46,7 +46,7 @@ class Adam(_Moments):
         return weight - self.lr * self._direction(weight, grad, state, step, rowwise=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PartialRowwiseAdam(_Moments):
     """Adam with one second moment for each row."""
 
@@ -54,7 +54,7 @@ class PartialRowwiseAdam(_Moments):
         return weight - self.lr * self._direction(weight, grad, state, state.step, rowwise=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LAMB(_Moments):
     """Adam's direction, scaled to each row's norm. A row of zeros never moves."""
 
@@ -63,7 +63,7 @@ class LAMB(_Moments):
         return self._trusted_step(weight, direction)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PartialRowwiseLAMB(_Moments):
     """LAMB with one second moment for each row."""
 

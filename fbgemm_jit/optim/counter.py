@@ -8,7 +8,7 @@ from fbgemm_jit.optim.optimizer import State
 from fbgemm_jit.optim.value import Value, as_value, where
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Counting(RowwiseBase):
     halflife: float = -1
 
@@ -22,22 +22,20 @@ class _Counting(RowwiseBase):
         return state["row_counter"], elapsed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CounterRowwiseAdagrad(_Counting):
-    """FBGEMM's counter-based regularization. docs/optimizers.md has the rule."""
+    """FBGEMM's counter-based regularization. docs/optimizers.md has the rule.
 
-    weight_decay_mode: Literal["l2", "decoupled", "adagradw"] = "decoupled"
+    As in FBGEMM, "l2" and "decoupled" decay make rows grow unless `halflife` is positive.
+    """
+
+    weight_decay_mode: Literal["l2", "decoupled", "adagradw"] = "l2"
     lr_mode: Literal["equal", "tail_increase", "tail_decrease", "counter_sgd"] = "equal"
     adjustment_step: int = -1
     adjustment_bound: float = 1.0
     tail_threshold: float = 0.0
     tail_threshold_is_ratio: bool = False
     max_counter_every: int = 1000
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_choice("weight_decay_mode", ("l2", "decoupled", "adagradw"))
-        self._check_choice("lr_mode", ("equal", "tail_increase", "tail_decrease", "counter_sgd"))
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         plain_rate = self._rate(weight, grad, state, l2=self.weight_decay_mode == "l2")
@@ -71,7 +69,7 @@ class CounterRowwiseAdagrad(_Counting):
         return rate.where(count > threshold, plain_rate)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CowClipRowwiseAdagrad(_Counting):
     """Rowwise Adagrad that clips a row's gradient to a norm in proportion to the row's count.
 
@@ -79,13 +77,9 @@ class CowClipRowwiseAdagrad(_Counting):
     if one of the two is above zero.
     """
 
-    weight_decay_mode: Literal["l2", "decoupled"] = "decoupled"
+    weight_decay_mode: Literal["l2", "decoupled"] = "l2"
     weight_norm_coefficient: float = 1.0
     lower_bound: float = 1e-5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_choice("weight_decay_mode", ("l2", "decoupled"))
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         l2 = self.weight_decay_mode == "l2"

@@ -10,7 +10,14 @@ from collections.abc import Iterable
 
 from fbgemm_jit.optim.rule import Rule, Scope
 
-_OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
+_OPERATORS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "spread": "{}",
+}
 # Defined in csrc/common/rule_math.h.
 _FUNCTIONS = {
     name: f"m::{name}"

@@ -3,12 +3,18 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args, get_origin
 
 from fbgemm_jit.errors import InputError, TraceError
 from fbgemm_jit.optim.rule import MAX_STATES, Scope, StateKind
-from fbgemm_jit.optim.value import Value, as_value
+from fbgemm_jit.optim.value import Value, as_value, per_element
+
+# The built-in optimizers' arguments that lie in [0, limit).
+_LIMITS = {
+    **dict.fromkeys(("beta1", "beta2"), 1),
+    **dict.fromkeys(("lr", "eps", "weight_decay", "momentum", "max_norm", "lower_bound"), math.inf),
+    **dict.fromkeys(("trust_coefficient", "weight_norm_coefficient"), math.inf),
+}
 
 
 @dataclasses.dataclass
@@ -71,7 +77,7 @@ class State:
                 f"{name!r} holds one number per row, but this value has one per element; "
                 "reduce it with .mean(), .sum(), .norm() or .max()"
             )
-        declared.assigned = value
+        declared.assigned = per_element(value) if declared.kind == "element" else value
 
     def _find(self, name: str) -> _Declared:
         if name not in self._declared:
@@ -113,21 +119,22 @@ class Optimizer:
 
 @dataclasses.dataclass(frozen=True)
 class BuiltIn(Optimizer):
-    """Checks the ranges of the hyperparameters that built-in optimizers have in common."""
+    """Checks each argument against its annotation and range. Only `lr` is positional."""
 
     lr: float = 0.01
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("lr", "eps", "weight_decay", "momentum", "beta1", "beta2"):
-                limit = 1 if name.startswith("beta") else math.inf
-                if not 0 <= checked_hyperparameter(name, value) < limit:
-                    raise InputError(f"{name} must lie in [0, {limit}), not {value!r}")
-
-    def _check_choice(self, name: str, choices: Collection[str | None]) -> None:
-        if getattr(self, name) not in choices:
-            listed = ", ".join(map(repr, choices))
-            raise InputError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is bool or get_origin(field.type) is Literal:
+                choices = get_args(field.type) or (False, True)
+                if not any(isinstance(value, type(c)) and value == c for c in choices):
+                    listed = ", ".join(map(repr, choices))
+                    raise InputError(f"{name} must be one of {listed}, not {value!r}")
+            elif field.type in (float, int) or (field.type == float | None and value is not None):
+                number = checked_hyperparameter(name, value)
+                if name in _LIMITS and not 0 <= number < _LIMITS[name]:
+                    raise InputError(f"{name} must lie in [0, {_LIMITS[name]}), not {value!r}")
 
 
 def checked_hyperparameter(name: str, value: object) -> float:

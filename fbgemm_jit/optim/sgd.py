@@ -6,7 +6,7 @@ from fbgemm_jit.optim.optimizer import BuiltIn, State
 from fbgemm_jit.optim.value import Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SGD(BuiltIn):
     """Plain gradient descent."""
 
@@ -14,14 +14,14 @@ class SGD(BuiltIn):
         return weight - self.lr * grad
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ApproxSGD(SGD):
     """SGD, applied once for each use of a row."""
 
     per_occurrence = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LARS(BuiltIn):
     """SGD with momentum, whose step is scaled to each row's norm. A row of zeros never moves."""
 

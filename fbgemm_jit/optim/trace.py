@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import inspect
 import linecache
 import numbers
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,9 @@ from fbgemm_jit.errors import InputError, TraceError
 from fbgemm_jit.optim.optimizer import Optimizer, State, checked_hyperparameter
 from fbgemm_jit.optim.rule import Node, Rule, Scope, StateSlot
 from fbgemm_jit.optim.value import Value, as_value
+
+# An error is reported at the last line that lies outside these.
+_LIBRARIES = {"fbgemm_jit", "torch", "numpy", *sys.stdlib_module_names}
 
 
 def trace(optimizer: Optimizer) -> tuple[Rule, dict[str, float]]:
@@ -99,10 +104,11 @@ def _run(
             if value is not fields.get(name):
                 raise TraceError(f"it runs only once, so it cannot keep self.{name}; use `state`")
     except Exception as error:
-        places = [(method.__code__.co_filename, method.__code__.co_firstlineno)]
+        code = inspect.unwrap(method).__code__
+        places = [(code.co_filename, code.co_firstlineno)]
         for frame, line in traceback.walk_tb(error.__traceback__):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("fbgemm_jit", "torch", "numpy"):
+            if package not in _LIBRARIES:
                 places.append((frame.f_code.co_filename, line))
         path, line = places[-1]
         raise TraceError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -25,7 +26,7 @@ def _reflected(op: str) -> Callable[[Value, Value | float], Value]:
 class Value:
     """A number that is known only in the kernel: one per step, one per row, or one per element.
 
-    It follows `torch.Tensor` where it can, and each method also works as `torch.NAME(value, ...)`.
+    It follows `torch.Tensor` where it can, and `torch.NAME(value, ...)` calls the method NAME.
     Comparisons give 1 or 0. A value never changes: `x += y` makes a new one.
     """
 
@@ -59,11 +60,10 @@ class Value:
     minimum = _binary("minimum")
 
     def pow(self, exponent: Value | float) -> Value:
-        if not isinstance(exponent, Value):
-            if exponent == 2:
-                return self.square()
-            if exponent == 0.5:
-                return self.sqrt()
+        # The general power is a library call for each element.
+        quick = {2: self.square(), 3: self.square() * self, 0.5: self.sqrt(), -0.5: self.rsqrt()}
+        if isinstance(exponent, int | float) and exponent in quick:
+            return quick[exponent]
         return apply("pow", self, exponent)
 
     __pow__ = pow
@@ -76,6 +76,8 @@ class Value:
 
     def __or__(self, other: Value | bool) -> Value:
         return ~(~self & apply("eq", other, 0))
+
+    __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> Value:
         return apply("eq", self, 0)
@@ -117,10 +119,13 @@ class Value:
     def __torch_function__(
         cls, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Value:
-        name = function.__name__
+        name, kwargs = function.__name__, kwargs or {}
         if name == "where":
-            return where(*args, **kwargs or {})
-        result: Value = getattr(as_value(args[0]), name)(*args[1:], **kwargs or {})
+            return where(*args, **kwargs)
+        if name == "norm" and inspect.isfunction(function):  # torch.norm passes on its defaults
+            declared = inspect.signature(function).parameters
+            kwargs = {key: v for key, v in kwargs.items() if v is not declared[key].default}
+        result: Value = getattr(as_value(args[0]), name)(*args[1:], **kwargs)
         return result
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -140,6 +145,10 @@ class Value:
         )
 
     __int__ = __index__ = __float__
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        # Or NumPy would take a row for one object, and np.dot would multiply by elements.
+        raise TraceError("NumPy cannot compute with this value; use its own methods")
 
     def __getitem__(self, *_: object) -> NoReturn:
         raise TraceError("a row cannot be indexed or looped over; work on all its elements at once")
@@ -161,6 +170,11 @@ def as_value(operand: object) -> Value:
 def apply(op: str, *operands: object) -> Value:
     inputs = tuple(map(as_value, operands))
     return Value(op, max(value._scope for value in inputs), inputs)
+
+
+def per_element(value: Value) -> Value:
+    """The same number in each element, so that a sum over the row counts them all."""
+    return value if value._scope == Scope.ELEMENT else Value("spread", Scope.ELEMENT, (value,))
 
 
 def where(condition: Value | bool, input: Value | float, other: Value | float) -> Value:
