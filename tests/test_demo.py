@@ -1,0 +1,31 @@
+import os
+import re
+import subprocess
+import sys
+
+
+def test_the_demo_learns_and_a_second_run_compiles_nothing(tmp_path, pytestconfig):
+    # One thread, since waiting threads spin, which is slow on a busy machine.
+    common = os.environ | {"FBGEMM_JIT_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+
+    def run(**environment):
+        done = subprocess.run(
+            [sys.executable, pytestconfig.rootpath / "examples/movielens.py", "--epochs", "2"],
+            env=common | environment,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        rows = re.findall(r"(?m)^(mean rating|fbgemm_jit|plain PyTorch) +(\d\.\d+)", done.stdout)
+        return done, {name: float(error) for name, error in rows}
+
+    first, errors = run()
+    assert re.findall(r"fbgemm_jit: building (\w+)", first.stderr) == ["lookup", "update"]
+    assert "GroupLens" in first.stdout
+    assert len(re.findall(r"(?m)^epoch", first.stdout)) == 2
+    assert errors["fbgemm_jit"] < 0.9 * errors["mean rating"]
+    assert abs(errors["fbgemm_jit"] - errors["plain PyTorch"]) < 1e-3
+
+    second, again = run(PATH="")
+    assert "fbgemm_jit:" not in second.stderr
+    assert again == errors
