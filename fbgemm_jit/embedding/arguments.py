@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.embedding.memory import checked_address
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.rule import MAX_STATES
@@ -45,10 +46,11 @@ def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
 
 def pack_batch(inputs: Inputs, plan: Plan) -> tuple[bytes, object]:
     """The rest of `Batch`, and the tensors that must stay alive while it is used."""
-    indices, offsets = inputs.indices.contiguous(), inputs.offsets.contiguous()
-    sample_weights, starts = inputs.per_sample_weights, None
-    if sample_weights is not None:
-        sample_weights = sample_weights.contiguous()
+    indices, indices_address = _contiguous(inputs.indices, "indices")
+    offsets, offsets_address = _contiguous(inputs.offsets, "offsets")
+    factors, factors_address, starts = inputs.per_sample_weights, 0, None
+    if factors is not None:
+        factors, factors_address = _contiguous(factors, "per_sample_weights")
     if inputs.batch_sizes is not None:
         pairs = [(0, 0)]
         for size, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True):
@@ -56,17 +58,25 @@ def pack_batch(inputs: Inputs, plan: Plan) -> tuple[bytes, object]:
         starts = torch.tensor(pairs, dtype=torch.int64, device=indices.device)
     bags = offsets.numel() - 1
     packed = _pack_batch(
-        indices.data_ptr(),
+        indices_address,
         indices.dtype is torch.int64,
         indices.numel(),
-        offsets.data_ptr(),
+        offsets_address,
         offsets.dtype is torch.int64,
         bags,
-        0 if sample_weights is None else sample_weights.data_ptr(),
+        factors_address,
         bags // len(plan.features),
         0 if starts is None else starts.data_ptr(),
     )
-    return packed, (indices, offsets, sample_weights, starts)
+    return packed, (indices, offsets, factors, starts)
+
+
+def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
+    address = checked_address(tensor, name)
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor, address
+    copy = tensor.resolve_neg().contiguous()
+    return copy, copy.data_ptr()
 
 
 def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) -> bytes:
@@ -96,22 +106,26 @@ def pack_weights_only(inputs: Inputs, plan: Plan) -> bytes:
 
 
 def _weights_address(weights: Tensor, plan: Plan) -> int:
-    return _address(weights, "weights", weights.dtype, plan.first_elements[-1], weights.device)
+    address, size = checked_address(weights, "weights"), plan.first_elements[-1]
+    if weights.numel() == size and weights.is_contiguous():
+        return address
+    raise _replaced(weights, "weights", weights.dtype, size, weights.device)
 
 
 def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device) -> int:
     """Users may replace any of the module's tensors, so each is checked at each call."""
-    address = tensor.data_ptr()
-    if (
-        address
-        and tensor.numel() == size
-        and tensor.dtype is dtype
-        and tensor.is_contiguous()
-        and tensor.device == device
-    ):
-        return address
-    raise InputError(
+    if tensor.numel() == size and tensor.dtype is dtype and tensor.device == device:
+        address = checked_address(tensor, name)
+        if tensor.is_contiguous():
+            return address
+    raise _replaced(tensor, name, dtype, size, device)
+
+
+def _replaced(
+    tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device
+) -> InputError:
+    return InputError(
         f"the tables' {name} must be {size} contiguous elements of {dtype} on {device}, but is "
-        f"{tensor.dtype} on {tensor.device} with shape {list(tensor.shape)} and strides "
-        f"{list(tensor.stride())}{'' if address else ', and has no storage'}"
+        f"{tensor.dtype} on {tensor.device} with shape {list(tensor.shape)}"
+        f"{'' if tensor.is_contiguous() else ', and is not contiguous'}"
     )

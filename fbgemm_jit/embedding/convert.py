@@ -23,6 +23,7 @@ def read_modules(modules: Modules) -> tuple[list[Table], list[Tensor], list[dict
     else:
         named = [(None, modules)]
     tables, rows, options = [], [], []
+    owners: dict[Tensor, str] = {}
     for position, (name, module) in enumerate(named):
         owner = f"module {position if name is None else repr(name)}"
         if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -37,6 +38,11 @@ def read_modules(modules: Modules) -> tuple[list[Table], list[Tensor], list[dict
             if is_used:
                 raise InputError(f"{owner} uses {option}, which these tables do not have")
         weight = module.weight
+        if owners.setdefault(weight, owner) != owner:
+            raise InputError(
+                f"{owner} shares its rows with {owners[weight]}; pass them once, and name that "
+                "table twice in `features`"
+            )
         tables.append(Table(*weight.shape, name=name))  # type: ignore[misc]
         rows.append(weight.detach())
         options.append(

@@ -23,13 +23,15 @@ def describe(status: int, fault: "ctypes.Array[ctypes.c_int64]", plan: Plan) -> 
     found = f"offsets[{position}] is {value}"
     if position == 0 and value != 0:
         return InputError(f"{found}, but the first bag, of {owner}, must start at 0")
+    if position == 0:
+        return InputError(f"there are {ids} indices, but no bags")
+    # The caller may have passed lengths, and never seen these offsets.
+    found += f", after {previous}: bag {bag} of {owner} has the length {value - previous}"
     if value < previous:
-        return InputError(
-            f"{found}, after {previous}: bag {bag} of {owner} has the length {value - previous}"
-        )
+        return InputError(found)
     if value > ids:
-        return InputError(f"{found}: bag {bag} of {owner} ends past the {ids} indices")
-    return InputError(f"{found}: the last bag, of {owner}, ends before the {ids} indices do")
+        return InputError(f"{found}, and ends past the {ids} indices")
+    return InputError(f"{found}, and is the last, but there are {ids} indices")
 
 
 def stale_rows() -> InputError:

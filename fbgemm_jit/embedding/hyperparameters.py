@@ -85,11 +85,17 @@ def _group_entries(hyperparameters: Hyperparameters) -> dict[str, Any]:
 class OptimizerView(torch.optim.Optimizer):
     """What torch's schedulers drive. It makes no update: the backward pass has done that."""
 
+    # Or schedulers warn that step() was not called first.
+    _opt_called = True
+
     def __init__(self, anchor: Tensor, hyperparameters: Hyperparameters) -> None:
         super().__init__([anchor], _group_entries(hyperparameters))
         self.param_groups = [_Group(self.param_groups[0], hyperparameters)]
-        # Or schedulers warn that step() was not called first.
-        self._opt_called = True
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise InputError("this view trains nothing; give other parameters their own optimizer")
+        super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

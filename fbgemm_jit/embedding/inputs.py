@@ -65,9 +65,9 @@ def output_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
 
 
 def output_dtype(inputs: Inputs, plan: Plan) -> torch.dtype:
-    dtype_name(inputs.weights.dtype, "the tables")
-    dtype: torch.dtype = getattr(torch, plan.output_dtype or "", inputs.weights.dtype)
-    return dtype
+    dtype = inputs.weights.dtype
+    dtype_name(dtype, "the tables")
+    return getattr(torch, plan.output_dtype) if plan.output_dtype else dtype
 
 
 def _check_sample_weights(weights: Tensor, ids: int, device: torch.device, plan: Plan) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit import jit
 from fbgemm_jit.embedding import arguments, faults
 from fbgemm_jit.embedding.inputs import MAX_IDS, Inputs, output_dtype, output_shape
+from fbgemm_jit.embedding.memory import checked_address
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.embedding.variants import Pass, find_kernel
 from fbgemm_jit.errors import InputError
@@ -27,12 +28,18 @@ def lookup(inputs: Inputs) -> Tensor:
     return output
 
 
+def copy_step(inputs: Inputs) -> Tensor:
+    checked_address(inputs.step, "step")
+    return inputs.step.clone()
+
+
 def sample_gradient(grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor:
     plan = plan_from_text(inputs.plan)
     grad = _checked_gradient(grad, inputs, plan)
     result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
-    lookup_step = lookup_step.reshape(1).to(inputs.step)
     storage = arguments.pack_storage(inputs, plan)
+    checked_address(lookup_step, "lookup_step")
+    lookup_step = lookup_step.reshape(1).to(inputs.step)
     _run("sample_gradient", inputs, plan, storage, grad, result.data_ptr(), lookup_step.data_ptr())
     return result
 
@@ -93,7 +100,10 @@ def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
             f"the gradient has shape {list(grad.shape)} on {grad.device}, "
             f"but the output had shape {list(shape)} on {inputs.weights.device}"
         )
-    grad = grad.to_dense().to(output_dtype(inputs, plan))
+    # Some derivatives, such as that of sgn, are zeros with no memory behind them.
+    grad = torch.zeros_like(grad) if grad._is_zerotensor() else grad.to_dense()
+    checked_address(grad, "the gradient")
+    grad = grad.to(output_dtype(inputs, plan))
     # Kernels take any distance between rows: the gradient is often a slice of a wider one.
     return grad if grad.stride(-1) == 1 and not grad.is_neg() else grad.contiguous().resolve_neg()
 

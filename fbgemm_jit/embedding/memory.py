@@ -1,15 +1,34 @@
-"""Asks the OS for huge pages, without which random rows of a large table each miss the TLB."""
+"""The memory behind a tensor: whether it is there, and how the OS pages it."""
 
 import ctypes
 import mmap
 
 from torch import Tensor
 
+from fbgemm_jit.errors import InputError
+
 _HUGE_PAGE = 2 << 20
 
 
+def checked_address(tensor: Tensor, name: str) -> int:
+    """Storage can be freed or shrunk under a tensor, and then even torch's own reads crash."""
+    try:
+        address, room = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        raise InputError(f"{name} must be a dense tensor with storage of its own") from None
+    span = tensor.numel()
+    if span and not tensor.is_contiguous():
+        span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    if span and not (address and (tensor.storage_offset() + span) * tensor.itemsize <= room):
+        raise InputError(f"the storage of {name} has been freed, or is too small for its shape")
+    return address
+
+
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
-    """Works best before the memory is first written. It is advice, so a refusal is no error."""
+    """Without them, random rows of a large table each miss the TLB.
+
+    Works best before the memory is first written. It is advice, so a refusal is no error.
+    """
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is not None and type(tensor) is Tensor and tensor.is_cpu:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE

@@ -1,7 +1,7 @@
 """`TableBatchedEmbedding`, the training module."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding import convert, operators
 from fbgemm_jit.embedding.hyperparameters import OptimizerView, checked_value
-from fbgemm_jit.embedding.inputs import Inputs, check_integers
+from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.plan import Plan, Pooling, dtype_name
 from fbgemm_jit.embedding.stored import StoredTables
 from fbgemm_jit.embedding.table import Table, find_table, integer_or_none
@@ -62,6 +62,8 @@ class TableBatchedEmbedding(StoredTables):
             raise InputError("max_gradient is the module's hyperparameter; rename the optimizer's")
         bound = checked_value("max_gradient", math.inf if max_gradient is None else max_gradient)
         chosen = range(len(tables)) if features is None else features
+        if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+            raise InputError(f"features must be a list of positions or names, not {features!r}")
         plan = Plan(
             tables=tuple(tables),
             features=tuple(find_table(tables, table) for table in chosen),
@@ -88,6 +90,8 @@ class TableBatchedEmbedding(StoredTables):
         tables, rows, implied = convert.read_modules(modules)
         if optimizer is not None:
             options.setdefault("sparse", False)
+        if options.get("device") is None:
+            options.pop("device", None)
         options = convert.shared_options(implied, options)
         device, trains = options.pop("device", None), options.pop("requires_grad", True)
         result = cls(tables, optimizer, **options, device="meta").to_empty(device=device)
@@ -124,8 +128,7 @@ class TableBatchedEmbedding(StoredTables):
         if (offsets is None) == (lengths is None):
             raise InputError("pass either offsets or lengths")
         if lengths is not None:
-            check_integers(lengths, "lengths", weights.device)
-            offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+            offsets = operators.offsets_from(lengths, weights.device)
         if per_sample_weights is not None:
             per_sample_weights = _in_float32(per_sample_weights)
         assert offsets is not None
@@ -169,6 +172,7 @@ class TableBatchedEmbedding(StoredTables):
             "dtype": self.weights.dtype != torch.float32 and self.weights.dtype,
             "output_dtype": plan.output_dtype and f"torch.{plan.output_dtype}",
             "sparse": plan.sparse,
+            "stochastic_rounding": not plan.stochastic_rounding and "False",
             "max_gradient": bound < math.inf and bound,
             "bad_ids": plan.skip_bad_ids and "'skip'",
         }
@@ -188,9 +192,9 @@ def _in_float32(per_sample_weights: Tensor) -> Tensor:
     if not isinstance(per_sample_weights, Tensor):
         kind = type(per_sample_weights).__name__
         raise InputError(f"per_sample_weights must be a tensor, not {kind}")
-    return (
-        per_sample_weights.float() if per_sample_weights.is_floating_point() else per_sample_weights
-    )
+    dtype = per_sample_weights.dtype
+    is_other_float = dtype is not torch.float32 and dtype.is_floating_point
+    return per_sample_weights.float() if is_other_float else per_sample_weights
 
 
 def _as_sizes(batch_sizes: Any) -> list[int]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import faults, launch
-from fbgemm_jit.embedding.inputs import Inputs, output_dtype, output_shape
+from fbgemm_jit.embedding.inputs import Inputs, check_integers, output_dtype, output_shape
+from fbgemm_jit.embedding.memory import checked_address
 from fbgemm_jit.embedding.plan import plan_from_text
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
@@ -21,6 +22,7 @@ _INPUTS = (
 # An update declared as a mutation makes torch.compile copy whole tables, so where torch can order
 # effects, it is declared as one of those instead.
 _HAS_EFFECTS = hasattr(_library, "_register_effectful_op")
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def _define(
@@ -57,7 +59,7 @@ def _fake_lookup(_: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
 # result is the step at the time of the lookup.
 _lookup_op = _define(
     "embedding_lookup(Tensor? anchor, ...) -> (Tensor, Tensor)",
-    lambda _, inputs: (launch.lookup(inputs), inputs.step.clone()),
+    lambda _, inputs: (launch.lookup(inputs), launch.copy_step(inputs)),
     _fake_lookup,
 )
 _sample_gradient_op = _define(
@@ -85,7 +87,9 @@ def _may_skip_dispatcher(tensor: Tensor, inputs: Inputs) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(tensor) is Tensor
-        and type(inputs.weights) in (Tensor, torch.nn.Parameter)
+        and type(inputs.offsets) is Tensor
+        and type(inputs.weights) in _PLAIN_TYPES
+        and type(inputs.per_sample_weights) in _PLAIN_TYPES
         and not inputs.weights.is_meta
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._get_tracing_state()
@@ -110,7 +114,7 @@ class _Lookup(torch.autograd.Function):
             ctx.version = _version(weights)
         if direct:
             if ctx.needs_input_grad[2]:
-                ctx.lookup_step = inputs.step.clone()
+                ctx.lookup_step = launch.copy_step(inputs)
             return launch.lookup(inputs)
         with torch._C._AutoDispatchBelowAutograd():
             output, ctx.lookup_step = _lookup_op(anchor, *inputs)
@@ -160,10 +164,20 @@ def _lookup_with_autograd(anchor: Tensor | None, *args: Any) -> Any:
 _library.impl("embedding_lookup", _lookup_with_autograd, "Autograd")
 
 
+def offsets_from(lengths: Tensor, device: torch.device) -> Tensor:
+    check_integers(lengths, "lengths", device)
+    if not torch.compiler.is_compiling() and type(lengths) is Tensor and not lengths.is_meta:
+        checked_address(lengths, "lengths")
+    return torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
+
+
 def lookup(anchor: Tensor | None, inputs: Inputs) -> Tensor:
     """Eager calls go straight to the launch code, which halves the cost of a small one."""
     output: Tensor
     if not _may_skip_dispatcher(inputs.indices, inputs):
+        for name, value in (("indices", inputs.indices), ("offsets", inputs.offsets)):
+            if not isinstance(value, (Tensor, torch.fx.Proxy)):  # in our words, not the schema's
+                check_integers(value, name, inputs.weights.device)
         output, _ = torch.ops.fbgemm_jit.embedding_lookup(anchor, *inputs)
     elif _needs_backward(anchor, inputs):
         output = _Lookup.apply(anchor, inputs.weights, inputs.per_sample_weights, inputs, True)

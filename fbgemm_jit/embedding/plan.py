@@ -107,6 +107,6 @@ def plan_from_text(text: str) -> Plan:
 
 
 def dtype_name(dtype: torch.dtype, role: str) -> str:
-    if dtype not in DTYPE_NAMES:
+    if type(dtype) is not torch.dtype or dtype not in DTYPE_NAMES:
         raise InputError(f"{role} must be torch.float32, float16 or bfloat16, not {dtype!r}")
     return DTYPE_NAMES[dtype]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding.hyperparameters import Hyperparameters
+from fbgemm_jit.embedding.hyperparameters import Hyperparameters, checked_value
 from fbgemm_jit.embedding.memory import prefer_huge_pages
 from fbgemm_jit.embedding.plan import Plan, dtype_name, plan_from_text
 from fbgemm_jit.embedding.table import Table, find_table
@@ -140,6 +140,13 @@ class StoredTables(nn.Module):
             self._reset_optimizer()
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # nn.Module would turn the buffer into a parameter, which fused tables must not be.
+        is_buffer = name in self.__dict__.get("_buffers", ())
+        super().__setattr__(
+            name, value.detach() if is_buffer and isinstance(value, nn.Parameter) else value
+        )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._advise_memory()
@@ -155,6 +162,19 @@ class StoredTables(nn.Module):
             saved = torch.tensor(value, dtype=torch.float64, device="cpu")
             destination[f"{prefix}hyperparameter_{name}"] = saved
 
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        # torch would copy the keys that match, and only then complain of the others.
+        ours = self.state_dict().keys()
+        if strict and isinstance(state_dict, Mapping) and state_dict.keys() != ours:
+            raise InputError(
+                f"the checkpoint lacks {[key for key in ours if key not in state_dict]}, and has "
+                f"{[key for key in state_dict if key not in ours]} besides; if it is from another "
+                "optimizer, strict=False loads what fits"
+            )
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -165,7 +185,8 @@ class StoredTables(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        self._check_checkpoint(state_dict, prefix)
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        self._check_checkpoint(state_dict, prefix, assign)
         names = {f"{prefix}hyperparameter_{name}": name for name in self._hyperparameter_values}
         ours = {f"{prefix}table_shapes", *names}
         missing_keys.extend(sorted(ours - state_dict.keys()))
@@ -178,17 +199,30 @@ class StoredTables(nn.Module):
         for key in names.keys() & state_dict.keys():
             self.hyperparameters[names[key]] = state_dict[key]
 
-    def _check_checkpoint(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """Flat tensors of the right size can still hold other tables. Refuses before any copy."""
-        saved, ours = state_dict.get(f"{prefix}table_shapes"), self._table_shapes().tolist()
-        if saved is not None and saved.tolist() != ours:
+    def _check_checkpoint(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        """Refuses before any copy, so that a wrong checkpoint changes nothing."""
+        # Flat tensors of the right size can still hold other tables.
+        saved, shapes = state_dict.get(f"{prefix}table_shapes"), self._table_shapes().tolist()
+        if isinstance(saved, Tensor) and saved.tolist() != shapes:
             raise InputError(
-                f"the checkpoint's tables have [rows, dim] = {saved.tolist()}, but these have {ours}"
+                f"the checkpoint's tables have [rows, dim] = {saved.tolist()}, not {shapes}"
             )
-        for key in ("weights", *self._state_keys):
-            saved, shape = state_dict.get(prefix + key), getattr(self, key).shape
-            if isinstance(saved, Tensor) and saved.shape != shape:
+        current: dict[str, Tensor] = {}
+        self._save_to_state_dict(current, "", keep_vars=False)  # state_dict() would run hooks
+        for key, ours in current.items():
+            if prefix + key not in state_dict:
+                continue
+            saved, owner = state_dict[prefix + key], f"the checkpoint's {prefix + key}"
+            if not isinstance(saved, Tensor):
+                raise InputError(f"{owner} must be a tensor, not {type(saved).__name__}")
+            if saved.shape != ours.shape:
                 raise InputError(
-                    f"the checkpoint's {prefix + key} has shape {list(saved.shape)}, not "
-                    f"{list(shape)}: it is for other tables or another optimizer"
+                    f"{owner} has shape {list(saved.shape)}, not {list(ours.shape)}: it is for "
+                    "other tables or another optimizer"
                 )
+            if key.startswith("hyperparameter_"):
+                checked_value(key.removeprefix("hyperparameter_"), saved.item())
+            elif assign and key in ("weights", "anchor"):
+                dtype_name(saved.dtype, owner)
+            elif assign and saved.dtype != ours.dtype:
+                raise InputError(f"{owner} must be {ours.dtype} to be assigned, not {saved.dtype}")
