@@ -15,26 +15,17 @@ _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 
 # The fields of `Inputs`.
 _INPUTS = (
-    "Tensor{} weights, Tensor{}[] states, Tensor hyperparameters, Tensor{} step, Tensor seed, "
+    "Tensor weights, Tensor[] states, Tensor hyperparameters, Tensor step, Tensor seed, "
     "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, "
     "str plan, bool training"
 )
-# An update declared as a mutation makes torch.compile copy whole tables, so where torch can order
-# effects, it is declared as one of those instead.
-_HAS_EFFECTS = hasattr(_library, "_register_effectful_op")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def _define(
-    schema: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    *,
-    ordered: bool = False,
-    mutates: bool = False,
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], inputs: str = _INPUTS
 ) -> Any:
-    marks = ("(a!)", "(b!)", "(c!)") if mutates and not _HAS_EFFECTS else ("", "", "")
-    name = _library.define(schema.replace("...", _INPUTS.format(*marks)))
+    name = _library.define(schema.replace("...", inputs))
     count = len(Inputs._fields)
 
     def bundled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,10 +33,6 @@ def _define(
 
     _library.impl(name, bundled(kernel), "CompositeExplicitAutograd")
     _library.impl(name, bundled(fake), "Meta")
-    if ordered and _HAS_EFFECTS:
-        from torch._library.effects import EffectType
-
-        _library._register_effectful_op(f"fbgemm_jit::{name}", EffectType.ORDERED)
     return getattr(torch.ops.fbgemm_jit, name).default
 
 
@@ -66,14 +53,15 @@ _sample_gradient_op = _define(
     "embedding_sample_gradient(Tensor grad, Tensor lookup_step, ...) -> Tensor",
     launch.sample_gradient,
     lambda grad, _, inputs: grad.new_empty(inputs.indices.shape, dtype=torch.float32),
-    ordered=True,
 )
+# Declaring the writes to rows and states would make torch.compile copy whole tables, and Inductor
+# reorders what is only declared an ordered effect. So the write to the step stands for them all,
+# which keeps updates in order. `after` holds the results of reads that must come before this one.
 _update_op = _define(
-    "embedding_update(Tensor grad, ...) -> ()",
-    launch.update,
-    lambda grad, inputs: None,
-    ordered=True,
-    mutates=True,
+    "embedding_update(Tensor grad, Tensor[] after, ...) -> ()",
+    lambda grad, _, inputs: launch.update(grad, inputs),
+    lambda grad, _, inputs: None,
+    _INPUTS.replace("Tensor step", "Tensor(a!) step"),
 )
 _weight_gradient_op = _define(
     "embedding_weight_gradient(Tensor grad, ...) -> Tensor",
@@ -113,8 +101,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             ctx.version = _version(weights)
         if direct:
-            if ctx.needs_input_grad[2]:
-                ctx.lookup_step = launch.copy_step(inputs)
+            ctx.lookup_step = launch.copy_step(inputs) if ctx.needs_input_grad[2] else None
             return launch.lookup(inputs)
         with torch._C._AutoDispatchBelowAutograd():
             output, ctx.lookup_step = _lookup_op(anchor, *inputs)
@@ -135,7 +122,11 @@ class _Lookup(torch.autograd.Function):
                 raise faults.stale_rows()
             sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
         if ctx.needs_input_grad[0] and inputs.training:
-            call(launch.update, _update_op, grad)
+            if direct:
+                launch.update(grad, inputs)
+            else:
+                after = [read for read in (ctx.lookup_step, sample_grad) if read is not None]
+                _update_op(grad, after, *inputs)
         elif ctx.needs_input_grad[1]:
             weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
         return None, weights_grad, sample_grad, None, None
