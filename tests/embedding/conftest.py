@@ -1,0 +1,27 @@
+import pytest
+
+from fbgemm_jit import InputError
+from fbgemm_jit.embedding import variants
+from fbgemm_jit.jit.target import host_target
+
+pytest.register_assert_rewrite("tests.embedding.support")
+
+
+@pytest.fixture
+def use_isa(monkeypatch, device):
+    """Makes later calls run kernels for an instruction set. None is the host's best."""
+
+    def use(isa):
+        if isa is None:
+            return
+        if device.type != "cpu":
+            pytest.skip("instruction sets are the CPU's")
+        monkeypatch.setenv("FBGEMM_JIT_ISA", isa)
+        try:
+            host_target()
+        except InputError as error:
+            pytest.skip(str(error))
+        variants.find_kernel.cache_clear()
+
+    yield use
+    variants.find_kernel.cache_clear()
