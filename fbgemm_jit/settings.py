@@ -32,6 +32,15 @@ def extra_flags() -> list[str]:
     return _words("FBGEMM_JIT_CXXFLAGS")
 
 
+def extra_nvcc_flags() -> list[str]:
+    return _words("FBGEMM_JIT_NVCCFLAGS")
+
+
+def cuda_home() -> Path | None:
+    home = os.environ.get("CUDA_HOME")
+    return Path(home).absolute() if home else None
+
+
 def build_timeout() -> float:
     text = os.environ.get("FBGEMM_JIT_TIMEOUT") or "300"
     try:

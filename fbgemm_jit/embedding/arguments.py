@@ -3,6 +3,7 @@
 import functools
 import itertools
 import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,16 +11,31 @@ from torch import Tensor
 from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.memory import checked_address
 from fbgemm_jit.embedding.plan import Plan
+from fbgemm_jit.embedding.variants import Pass
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.rule import MAX_STATES
 
 _pack_batch = struct.Struct("9q").pack
 _pack_storage = struct.Struct(f"{4 + MAX_STATES}Q").pack
 _pack_weights_only = struct.Struct(f"Q{8 * (3 + MAX_STATES)}x").pack
+_pack_results = struct.Struct("4Q").pack
+
+
+class Call(NamedTuple):
+    """A checked call, ready for a backend."""
+
+    kind: Pass
+    inputs: Inputs
+    plan: Plan
+    storage: bytes
+    # The output, or its gradient.
+    matrix: Tensor
+    result: Tensor | None = None
+    lookup_step: Tensor | None = None
 
 
 @functools.cache
-def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
+def _pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
     """The fields of `Batch` that the plan fixes, and the array of `Feature` that they point to."""
     following: dict[int, int] = {}
     next_features = [0] * len(plan.features)
@@ -44,20 +60,27 @@ def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
     return struct.pack("5q", *fields), features
 
 
-def pack_batch(inputs: Inputs, plan: Plan) -> tuple[bytes, object]:
-    """The rest of `Batch`, and the tensors that must stay alive while it is used."""
+def feature_starts(inputs: Inputs, plan: Plan) -> Tensor | None:
+    """The array of `FeatureStart`, on the host."""
+    if inputs.batch_sizes is None:
+        return None
+    pairs = [(0, 0)]
+    for size, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True):
+        pairs.append((pairs[-1][0] + size, pairs[-1][1] + size * dim))
+    return torch.tensor(pairs, dtype=torch.int64, device="cpu")
+
+
+def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
+    """`Call` up to its runtime, and the tensors that must stay alive while it is used."""
+    _, inputs, plan, storage, matrix, result, lookup_step = call
+    layout, _ = _pack_layout(plan, matrix.device)
     indices, indices_address = _contiguous(inputs.indices, "indices")
     offsets, offsets_address = _contiguous(inputs.offsets, "offsets")
-    factors, factors_address, starts = inputs.per_sample_weights, 0, None
+    factors, factors_address = inputs.per_sample_weights, 0
     if factors is not None:
         factors, factors_address = _contiguous(factors, "per_sample_weights")
-    if inputs.batch_sizes is not None:
-        pairs = [(0, 0)]
-        for size, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True):
-            pairs.append((pairs[-1][0] + size, pairs[-1][1] + size * dim))
-        starts = torch.tensor(pairs, dtype=torch.int64, device=indices.device)
     bags = offsets.numel() - 1
-    packed = _pack_batch(
+    batch = _pack_batch(
         indices_address,
         indices.dtype is torch.int64,
         indices.numel(),
@@ -68,7 +91,13 @@ def pack_batch(inputs: Inputs, plan: Plan) -> tuple[bytes, object]:
         bags // len(plan.features),
         0 if starts is None else starts.data_ptr(),
     )
-    return packed, (indices, offsets, factors, starts)
+    results = _pack_results(
+        matrix.data_ptr(),
+        matrix.stride(0),
+        0 if result is None else result.data_ptr(),
+        0 if lookup_step is None else lookup_step.data_ptr(),
+    )
+    return layout + batch + storage + results, (indices, offsets, factors)
 
 
 def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:

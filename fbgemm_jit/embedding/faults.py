@@ -1,17 +1,20 @@
 """Turns what a kernel reports into an error. csrc/common/embedding.h has the other side."""
 
 import ctypes
+from collections.abc import Iterable
 
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.errors import InputError
 
-_BAD_ID, _BAD_OFFSET, _STALE_ROWS, _OUT_OF_MEMORY = range(1, 5)
+_BAD_ID, _BAD_OFFSET, _STALE_ROWS, _OUT_OF_MEMORY, _DEVICE_ERROR = range(1, 6)
 
 Fault = ctypes.c_int64 * 6
 
 
-def describe(status: int, fault: "ctypes.Array[ctypes.c_int64]", plan: Plan) -> Exception:
+def describe(status: int, fault: Iterable[int], plan: Plan) -> Exception:
     feature, position, value, previous, ids, bag = fault
+    if status == _DEVICE_ERROR:
+        return RuntimeError(f"a CUDA kernel did not start: {ctypes.string_at(value).decode()}")
     if status == _OUT_OF_MEMORY:
         return MemoryError("no memory to sort this batch's ids; no row was changed")
     if status == _STALE_ROWS:

@@ -1,19 +1,16 @@
 """Checks a call, allocates its results and runs its kernel. Every way in leads here."""
 
-import struct
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit import jit
-from fbgemm_jit.embedding import arguments, faults
+from fbgemm_jit.embedding import arguments, cpu, cuda
+from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.inputs import MAX_IDS, Inputs, output_dtype, output_shape
 from fbgemm_jit.embedding.memory import checked_address
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
-from fbgemm_jit.embedding.variants import Pass, find_kernel
 from fbgemm_jit.errors import InputError
-
-_pack_rest = struct.Struct("7q").pack
 
 
 def lookup(inputs: Inputs) -> Tensor:
@@ -24,7 +21,7 @@ def lookup(inputs: Inputs) -> Tensor:
         storage = arguments.pack_storage(inputs, plan)
     else:
         storage = arguments.pack_weights_only(inputs, plan)
-    _run("lookup", inputs, plan, storage, output)
+    _run(Call("lookup", inputs, plan, storage, output))
     return output
 
 
@@ -37,20 +34,22 @@ def sample_gradient(grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor
     plan = plan_from_text(inputs.plan)
     grad = _checked_gradient(grad, inputs, plan)
     result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
-    storage = arguments.pack_storage(inputs, plan)
-    checked_address(lookup_step, "lookup_step")
-    lookup_step = lookup_step.reshape(1).to(inputs.step)
-    _run("sample_gradient", inputs, plan, storage, grad, result.data_ptr(), lookup_step.data_ptr())
+    storage, step = arguments.pack_storage(inputs, plan), _checked_step(lookup_step, inputs)
+    _run(Call("sample_gradient", inputs, plan, storage, grad, result, step))
     return result
 
 
-def update(grad: Tensor, inputs: Inputs) -> None:
+def update(
+    grad: Tensor, lookup_step: Tensor | None, sample_grad: Tensor | None, inputs: Inputs
+) -> None:
     plan = plan_from_text(inputs.plan)
     if plan.rule is None:
         raise InputError("these tables have no fused optimizer")
     grad = _checked_gradient(grad, inputs, plan)
     if inputs.indices.numel():
-        _run("update", inputs, plan, arguments.pack_storage(inputs, plan), grad)
+        # A GPU cannot raise in time, so the update after a refused gradient has to stop itself.
+        step = None if sample_grad is None else _checked_step(lookup_step, inputs)
+        _run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan), grad, None, step))
 
 
 def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
@@ -61,7 +60,7 @@ def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
     if plan.sparse:
         return _sparse_gradient(grad, inputs, plan)
     result = inputs.weights.new_zeros(plan.weights_shape)
-    _run("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad)
+    _run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
     return result.view(inputs.weights.shape)
 
 
@@ -72,7 +71,7 @@ def _sparse_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
     slots = inputs.weights.new_empty(ids, plan.max_dim // width, width)
     extents = inputs.step.new_zeros(ids, 2)
     storage = arguments.pack_storage(inputs, plan, slots)
-    _run("update", inputs, plan, storage, grad, extents.data_ptr())
+    _run(Call("update", inputs, plan, storage, grad, extents))
     first, count = (extents // width).unbind(1)
     filled = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
     slot, part = filled.nonzero(as_tuple=True)
@@ -88,8 +87,6 @@ def _checked_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
             f"one call takes at most {MAX_IDS} indices and as many offsets, "
             f"not {inputs.indices.numel()} and {inputs.offsets.numel()}"
         )
-    if not inputs.weights.is_cpu:
-        raise InputError(f"the tables are on {inputs.weights.device}, but must be on the CPU")
     return shape
 
 
@@ -108,21 +105,25 @@ def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
     return grad if grad.stride(-1) == 1 and not grad.is_neg() else grad.contiguous().resolve_neg()
 
 
-def _run(
-    kind: Pass,
-    inputs: Inputs,
-    plan: Plan,
-    storage: bytes,
-    matrix: Tensor,
-    result: int = 0,
-    lookup_step: int = 0,
-) -> None:
-    weights, weighted = inputs.weights, inputs.per_sample_weights is not None
-    kernel = find_kernel(plan, kind, weights.dtype, inputs.indices.dtype, weighted, inputs.training)
-    layout, _features = arguments.pack_layout(plan, weights.device)
-    batch, _alive = arguments.pack_batch(inputs, plan)
-    rest = _pack_rest(matrix.data_ptr(), matrix.stride(0), result, lookup_step, *jit.thread_team())
-    fault = faults.Fault()
-    status = kernel(layout + batch + storage + rest, fault)
-    if status:
-        raise faults.describe(status, fault, plan)
+def raise_pending_fault(plan: Plan, weights: Tensor) -> None:
+    if not weights.is_meta:
+        _backend(weights).raise_pending_fault(plan, weights)
+
+
+def _checked_step(lookup_step: Tensor | None, inputs: Inputs) -> Tensor | None:
+    if lookup_step is None:
+        return None
+    checked_address(lookup_step, "lookup_step")
+    return lookup_step.reshape(1).to(inputs.step)
+
+
+def _backend(weights: Tensor) -> ModuleType:
+    if weights.is_cpu:
+        return cpu
+    if weights.is_cuda and torch.version.hip is None:
+        return cuda
+    raise InputError(f"the tables are on {weights.device}, but run only on a CPU or an NVIDIA GPU")
+
+
+def _run(call: Call) -> None:
+    _backend(call.matrix).run(call)

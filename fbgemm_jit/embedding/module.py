@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding import convert, operators
+from fbgemm_jit.embedding import convert, launch, operators
 from fbgemm_jit.embedding.hyperparameters import OptimizerView, checked_value
 from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.plan import Plan, Pooling, dtype_name
@@ -149,6 +149,10 @@ class TableBatchedEmbedding(StoredTables):
             # A compiled graph cannot hold a sparse gradient.
             return torch.compiler.disable(operators.lookup)(anchor, inputs)  # type: ignore[no-any-return]
         return operators.lookup(anchor, inputs)
+
+    def synchronize(self) -> None:
+        """Waits for the GPU, and raises any bad id or offset that it has met."""
+        launch.raise_pending_fault(self._plan, self.weights)
 
     def as_optimizer(self) -> torch.optim.Optimizer:
         """A view of the hyperparameters for torch's learning-rate schedulers to drive."""

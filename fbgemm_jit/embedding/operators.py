@@ -56,11 +56,11 @@ _sample_gradient_op = _define(
 )
 # Declaring the writes to rows and states would make torch.compile copy whole tables, and Inductor
 # reorders what is only declared an ordered effect. So the write to the step stands for them all,
-# which keeps updates in order. `after` holds the results of reads that must come before this one.
+# which keeps updates in order. Taking the results of its lookup's reads puts it after those.
 _update_op = _define(
-    "embedding_update(Tensor grad, Tensor[] after, ...) -> ()",
-    lambda grad, _, inputs: launch.update(grad, inputs),
-    lambda grad, _, inputs: None,
+    "embedding_update(Tensor grad, Tensor? lookup_step, Tensor? sample_grad, ...) -> ()",
+    launch.update,
+    lambda *_: None,
     _INPUTS.replace("Tensor step", "Tensor(a!) step"),
 )
 _weight_gradient_op = _define(
@@ -113,7 +113,7 @@ class _Lookup(torch.autograd.Function):
         inputs = Inputs(*ctx.inputs[:5], *ctx.saved_tensors, *ctx.inputs[8:])
         direct = _may_skip_dispatcher(grad, inputs)
 
-        def call(function: Callable[..., Any], op: Any, *args: Tensor) -> Any:
+        def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
             return function(*args, inputs) if direct else op(*args, *inputs)
 
         weights_grad = sample_grad = None
@@ -122,11 +122,7 @@ class _Lookup(torch.autograd.Function):
                 raise faults.stale_rows()
             sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
         if ctx.needs_input_grad[0] and inputs.training:
-            if direct:
-                launch.update(grad, inputs)
-            else:
-                after = [read for read in (ctx.lookup_step, sample_grad) if read is not None]
-                _update_op(grad, after, *inputs)
+            call(launch.update, _update_op, grad, ctx.lookup_step, sample_grad)
         elif ctx.needs_input_grad[1]:
             weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
         return None, weights_grad, sample_grad, None, None

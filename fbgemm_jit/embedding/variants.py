@@ -1,7 +1,6 @@
 """Chooses the kernel for a call. Row counts, batch sizes and hyperparameters play no part."""
 
 import dataclasses
-import functools
 from typing import Literal
 
 import torch
@@ -13,9 +12,6 @@ from fbgemm_jit.optim.rule import Node, Rule, Scope
 
 Pass = Literal["lookup", "sample_gradient", "update"]
 
-# Tables that all have one of these widths get a kernel for it. Any others share one that takes
-# the width at run time, so that the number of builds stays small.
-_FIXED_WIDTHS = (8, 16, 32, 64, 128, 256)
 # With no optimizer, the "update" writes each row's gradient into a tensor of zeros.
 _STORE_GRADIENT = Rule("", (), (Node("gradient", Scope.ELEMENT),), weight=0)
 
@@ -28,8 +24,10 @@ class _Embedding(jit.Variant):
     weights: str
     output: str
     pooling: str
-    # 0 stands for any.
+    # On the CPU, of every row; on CUDA, a bound on them. 0 stands for any.
     width: int
+    # On CUDA, the columns that a thread moves at once.
+    pack: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,21 +51,29 @@ class Update(_Embedding):
 
 
 def choose_variant(
-    plan: Plan, kind: Pass, dtype: torch.dtype, ids: torch.dtype, weighted: bool, training: bool
+    plan: Plan,
+    kind: Pass,
+    dtype: torch.dtype,
+    ids: torch.dtype,
+    weighted: bool,
+    training: bool,
+    *,
+    width: int,
+    pack: int = 0,
 ) -> jit.Variant:
     rule = plan.rule
     if kind == "update":
         rule = rule or _STORE_GRADIENT
     elif not (training and rule and rule.lookup_scale is not None):
         rule = None
-    dim, *other_dims = set(plan.feature_dims)
     common = (
         rule.name if rule else "",
         emit(rule) if rule else "",
         DTYPE_NAMES[dtype],
         plan.output_dtype or DTYPE_NAMES[dtype],
         plan.pooling,
-        dim if dim in _FIXED_WIDTHS and not other_dims else 0,
+        width,
+        pack,
     )
     if kind == "lookup":
         return Lookup(*common, "int64" if ids == torch.int64 else "int32", weighted)
@@ -76,10 +82,3 @@ def choose_variant(
     if plan.rule is None:
         return Update(*common, weighted, False, "sparse" if plan.sparse else "dense")
     return Update(*common, weighted, plan.stochastic_rounding and dtype != torch.float32, None)
-
-
-@functools.cache
-def find_kernel(
-    plan: Plan, kind: Pass, dtype: torch.dtype, ids: torch.dtype, weighted: bool, training: bool
-) -> jit.Kernel:
-    return jit.load(choose_variant(plan, kind, dtype, ids, weighted, training))

@@ -1,22 +1,24 @@
 """Compiles one source into a library, through `torch.utils.cpp_extension.load`."""
 
 import importlib.util
+import logging
 import os
 import re
 import shlex
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from fbgemm_jit import settings
 from fbgemm_jit.cache import LIBRARY_NAME
 from fbgemm_jit.jit import toolchain
+from fbgemm_jit.jit.nvcc import find_nvcc
 from fbgemm_jit.jit.source import Source
 from fbgemm_jit.jit.target import Target
 from fbgemm_jit.jit.toolchain import BuildFailure
 
-_SOURCE_NAME = "kernel.cpp"
-_REMEDY = "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it"
 # ninja's own lines, its echo of each command, and the compiler's summary of a failed link.
 _NOISE = re.compile(
     r"^(\[\d+/\d+\] |FAILED: |ninja: build stopped)| -o kernel\.|ld returned|linker command failed"
@@ -25,25 +27,56 @@ _NOISE = re.compile(
 
 def build(source: Source, target: Target, folder: Path, log: Path) -> None:
     """Leaves the library in `folder`, and adds the tools' output to `log`."""
-    variables = {"cxx": shlex.join(toolchain.find_compiler())}
-    source.write(folder / _SOURCE_NAME)
+    tools = _cuda_tools(target) if target.backend == "cuda" else _host_tools(target)
+    source.write(folder / tools.source_name)
 
     def run_recipe(*_: object, **__: object) -> None:
-        _amend_recipe(folder, variables)
-        _run_ninja(folder, log)
+        _amend_recipe(folder, tools.programs)
+        _run_ninja(folder, log, tools.remedy)
 
     extension = _private_cpp_extension()
     extension._run_ninja_build = run_recipe
     extension.load(
         Path(LIBRARY_NAME).stem,
-        [str(folder / _SOURCE_NAME)],
-        extra_cflags=["-I.", *map(_quote, target.flags)],
-        extra_ldflags=[*map(_quote, settings.extra_flags())],
+        [str(folder / tools.source_name)],
+        **{name: [*map(_quote, flags)] for name, flags in tools.flags.items()},
         build_directory=str(folder),
         is_python_module=False,
     )
     if not (folder / LIBRARY_NAME).exists():
-        raise BuildFailure("the compiler reported success but wrote no library", _REMEDY)
+        raise BuildFailure("the compiler reported success but wrote no library", tools.remedy)
+
+
+class _Tools(NamedTuple):
+    source_name: str
+    # By the names of torch's ninja variables, and of `load`'s arguments.
+    programs: dict[str, list[str]]
+    flags: dict[str, list[str]]
+    remedy: str
+
+
+def _host_tools(target: Target) -> _Tools:
+    return _Tools(
+        "kernel.cpp",
+        {"cxx": toolchain.find_compiler()},
+        {"extra_cflags": ["-I.", *target.flags], "extra_ldflags": settings.extra_flags()},
+        "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it",
+    )
+
+
+def _cuda_tools(target: Target) -> _Tools:
+    nvcc = find_nvcc(target.architecture)
+    # nvcc takes a program, not a command: of `ccache g++ -m64`, that is g++.
+    host = [word for word in toolchain.find_compiler() if not word.startswith("-")][-1]
+    # It also links, and so adds its runtime statically: a cached kernel then needs no toolkit.
+    # In NVIDIA's pip packages, that runtime is not where nvcc looks.
+    link = ["-ccbin", host, "--no-device-link", f"-L{nvcc.parent.parent / 'lib'}"]
+    return _Tools(
+        "kernel.cu",
+        {"nvcc": [str(nvcc)], "cxx": [str(nvcc)]},
+        {"extra_cuda_cflags": ["-I.", "-ccbin", host, *target.flags], "extra_ldflags": link},
+        "check that this nvcc supports the compiler in CXX, and FBGEMM_JIT_NVCCFLAGS if you set it",
+    )
 
 
 def _private_cpp_extension() -> Any:
@@ -52,7 +85,10 @@ def _private_cpp_extension() -> Any:
     The shared module remembers a failed build as done, and can be steered only through the
     environment, which other threads see. A child process would spend seconds importing torch.
     """
-    spec = importlib.util.find_spec("torch.utils.cpp_extension")
+    name = "torch.utils.cpp_extension_for_fbgemm_jit"
+    logging.getLogger(name).disabled = True  # it warns about a toolkit that we will not use
+    path = Path(torch.__file__).parent / "utils" / "cpp_extension.py"
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     extension: Any = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
@@ -60,22 +96,23 @@ def _private_cpp_extension() -> Any:
     extension.get_compiler_abi_compatibility_and_version = lambda _: None  # no ABI is shared
     extension._prepare_ldflags = lambda flags, *_, **__: flags  # nothing of torch's is linked
     extension._import_module_from_library = lambda *_: None  # opened once it is published
+    extension.CUDA_HOME = "."  # it has to be set, but nvcc is named outright
     return extension
 
 
-def _amend_recipe(folder: Path, variables: dict[str, str]) -> None:
+def _amend_recipe(folder: Path, programs: dict[str, list[str]]) -> None:
     """Takes absolute paths out of build.ninja, where torch escapes neither `$` nor `:`."""
     recipe = folder / "build.ninja"
     text = recipe.read_text().replace(os.path.abspath(folder).replace(" ", "$ ") + os.sep, "")
-    # torch's and Python's include folders, which no kernel uses.
-    text = re.sub(r"-isystem .*? -fPIC ", "-fPIC ", text)
-    for name, value in variables.items():
+    # torch's, Python's and CUDA's include folders, which no kernel uses.
+    text = re.sub(r"""-isystem ('[^']*'|"'"|[^\s'])+""", "", text)
+    for name, command in programs.items():
         text = re.sub(rf"(?m)^{name} = .*\n", "", text)
-        text += f"{name} = {value.replace('$', '$$')}\n"
+        text += f"{name} = {' '.join(map(_quote, command))}\n"
     recipe.write_text(text)
 
 
-def _run_ninja(folder: Path, log: Path) -> None:
+def _run_ninja(folder: Path, log: Path, remedy: str) -> None:
     timeout = settings.build_timeout()
     with log.open("ab") as output:
         start = output.tell()
@@ -96,7 +133,7 @@ def _run_ninja(folder: Path, log: Path) -> None:
     finally:
         _stop(ninja)
     if status:
-        raise BuildFailure(_first_error(log.read_bytes()[start:].decode(errors="replace")), _REMEDY)
+        raise BuildFailure(_first_error(log.read_bytes()[start:].decode(errors="replace")), remedy)
 
 
 def _stop(ninja: "subprocess.Popen[bytes]") -> None:

@@ -25,9 +25,9 @@ Kernel = Callable[[bytes, object], int]
 _CACHE_REMEDY = "set FBGEMM_JIT_CACHE_DIR to a folder that you can write to and run code from"
 
 
-def load(variant: Variant) -> Kernel:
+def load(variant: Variant, target: Target | None = None) -> Kernel:
     """Opens the variant's library, and builds it first if the cache lacks it."""
-    target = host_target()
+    target = target or host_target()
     source = Source(variant, target.backend)
     entry = cache_entry(variant, source, target)
     label = f"{variant.label()} for {target.architecture}"

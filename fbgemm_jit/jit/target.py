@@ -26,6 +26,13 @@ _HOST_FLAGS = (
     "-fno-exceptions",
     "-fno-rtti",
 )
+_NVCC_FLAGS = (
+    "-O2",
+    "-std=c++17",
+    "-Xcompiler=-fvisibility=hidden",
+    "-Xptxas=-v",  # puts registers and spills in the log
+    "-diag-suppress=177",  # each kernel leaves some of a rule's members unused
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +54,12 @@ def host_target() -> Target:
             f"FBGEMM_JIT_ISA is {isa!r}, but this CPU offers only {', '.join(available)}"
         )
     return Target("cpu", isa, (*_HOST_FLAGS, *_ISA_FLAGS[isa], *settings.extra_flags()))
+
+
+def cuda_target(major: int, minor: int) -> Target:
+    """For GPUs of this compute capability, whether or not the machine has one."""
+    code = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
+    return Target("cuda", f"sm_{major}{minor}", (*_NVCC_FLAGS, code, *settings.extra_nvcc_flags()))
 
 
 def _available_isas() -> list[str]:

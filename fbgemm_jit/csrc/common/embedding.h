@@ -10,7 +10,7 @@ enum class Pooling { sum, mean, none };
 constexpr int kMaxStates = 8;
 
 // What a kernel returns. embedding/faults.py turns it, with a Fault, into a message.
-enum Status : int { kOk, kBadId, kBadOffset, kStaleRows, kOutOfMemory };
+enum Status : int { kOk, kBadId, kBadOffset, kStaleRows, kOutOfMemory, kDeviceError };
 
 struct Fault {
   int64_t feature;
@@ -102,12 +102,7 @@ struct Items {
   }
 
   FJ_INLINE int64_t feature_of(int64_t item) const {
-    int64_t low = 0, high = batch.feature_count - 1;
-    while (low < high) {
-      const int64_t middle = (low + high + 1) / 2;
-      first_of(middle) <= item ? low = middle : high = middle - 1;
-    }
-    return low;
+    return last_where(batch.feature_count, [&](int64_t f) { return first_of(f) <= item; });
   }
 
   template <class T>
@@ -158,10 +153,24 @@ struct Extent {
   int64_t dim;
 };
 
-FJ_INLINE Fault bad_offset_fault(const Batch& batch, int64_t i) {
-  const int64_t bag = greater(i - 1, 0);
-  const int64_t f = Items<Pooling::sum>{batch}.feature_of(bag);
-  return {f, i, batch.offsets[i], batch.offsets[bag], batch.id_count, bag - batch.first_bag(f)};
+// The slow path, taken once a fault is known: reports the first one, whatever the threads saw.
+FJ_INLINE Status describe_fault(const Batch& batch, Fault& fault) {
+  for (int64_t i = 0; i <= batch.bag_count; ++i) {
+    if (!batch.is_bad_offset(i)) continue;
+    const int64_t bag = greater(i - 1, 0);
+    const int64_t f = Items<Pooling::sum>{batch}.feature_of(bag);
+    fault = {f, i, batch.offsets[i], batch.offsets[bag], batch.id_count, bag - batch.first_bag(f)};
+    return kBadOffset;
+  }
+  const Items<Pooling::none> ids{batch};
+  for (int64_t f = 0; f < batch.feature_count; ++f) {
+    for (int64_t p = ids.first_of(f), end = ids.first_of(f + 1); p < end; ++p) {
+      if (uint64_t(batch.ids[p]) < uint64_t(batch.features[f].rows)) continue;
+      fault = {f, p, batch.ids[p], 0, 0, 0};
+      return kBadId;
+    }
+  }
+  return kOk;
 }
 
 // The rule of a lookup that pools rows as they are stored.

@@ -27,4 +27,15 @@ FJ_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b
 FJ_INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FJ_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+// The last i below `count` for which test(i) holds, where it holds up to some i and not after.
+// That it holds for 0 is taken for granted.
+template <class Test>
+FJ_INLINE int64_t last_where(int64_t count, const Test& test) {
+  int64_t found = 0;
+  for (; count > 1; count -= count / 2) {
+    if (test(found + count / 2)) found += count / 2;
+  }
+  return found;
+}
+
 }  // namespace fj

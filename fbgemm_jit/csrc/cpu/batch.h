@@ -13,24 +13,6 @@ inline Team team_for(const Call& call) {
   return call.runtime.for_work((batch.id_count + batch.bag_count) * (batch.max_dim + 16));
 }
 
-// The slow path, taken once a fault is known: reports the first one, whatever the threads saw.
-inline Status describe_fault(const Batch& batch, Fault& fault) {
-  for (int64_t i = 0; i <= batch.bag_count; ++i) {
-    if (!batch.is_bad_offset(i)) continue;
-    fault = bad_offset_fault(batch, i);
-    return kBadOffset;
-  }
-  const Items<Pooling::none> ids{batch};
-  for (int64_t f = 0; f < batch.feature_count; ++f) {
-    for (int64_t p = ids.first_of(f), end = ids.first_of(f + 1); p < end; ++p) {
-      if (uint64_t(batch.ids[p]) < uint64_t(batch.features[f].rows)) continue;
-      fault = {f, p, batch.ids[p], 0, 0, 0};
-      return kBadId;
-    }
-  }
-  return kOk;
-}
-
 // Tells whether test(value, i) holds anywhere in [begin, end), without a branch for each value.
 template <class Test>
 inline bool any_of(Integers values, int64_t begin, int64_t end, const Test& test) {

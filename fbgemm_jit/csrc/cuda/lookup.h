@@ -1,0 +1,197 @@
+// The forward pass. A thread owns one pack of columns, so rows of any width, and any mix of widths,
+// keep every lane busy. Bad offsets or ids are reported, and never lead outside a tensor.
+#pragma once
+
+#include "cuda/pack.h"
+
+namespace fj::cuda {
+
+// How many rows a thread asks for before it uses the first.
+constexpr int kRowsInFlight = 4;
+
+// A pack of one id's row on its way from memory. No branch comes between the reads: a bad id
+// fetches row 0, and adds nothing.
+template <class Config>
+struct Fetched {
+  Pack<typename Config::Weights, Config::kPack> pack;
+  float scale;
+  bool is_valid;
+
+  FJ_DEVICE void fetch(const Call& call, const typename Config::Rule::Step& step,
+                       const Feature& feature, int64_t p, int64_t id, int64_t column) {
+    is_valid = uint64_t(id) < uint64_t(feature.rows);
+    const RowAddress address{call.storage, feature, is_valid ? uint32_t(id) : 0};
+    pack.read(address.weights<typename Config::Weights::Stored>() + column);
+    scale = Config::kWeighted ? call.batch.sample_weights[p] : 1;
+    if (Config::Rule::kScalesLookup) scale *= Config::Rule::lookup_scale(step, address);
+  }
+
+  FJ_DEVICE void add_to(Floats<Config::kPack>& sums) const {
+    if (!is_valid) return;
+    FJ_UNROLL
+    for (int i = 0; i < Config::kPack; ++i) sums[i] += scale * pack[i];
+  }
+};
+
+template <class Config>
+FJ_DEVICE typename Config::Rule::Step lookup_step_values(const Call& call) {
+  if constexpr (Config::Rule::kScalesLookup) return call.storage.prepare<typename Config::Rule>();
+  return {};
+}
+
+// Pools consecutive bags as one stream of ids, so that reads stay in flight across short bags.
+// Tells whether every id was in range.
+template <class Config>
+FJ_DEVICE bool pool_bags(const Call& call, const Feature& feature, int64_t f, int64_t bag,
+                         int64_t end_bag, int64_t column) {
+  using Output = typename Config::Output;
+  const Batch& batch = call.batch;
+  const auto* ids = static_cast<const typename Config::Id*>(batch.ids.data);
+  const auto step = lookup_step_values<Config>(call);
+  const auto output =
+      Items<Config::kPooling>{batch}.template block<typename Output::Stored>(call.matrix, f);
+  // Positions fit 32 bits, which saves registers.
+  const auto offset = [&](int64_t i) {
+    return uint32_t(greater(0, lesser(batch.offsets[i], batch.id_count)));
+  };
+
+  const uint32_t end = offset(end_bag);
+  uint32_t bag_start = offset(bag), bag_end = offset(bag + 1);
+  Floats<Config::kPack> sums{};
+  const auto finish_bags_before = [&](uint32_t p) {
+    FJ_NO_UNROLL
+    while (bag < end_bag && bag_end <= p) {
+      if (Config::kPooling == Pooling::mean && bag_end > bag_start) {
+        const float share = 1.0f / float(bag_end - bag_start);
+        FJ_UNROLL
+        for (int i = 0; i < Config::kPack; ++i) sums[i] *= share;
+      }
+      store<Output>(output[bag] + column, sums);
+      sums = {};
+      bag_start = bag_end;
+      if (++bag < end_bag) bag_end = offset(bag + 1);
+    }
+  };
+
+  bool all_valid = true;
+  for (uint32_t p = bag_start; p < end; p += kRowsInFlight) {
+    typename Config::Id id[kRowsInFlight];
+    Fetched<Config> rows[kRowsInFlight];
+    // Past the end, the last id is fetched again.
+    const auto position = [&](int i) { return p + i < end ? p + i : end - 1; };
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) id[i] = ids[position(i)];
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      rows[i].fetch(call, step, feature, position(i), id[i], column);
+      all_valid &= rows[i].is_valid;
+    }
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      finish_bags_before(p + i);
+      if (p + i < end) rows[i].add_to(sums);
+    }
+  }
+  finish_bags_before(UINT32_MAX);
+  return all_valid;
+}
+
+// Each feature's bags are cut into `ranges` ranges. The grid takes the features in turn, so that
+// the cache holds the popular rows of few tables at a time.
+template <class Config>
+FJ_KERNEL void pool(const Call call, const int64_t ranges) {
+  const Batch& batch = call.batch;
+  bool bad = sees_bad_offset(batch);
+  const int64_t some_column = thread_index() / ranges * Config::kPack;
+  if (some_column < call.runtime.total_dim) {
+    const int64_t f = last_where(batch.feature_count, [&](int64_t candidate) {
+      return batch.features[candidate].column <= some_column;
+    });
+    const Feature feature = batch.features[f];
+    const int64_t within = thread_index() - feature.column / Config::kPack * ranges;
+    const int64_t packs = feature.dim / Config::kPack, range = within / packs;
+    const int64_t first = batch.first_bag(f), end = batch.first_bag(f + 1);
+    const int64_t bags = divide_up(end - first, ranges), bag = first + range * bags;
+    if (bag < end && !pool_bags<Config>(call, feature, f, bag, lesser(bag + bags, end),
+                                        (within - range * packs) * Config::kPack)) {
+      bad |= !batch.skip_bad_ids;
+    }
+  }
+  if (bad) report_fault(call);
+}
+
+// Without pooling every feature has the same width, and a thread copies its pack of a few rows.
+template <class Config>
+FJ_KERNEL void gather(const Call call) {
+  using Output = typename Config::Output;
+  const Batch& batch = call.batch;
+  const Items<Pooling::none> items{batch};
+  const auto* ids = static_cast<const typename Config::Id*>(batch.ids.data);
+  const auto step = lookup_step_values<Config>(call);
+  const int64_t packs = batch.max_dim / Config::kPack;
+  const int64_t first = thread_index() / packs * kRowsInFlight;
+  const int64_t column = thread_index() % packs * Config::kPack;
+
+  bool bad = sees_bad_offset(batch);
+  if (first < batch.id_count) {
+    const auto position = [&](int i) { return lesser(first + i, batch.id_count - 1); };
+    typename Config::Id id[kRowsInFlight];
+    const Feature* features[kRowsInFlight];
+    Fetched<Config> rows[kRowsInFlight];
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) id[i] = ids[position(i)];
+    int64_t f = items.feature_of(first);
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      while (f + 1 < batch.feature_count && items.first_of(f + 1) <= position(i)) ++f;
+      features[i] = batch.features + f;
+    }
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      rows[i].fetch(call, step, *features[i], position(i), id[i], column);
+      bad |= !rows[i].is_valid && !batch.skip_bad_ids;
+    }
+    const auto output = items.block<typename Output::Stored>(call.matrix, 0);
+    FJ_UNROLL
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      Floats<Config::kPack> values{};
+      rows[i].add_to(values);
+      if (first + i < batch.id_count) store<Output>(output[first + i] + column, values);
+    }
+  }
+  if (bad) report_fault(call);
+}
+
+// Short bags are pooled several to a thread, as long as that leaves enough threads to fill a GPU.
+inline int64_t ranges_per_feature(const Call& call, int64_t packs) {
+  constexpr int64_t kIdsPerThread = 4 * kRowsInFlight, kEnoughThreads = 1 << 19;
+  const Batch& batch = call.batch;
+  int64_t bags = batch.starts ? 0 : batch.batch_size;
+  for (int64_t f = 0; batch.starts && f < batch.feature_count; ++f) {
+    bags = greater(bags, call.runtime.host_starts[f + 1].bag - call.runtime.host_starts[f].bag);
+  }
+  const int64_t to_fill_thread = kIdsPerThread * batch.bag_count / greater(batch.id_count, 1);
+  const int64_t together =
+      lesser(lesser(to_fill_thread, kIdsPerThread), bags * packs / kEnoughThreads);
+  return greater(divide_up(bags, greater(together, 1)), 1);
+}
+
+template <class Config>
+Status lookup(const Call& call, Fault& fault) {
+  const Batch& batch = call.batch;
+  if (batch.id_count == 0 && (batch.bag_count == 0 || Config::kPooling == Pooling::none))
+    return kOk;
+  Launcher launcher(call);
+  launcher.send_starts();
+  if constexpr (Config::kPooling == Pooling::none) {
+    const int64_t packs = batch.max_dim / Config::kPack;
+    launcher.launch(gather<Config>, divide_up(batch.id_count, kRowsInFlight) * packs, call);
+  } else {
+    const int64_t packs = call.runtime.total_dim / Config::kPack;
+    const int64_t ranges = ranges_per_feature(call, packs);
+    launcher.launch(pool<Config>, ranges * packs, call, ranges);
+  }
+  return launcher.finish(fault);
+}
+
+}  // namespace fj::cuda

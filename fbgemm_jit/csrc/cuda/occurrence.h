@@ -1,0 +1,33 @@
+// What the backward pass knows of one id.
+#pragma once
+
+#include "cuda/runtime.h"
+
+namespace fj::cuda {
+
+struct alignas(16) Occurrence {
+  int64_t gradient;  // where its bag's gradient starts, in elements
+  float scale;
+  int32_t feature;
+};
+
+// Whatever the offsets hold, the result lies inside the gradient, if there is a bag at all.
+template <class Config>
+FJ_DEVICE Occurrence locate(const Call& call, int64_t p) {
+  const Batch& batch = call.batch;
+  const Items<Config::kPooling> items{batch};
+  int64_t item = p;
+  float scale = 1;
+  if constexpr (Config::kPooling != Pooling::none) {
+    item = last_where(batch.bag_count, [&](int64_t bag) { return batch.offsets[bag] <= p; });
+    if (Config::kPooling == Pooling::mean && batch.bag_count) {
+      scale /= float(uint32_t(batch.offsets[item + 1]) - uint32_t(batch.offsets[item]));
+    }
+  }
+  const int64_t f = items.feature_of(item);
+  using Gradient = const typename Config::Output::Stored;
+  Gradient* row = items.template block<Gradient>(call.matrix, f)[item];
+  return {row - static_cast<Gradient*>(call.matrix.data), scale, int32_t(f)};
+}
+
+}  // namespace fj::cuda

@@ -1,0 +1,34 @@
+"""Everything that launching a kernel asks of `torch.cuda`."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.jit.target import Target, cuda_target
+
+
+def target(device: torch.device) -> Target:
+    return cuda_target(*torch.cuda.get_device_capability(device))
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A kernel selects its device, so the caller's choice has to be restored afterwards."""
+    return torch.cuda.device(device)
+
+
+def stream_and_ordinal(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.current_stream(device).cuda_stream, device.index
+
+
+def host_visible_zeros(count: int) -> Tensor:
+    """Memory that both the host and any GPU can address."""
+    return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def wait(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
