@@ -1,7 +1,7 @@
 import pytest
 
 from fbgemm_jit import InputError
-from fbgemm_jit.embedding import variants
+from fbgemm_jit.embedding import cpu
 from fbgemm_jit.jit.target import host_target
 
 pytest.register_assert_rewrite("tests.embedding.support")
@@ -21,7 +21,7 @@ def use_isa(monkeypatch, device):
             host_target()
         except InputError as error:
             pytest.skip(str(error))
-        variants.find_kernel.cache_clear()
+        cpu.find_kernel.cache_clear()
 
     yield use
-    variants.find_kernel.cache_clear()
+    cpu.find_kernel.cache_clear()

@@ -26,7 +26,7 @@ def lion_case(**changes):
 
 def update_variant(optimizer):
     plan = make_tables(optimizer, "cpu")._plan
-    return choose_variant(plan, "update", torch.float32, torch.int64, False, True)
+    return choose_variant(plan, "update", torch.float32, torch.int64, False, True, width=0)
 
 
 def test_lion_follows_the_reference(device):
