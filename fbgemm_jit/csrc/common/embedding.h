@@ -97,6 +97,11 @@ struct Items {
   FJ_INLINE int64_t count() const { return kPooled ? batch.bag_count : batch.id_count; }
   FJ_INLINE int64_t first_id(int64_t item) const { return kPooled ? batch.offsets[item] : item; }
 
+  // What each id of a bag counts for.
+  static FJ_INLINE float share(int64_t length) {
+    return kPooling == Pooling::mean ? 1.0f / float(greater(length, 1)) : 1.0f;
+  }
+
   FJ_INLINE int64_t first_of(int64_t f) const {
     return kPooled ? batch.first_bag(f) : batch.offsets[batch.first_bag(f)];
   }

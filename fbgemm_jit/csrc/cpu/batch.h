@@ -8,6 +8,19 @@ namespace fj::cpu {
 
 using Call = fj::Call<Team>;
 
+// Whether an id receives its bag's gradient times some factor.
+template <class Config>
+constexpr bool kIsScaled = Config::kWeighted || Config::kPooling == Pooling::mean;
+
+// A width that is known at compile time is a constant in the copy. It goes field by field: GCC
+// would move a whole struct through the stack, where reading it back stalls behind every earlier
+// store.
+template <int kWidth>
+FJ_INLINE Feature copy_feature(const Feature& f) {
+  const int64_t dim = kWidth ? kWidth : f.dim;
+  return {f.table, f.rows, dim, f.first_element, f.first_row, f.column, f.leads, f.next};
+}
+
 inline Team team_for(const Call& call) {
   const Batch& batch = call.batch;
   return call.runtime.for_work((batch.id_count + batch.bag_count) * (batch.max_dim + 16));
@@ -25,14 +38,23 @@ inline bool any_of(Integers values, int64_t begin, int64_t end, const Test& test
                      : scan(static_cast<const int32_t*>(values.data));
 }
 
-inline bool has_bad_offset(const Call& call) {
+// Whether the offsets run from 0 to the last id, with at least `kLeast` ids in each bag.
+template <int kLeast>
+bool bags_have_at_least(const Call& call) {
   const Batch& batch = call.batch;
   Flag bad{batch.offsets[0] != 0 || batch.offsets[batch.bag_count] != batch.id_count};
+  const auto is_short = [](auto* at) { return kLeast ? at[0] >= at[1] : at[0] > at[1]; };
   call.runtime.for_work(8 * batch.bag_count)
       .split(batch.bag_count, [&](int64_t begin, int64_t end, int64_t) {
-        if (any_of(batch.offsets, begin, end, [](auto* at) { return at[0] > at[1]; })) bad.raise();
+        if (any_of(batch.offsets, begin, end, is_short)) bad.raise();
       });
-  return bad.raised;
+  return !bad.raised;
+}
+
+inline bool has_bad_offset(const Call& call) { return !bags_have_at_least<0>(call); }
+
+inline bool is_one_hot(const Call& call) {
+  return call.batch.id_count == call.batch.bag_count && bags_have_at_least<1>(call);
 }
 
 // Calls visit(feature, first item, end item) on parts of about equal cost. The offsets are sound.
@@ -42,12 +64,7 @@ inline void for_each_part(const Batch& batch, const Team& team, const Visit& vis
   const int64_t tasks = team.task_count();
   const auto first_item = [&](int64_t task) {
     const int64_t cost = (items.count() + batch.id_count) * task / tasks;
-    int64_t low = 0, high = items.count();
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      middle + items.first_id(middle) < cost ? low = middle + 1 : high = middle;
-    }
-    return low;
+    return last_where(items.count() + 1, [&](int64_t i) { return i + items.first_id(i) <= cost; });
   };
   team.run(tasks, [&](int64_t task, int64_t) {
     int64_t item = first_item(task);

@@ -56,8 +56,8 @@ FJ_INLINE void visit_tile(int64_t column, int64_t width, const Visit& visit) {
   visit(Tile<kMaxVectors>{column, int(width - (kMaxVectors - 1) * kLanes)});
 }
 
-// An unknown width compiles `visit` once for each size of tile, so its tiles are smaller.
-template <int kWidth, class Visit>
+// An unknown width compiles `visit` once for each size of tile, up to kMaxVectors.
+template <int kWidth, int kMaxVectors, class Visit>
 FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
   if constexpr (kWidth > 0) {
     constexpr int kSpan = lesser(kWidth, 16 * kLanes);
@@ -67,9 +67,9 @@ FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
       visit(Tile<divide_up(kSpan, kLanes)>{column, int(lesser(kLanes, kWidth))});
     }
   } else {
-    constexpr int kSpan = 8 * kLanes;
+    constexpr int kSpan = kMaxVectors * kLanes;
     for (int64_t column = 0; column < dim; column += kSpan) {
-      visit_tile<kSpan / kLanes>(column, lesser(kSpan, dim - column), visit);
+      visit_tile<kMaxVectors>(column, lesser(kSpan, dim - column), visit);
     }
   }
 }

@@ -6,53 +6,85 @@
 
 namespace fj::cpu {
 
-// Pools one tile of columns for some items of one feature. Tells whether every id was in range.
-template <class Config, class Tile>
-FJ_INLINE bool pool_tile(const Call& call, const typename Config::Rule::Step& step, int64_t f,
-                         int64_t begin, int64_t end, Tile tile) {
+// Made afresh by each task: a local's fields stay in registers, as no store can alias them.
+template <class Config>
+struct Pooler {
   using Rule = typename Config::Rule;
   using Weight = typename Config::Weights::Stored;
   using Output = typename Config::Output::Stored;
-  // Local copies, which no store to the output can alias.
-  const Batch batch = call.batch;
-  const Storage storage = call.storage;
-  Feature feature = batch.features[f];
-  if (Config::kWidth) feature.dim = Config::kWidth;
 
-  const Items<Config::kPooling> items{batch};
-  const Block<Output> output = items.template block<Output>(call.matrix, f);
-  const auto* ids = static_cast<const typename Config::Id*>(batch.ids.data);
-  const auto address = [&](int64_t p) { return RowAddress{storage, feature, ids[p]}; };
-  const auto is_valid = [&](int64_t p) { return uint64_t(ids[p]) < uint64_t(feature.rows); };
+  const Batch batch;
+  const Storage storage;
+  const Matrix matrix;
+  const typename Rule::Step step;
+  bool saw_bad_id = false;
 
-  const int64_t bytes = tile.width() * sizeof(Weight);
-  const int64_t distance = prefetch_distance(bytes);
-  const int64_t span = prefetch_span(bytes, !Config::kWidth);
-  const uintptr_t first_row =
-      uintptr_t(RowAddress{storage, feature, 0}.weights<Weight>() + tile.column);
-  const auto prefetch_row = [&](int64_t p) {
-    prefetch(first_row + uintptr_t(ids[p]) * feature.dim * sizeof(Weight), span);
-  };
+  // Keeps one table in the cache at a time.
+  FJ_INLINE void pool_feature(int64_t f, int64_t begin, int64_t end) {
+    const Items<Config::kPooling> items{batch};
+    const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+    const Block<Output> output = items.template block<Output>(matrix, f);
+    for_each_tile<Config::kWidth, 8>(feature.dim, [&](auto tile) {
+      const int64_t ahead = prefetch_distance(tile.width() * sizeof(Weight));
+      int64_t p = items.first_id(begin);
+      for (int64_t i = p; i < lesser(p + ahead, items.first_id(end)); ++i) {
+        prefetch_row(feature, i, tile);
+      }
+      for (int64_t item = begin; item < end; ++item) {
+        const int64_t stop = items.first_id(item + 1);
+        pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
+        p = stop;
+      }
+    });
+  }
 
-  int64_t p = items.first_id(begin);
-  const int64_t last = items.first_id(end) - 1;
-  for (int64_t ahead = p; ahead <= lesser(p + distance - 1, last); ++ahead) prefetch_row(ahead);
+  // With one id in every bag, scattered writes would cost as much as the rows do. So this goes in
+  // the output's order, which needs no offsets.
+  FJ_INLINE void copy_samples(int64_t begin, int64_t end) {
+    constexpr int64_t kOutputAhead = 32 * kCacheLine / sizeof(Output);
+    const int64_t ahead =
+        divide_up(prefetch_distance(batch.max_dim * sizeof(Weight)), batch.feature_count);
+    for (int64_t sample = begin; sample < end; ++sample) {
+      Output* out = static_cast<Output*>(matrix.data) + sample * matrix.stride;
+      for (int64_t f = 0, bag = sample; f < batch.feature_count; ++f, bag += batch.batch_size) {
+        const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+        for_each_tile<Config::kWidth, 2>(feature.dim, [&](auto tile) {
+          pool_bag(feature, bag, bag + 1, ahead, out + feature.column, kOutputAhead, tile);
+        });
+      }
+    }
+  }
 
-  bool all_valid = true;
-  for (int64_t item = begin; item < end; ++item) {
-    const int64_t stop = items.first_id(item + 1);
-    const int64_t length = stop - p;
-    Output* out = output[item] + tile.column;
-    prefetch(uintptr_t(out) + 4 * output.stride * sizeof(Output), tile.width() * sizeof(Output));
+  FJ_INLINE int64_t id(int64_t p) const {
+    return static_cast<const typename Config::Id*>(batch.ids.data)[p];
+  }
+
+  template <class Tile>
+  FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
+    // In integers, since the id is not checked yet.
+    const Weight* first_row = RowAddress{storage, feature, 0}.weights<Weight>() + tile.column;
+    const uintptr_t row = id(lesser(p, batch.id_count - 1));
+    prefetch(uintptr_t(first_row) + row * feature.dim * sizeof(Weight),
+             prefetch_span(tile.width() * sizeof(Weight), !Config::kWidth));
+  }
+
+  // Pools one tile of the ids in [p, stop), and prefetches the rows and the output that lie ahead.
+  template <class Tile>
+  FJ_INLINE void pool_bag(const Feature& feature, int64_t p, int64_t stop, int64_t ids_ahead,
+                          Output* out, int64_t output_ahead, Tile tile) {
+    const float share = Items<Config::kPooling>::share(stop - p);
+    out += tile.column;
+    prefetch(uintptr_t(out) + output_ahead * sizeof(Output), tile.width() * sizeof(Output));
     Floats sums[Tile::kVectors] = {};
     for (; p < stop; ++p) {
-      prefetch_row(lesser(p + distance, last));
-      if (__builtin_expect(!is_valid(p), false)) {
-        all_valid = false;
+      prefetch_row(feature, p + ids_ahead, tile);
+      const RowAddress address{storage, feature, id(p)};
+      if (__builtin_expect(uint64_t(address.row) >= uint64_t(feature.rows), false)) {
+        saw_bad_id = true;
         continue;
       }
-      const Weight* row = address(p).template weights<Weight>() + tile.column;
-      float scale = Rule::lookup_scale(step, address(p));
+      const Weight* row = address.weights<Weight>() + tile.column;
+      float scale = Rule::lookup_scale(step, address);
       if (Config::kWeighted) scale *= batch.sample_weights[p];
       FJ_UNROLL
       for (int v = 0; v < Tile::kVectors; ++v) {
@@ -62,29 +94,39 @@ FJ_INLINE bool pool_tile(const Call& call, const typename Config::Rule::Step& st
                       : sums[v] + value;
       }
     }
-    const float share = Config::kPooling == Pooling::mean ? 1.0f / greater(length, 1) : 1.0f;
     FJ_UNROLL
     for (int v = 0; v < Tile::kVectors; ++v) {
       store<typename Config::Output>(out + v * kLanes, sums[v] * share, tile.lanes(v));
     }
   }
-  return all_valid;
-}
+};
 
 template <class Config>
 Status lookup(const Call& call, Fault& fault) {
   using Rule = typename Config::Rule;
-  if (has_bad_offset(call)) return describe_fault(call.batch, fault);
+  const Batch& batch = call.batch;
+  const bool by_sample = Config::kPooling != Pooling::none && !batch.starts && is_one_hot(call);
+  if (!by_sample && has_bad_offset(call)) return describe_fault(batch, fault);
   typename Rule::Step step{};
   if (Rule::kScalesLookup) step = call.storage.prepare<Rule>();
+
   Flag bad_id;
-  const auto pool = [&](int64_t f, int64_t begin, int64_t end) __attribute__((flatten)) {
-    for_each_tile<Config::kWidth>(call.batch.features[f].dim, [&](auto tile) {
-      if (!pool_tile<Config>(call, step, f, begin, end, tile)) bad_id.raise();
-    });
+  const auto with_pooler = [&](auto work) __attribute__((flatten)) {
+    Pooler<Config> pooler{batch, call.storage, call.matrix, step};
+    work(pooler);
+    if (pooler.saw_bad_id) bad_id.raise();
   };
-  for_each_part<Config::kPooling>(call.batch, team_for(call), pool);
-  return bad_id.raised && !call.batch.skip_bad_ids ? describe_fault(call.batch, fault) : kOk;
+  const Team team = team_for(call);
+  if (by_sample) {
+    team.split(batch.batch_size, [&](int64_t begin, int64_t end, int64_t) {
+      with_pooler([&](auto& pooler) { pooler.copy_samples(begin, end); });
+    });
+  } else {
+    for_each_part<Config::kPooling>(batch, team, [&](int64_t f, int64_t begin, int64_t end) {
+      with_pooler([&](auto& pooler) { pooler.pool_feature(f, begin, end); });
+    });
+  }
+  return bad_id.raised && !batch.skip_bad_ids ? describe_fault(batch, fault) : kOk;
 }
 
 }  // namespace fj::cpu

@@ -5,7 +5,7 @@
 
 namespace fj::cpu {
 
-constexpr int kMaxDigitBits = 11;
+constexpr int kMaxDigitBits = 14;
 constexpr int64_t kSortCounters = 1 << kMaxDigitBits;
 
 inline int bit_width(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
@@ -17,7 +17,7 @@ void radix_sort(Record*& records, Record*& spare, int64_t count, uint32_t larges
                 const Team& team, uint32_t* counters) {
   const int bits = bit_width(largest_row);
   // Few records do not pay for many buckets.
-  const int passes = divide_up(bits, lesser(kMaxDigitBits, greater(4, bit_width(count))));
+  const int passes = divide_up(bits, lesser(kMaxDigitBits, greater(7, bit_width(count) - 2)));
   const int64_t pieces = team.size;
   for (int pass = 0, shift = 0; pass < passes; ++pass) {
     const int digit_bits = divide_up(bits - shift, passes - pass);

@@ -51,4 +51,20 @@ struct RuleRow {
   }
 };
 
+template <class Config>
+FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
+  using Weight = typename Config::Weights::Stored;
+  const int64_t dim = address.feature.dim;
+  prefetch(uintptr_t(address.weights<Weight>()),
+           prefetch_span(dim * sizeof(Weight), !Config::kWidth));
+  FJ_UNROLL
+  for (int i = 0; i < kMaxStates; ++i) {
+    if (Config::Rule::kRowStates >> i & 1) prefetch(uintptr_t(&address.row_state(i)), 1);
+    if (Config::Rule::kElementStates >> i & 1) {
+      prefetch(uintptr_t(address.element_state(i)),
+               prefetch_span(dim * sizeof(float), !Config::kWidth));
+    }
+  }
+}
+
 }  // namespace fj::cpu

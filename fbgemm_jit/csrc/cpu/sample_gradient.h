@@ -14,8 +14,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
   using Gradient = const typename Config::Output::Stored;
   const Batch batch = call.batch;
   const Storage storage = call.storage;
-  Feature feature = batch.features[f];
-  if (Config::kWidth) feature.dim = Config::kWidth;
+  const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
 
   const Block<Gradient> gradients =
       Items<Config::kPooling>{batch}.template block<Gradient>(call.matrix, f);
@@ -27,7 +26,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
 
   for (int64_t bag = begin; bag < end; ++bag) {
     const int64_t start = batch.offsets[bag], stop = batch.offsets[bag + 1];
-    const float share = Config::kPooling == Pooling::mean ? 1.0f / greater(stop - start, 1) : 1.0f;
+    const float share = Items<Config::kPooling>::share(stop - start);
     Gradient* gradient = gradients[bag];
     for (int64_t p = start; p < stop; ++p) {
       const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};

@@ -4,6 +4,7 @@
 #include "cpu/batch.h"
 #include "cpu/radix_sort.h"
 #include "cpu/rule_row.h"
+#include "cpu/small_table.h"
 
 namespace fj::cpu {
 
@@ -25,7 +26,8 @@ class TableUpdate {
   using Weight = typename Config::Weights::Stored;
   using Gradient = const typename Config::Output::Stored;
   static constexpr int kWidth = Config::kWidth;
-  static constexpr bool kScaled = Config::kWeighted || Config::kPooling == Pooling::mean;
+  static constexpr bool kScaled = kIsScaled<Config>;
+  using Small = SmallTableUpdate<Config>;
   using Record = Occurrence<kScaled>;
 
  public:
@@ -46,12 +48,14 @@ class TableUpdate {
   int64_t work() const { return id_count_ * (table().dim + 16); }
 
   int64_t scratch_bytes(int64_t workers) const {
+    if (skips_sort(workers)) return Small::scratch_bytes(table());
     return 2 * record_bytes() + gradient_bytes() + workers * (kCounterBytes + row_bytes());
   }
 
   // A sparse gradient's rows go to the result from `first_slot` on.
   void run(const typename Rule::Step& step, const Team& team, char* scratch,
            int64_t first_slot) const {
+    if (skips_sort(team.size)) return Small::run(call_, lead_, step, scratch);
     const auto take = [&](int64_t bytes) -> void* { return (scratch += bytes) - bytes; };
     Record* records = static_cast<Record*>(take(record_bytes()));
     Record* spare = static_cast<Record*>(take(record_bytes()));
@@ -83,6 +87,9 @@ class TableUpdate {
   static constexpr int64_t kCounterBytes = kSortCounters * sizeof(uint32_t);
 
   const Feature& table() const { return call_.batch.features[lead_]; }
+  bool skips_sort(int64_t workers) const {
+    return workers == 1 && Small::suits(table(), id_count_);
+  }
   int64_t padded_dim() const { return round_up(table().dim, kLanes); }
   int64_t row_bytes() const { return round_up(padded_dim() * sizeof(float), kCacheLine); }
   int64_t record_bytes() const { return round_up(id_count_ * sizeof(Record), kCacheLine); }
@@ -92,12 +99,7 @@ class TableUpdate {
   }
 
   int64_t first_at_least(const Record* sorted, int64_t row) const {
-    int64_t low = 0, high = id_count_;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      sorted[middle].row < row ? low = middle + 1 : high = middle;
-    }
-    return low;
+    return last_where(id_count_ + 1, [&](int64_t i) { return sorted[i - 1].row < row; });
   }
 
   // Calls visit(f, begin, end, item shift, id shift) on ranges of items. Adding the shifts to an
@@ -126,8 +128,7 @@ class TableUpdate {
           Record* record = records + (p + id_shift);
           for (int64_t item = begin; item < end; ++item) {
             const int64_t stop = items.first_id(item + 1);
-            [[maybe_unused]] const float share =
-                Config::kPooling == Pooling::mean ? 1.0f / greater(stop - p, 1) : 1.0f;
+            [[maybe_unused]] const float share = items.share(stop - p);
             for (; p < stop; ++p, ++record) {
               const uint64_t id = batch.ids[p];
               record->row = uint32_t(id < rows ? id : rows);
@@ -164,16 +165,19 @@ class TableUpdate {
   }
 
   // Adds up in the order of the batch, so the sum does not depend on the threads.
-  static FJ_INLINE void sum_gradients(const Record* begin, const Record* end, const Record* last,
+  static FJ_INLINE void sum_gradients(const Record* begin, const Record* end,
+                                      const Record* prefetch_end,
                                       const Block<const float>& gradients, int64_t dim,
                                       Floats* total) {
-    for_each_tile<kWidth>(dim, [&](auto tile) {
-      constexpr int kVectors = decltype(tile)::kVectors;
+    for_each_tile<kWidth, 8>(dim, [&](auto tile) {
+      constexpr int kVectors = decltype(tile)::kVectors, kAhead = 8;
       Floats sums[kVectors] = {};
       const Record* record = begin;
       do {
-        const Record* ahead = last - record > 8 ? record + 8 : last;
-        prefetch(uintptr_t(gradients[ahead->item] + tile.column), kVectors * sizeof(Floats));
+        if (prefetch_end - record > kAhead) {
+          const float* ahead = gradients[record[kAhead].item] + tile.column;
+          prefetch(uintptr_t(ahead), kVectors * sizeof(Floats));
+        }
         const float* gradient = gradients[record->item] + tile.column;
         FJ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -190,18 +194,6 @@ class TableUpdate {
     });
   }
 
-  static FJ_INLINE void prefetch_row(const RowAddress& address) {
-    const int64_t dim = address.feature.dim;
-    prefetch(uintptr_t(address.weights<Weight>()), prefetch_span(dim * sizeof(Weight), !kWidth));
-    FJ_UNROLL
-    for (int i = 0; i < kMaxStates; ++i) {
-      if (Rule::kRowStates >> i & 1) prefetch(uintptr_t(&address.row_state(i)), 1);
-      if (Rule::kElementStates >> i & 1) {
-        prefetch(uintptr_t(address.element_state(i)), prefetch_span(dim * sizeof(float), !kWidth));
-      }
-    }
-  }
-
   // `starts` has room for count + 1 numbers.
   __attribute__((flatten, noinline)) void update_rows(const typename Rule::Step step,
                                                       const Record* records, int64_t count,
@@ -210,8 +202,7 @@ class TableUpdate {
                                                       int64_t first_slot) const {
     // Local copies, which no store to a row can alias.
     const Storage storage = call_.storage;
-    Feature feature = table();
-    if (kWidth) feature.dim = kWidth;
+    const Feature feature = copy_feature<kWidth>(table());
     const uint64_t noise_key = Config::kStochasticRounding
                                    ? table_noise_key(*storage.seed, *storage.step, feature.table)
                                    : 0;
@@ -225,10 +216,14 @@ class TableUpdate {
     }
     starts[runs] = uint32_t(count);
 
-    const int64_t distance = prefetch_distance(2 * feature.dim * sizeof(float));
+    // A small copy of the gradient is still in the cache, so prefetching it would only cost.
+    const Record* prefetch_end =
+        copies_gradient_ && gradient_bytes() <= 1 << 18 ? records : records + count;
+    const int64_t distance = prefetch_distance(3 * feature.dim * sizeof(float));
     for (int64_t run = 0; run < runs; ++run) {
       if (!Config::kSparse) {
-        prefetch_row({storage, feature, records[starts[lesser(run + distance, runs - 1)]].row});
+        prefetch_rule_row<Config>(
+            {storage, feature, records[starts[lesser(run + distance, runs - 1)]].row});
       }
       const Record *begin = records + starts[run], *end = records + starts[run + 1];
       const RowAddress address{storage, feature, begin->row};
@@ -243,7 +238,7 @@ class TableUpdate {
         const Record* to = Rule::kPerOccurrence ? from + 1 : end;
         Floats in_registers[kWidth ? divide_up(kWidth, kLanes) : 1];
         Floats* total = kWidth ? in_registers : row_buffer;
-        sum_gradients(from, to, records + count - 1, gradients, feature.dim, total);
+        sum_gradients(from, to, prefetch_end, gradients, feature.dim, total);
         const uint32_t row_key = row_noise_key(noise_key, begin->row, uint32_t(from - begin));
         Rule::update(step, RuleRow<Config>{address, weights, total, row_key});
         from = to;
