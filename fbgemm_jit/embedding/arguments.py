@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import Inputs
-from fbgemm_jit.embedding.memory import checked_address
+from fbgemm_jit.embedding.memory import checked_address, plain_address
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.embedding.variants import Pass
 from fbgemm_jit.errors import InputError
@@ -101,9 +101,10 @@ def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
 
 
 def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
-    address = checked_address(tensor, name)
-    if tensor.is_contiguous() and not tensor.is_neg():
+    address = plain_address(tensor)
+    if address:
         return tensor, address
+    checked_address(tensor, name)
     copy = tensor.resolve_neg().contiguous()
     return copy, copy.data_ptr()
 
@@ -135,24 +136,25 @@ def pack_weights_only(inputs: Inputs, plan: Plan) -> bytes:
 
 
 def _weights_address(weights: Tensor, plan: Plan) -> int:
-    address, size = checked_address(weights, "weights"), plan.first_elements[-1]
-    if weights.numel() == size and weights.is_contiguous():
+    address, size = plain_address(weights), plan.first_elements[-1]
+    if address and weights.numel() == size:
         return address
-    raise _replaced(weights, "weights", weights.dtype, size, weights.device)
+    raise _unusable(weights, "weights", weights.dtype, size, weights.device)
 
 
 def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device) -> int:
     """Users may replace any of the module's tensors, so each is checked at each call."""
-    if tensor.numel() == size and tensor.dtype is dtype and tensor.device == device:
-        address = checked_address(tensor, name)
-        if tensor.is_contiguous():
-            return address
-    raise _replaced(tensor, name, dtype, size, device)
+    address = plain_address(tensor)
+    if address and tensor.numel() == size and tensor.dtype is dtype and tensor.device == device:
+        return address
+    raise _unusable(tensor, name, dtype, size, device)
 
 
-def _replaced(
+def _unusable(
     tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device
 ) -> InputError:
+    if tensor.device == device:
+        checked_address(tensor, name)
     return InputError(
         f"the tables' {name} must be {size} contiguous elements of {dtype} on {device}, but is "
         f"{tensor.dtype} on {tensor.device} with shape {list(tensor.shape)}"

@@ -8,15 +8,17 @@ from torch import Tensor
 from fbgemm_jit.embedding import arguments, cpu, cuda
 from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.inputs import MAX_IDS, Inputs, output_dtype, output_shape
-from fbgemm_jit.embedding.memory import checked_address
+from fbgemm_jit.embedding.memory import checked_address, prefer_huge_pages
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
 
 
 def lookup(inputs: Inputs) -> Tensor:
     plan = plan_from_text(inputs.plan)
-    shape = _checked_shape(inputs, plan)
-    output = inputs.weights.new_empty(shape, dtype=output_dtype(inputs, plan))
+    output = inputs.weights.new_empty(
+        *_checked_shape(inputs, plan), dtype=output_dtype(inputs, plan)
+    )
+    prefer_huge_pages(output)
     if inputs.training and plan.rule and plan.rule.lookup_scale is not None:
         storage = arguments.pack_storage(inputs, plan)
     else:
@@ -59,7 +61,7 @@ def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
     grad = _checked_gradient(grad, inputs, plan)
     if plan.sparse:
         return _sparse_gradient(grad, inputs, plan)
-    result = inputs.weights.new_zeros(plan.weights_shape)
+    result = prefer_huge_pages(inputs.weights.new_empty(plan.weights_shape)).zero_()
     _run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
     return result.view(inputs.weights.shape)
 
@@ -97,10 +99,14 @@ def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
             f"the gradient has shape {list(grad.shape)} on {grad.device}, "
             f"but the output had shape {list(shape)} on {inputs.weights.device}"
         )
-    # Some derivatives, such as that of sgn, are zeros with no memory behind them.
-    grad = torch.zeros_like(grad) if grad._is_zerotensor() else grad.to_dense()
+    if grad.layout is not torch.strided:
+        grad = grad.to_dense()
+    elif grad._is_zerotensor():  # as the derivative of sgn is: zeros with no memory behind them
+        grad = torch.zeros_like(grad)
     checked_address(grad, "the gradient")
-    grad = grad.to(output_dtype(inputs, plan))
+    dtype = output_dtype(inputs, plan)
+    if grad.dtype is not dtype:
+        grad = grad.to(dtype)
     # Kernels take any distance between rows: the gradient is often a slice of a wider one.
     return grad if grad.stride(-1) == 1 and not grad.is_neg() else grad.contiguous().resolve_neg()
 

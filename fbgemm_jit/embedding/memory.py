@@ -1,6 +1,7 @@
 """The memory behind a tensor: whether it is there, and how the OS pages it."""
 
 import ctypes
+import functools
 import mmap
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 
 _HUGE_PAGE = 2 << 20
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 
 
 def checked_address(tensor: Tensor, name: str) -> int:
@@ -24,15 +26,29 @@ def checked_address(tensor: Tensor, name: str) -> int:
     return address
 
 
+def plain_address(tensor: Tensor) -> int:
+    """The quick way for the usual case. Gives 0 unless the elements lie in order, and are there."""
+    try:
+        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+        if tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes():
+            return 0 if tensor.is_neg() else tensor.data_ptr()
+    except RuntimeError:
+        pass
+    return 0
+
+
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
-    """Without them, random rows of a large table each miss the TLB.
+    """Without them, random rows of a table each miss the TLB, and a new output faults often.
 
     Works best before the memory is first written. It is advice, so a refusal is no error.
     """
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if advice is not None and type(tensor) is Tensor and tensor.is_cpu:
+    if type(tensor) is Tensor and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        if length > 0:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _ADVICE)
     return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -97,35 +97,45 @@ class _Lookup(torch.autograd.Function):
         # Saving the batch has autograd check that it is unchanged. The tables are only referred
         # to: they may change before the backward, and a saved-tensor hook would copy them.
         ctx.save_for_backward(inputs.indices, inputs.offsets, per_sample_weights)
-        ctx.inputs = inputs._replace(indices=None, offsets=None, per_sample_weights=None)  # type: ignore[arg-type]
-        if ctx.needs_input_grad[2]:
+        ctx.around_batch = inputs[:5], inputs[8:]
+        reads_rows_again = ctx.needs_input_grad[2]
+        if reads_rows_again:
             ctx.version = _version(weights)
         if direct:
-            ctx.lookup_step = launch.copy_step(inputs) if ctx.needs_input_grad[2] else None
+            ctx.lookup_step = launch.copy_step(inputs) if reads_rows_again else None
             return launch.lookup(inputs)
         with torch._C._AutoDispatchBelowAutograd():
             output, ctx.lookup_step = _lookup_op(anchor, *inputs)
         return output, ctx.lookup_step
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
-        inputs = Inputs(*ctx.inputs[:5], *ctx.saved_tensors, *ctx.inputs[8:])
-        direct = _may_skip_dispatcher(grad, inputs)
+        # The guard against second derivatives is slow, and matters only under create_graph=True.
+        return (_guarded_backward if torch.is_grad_enabled() else _backward)(ctx, grad)
 
-        def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
-            return function(*args, inputs) if direct else op(*args, *inputs)
 
-        weights_grad = sample_grad = None
-        if ctx.needs_input_grad[2]:
-            if ctx.version != _version(inputs.weights):
-                raise faults.stale_rows()
-            sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
-        if ctx.needs_input_grad[0] and inputs.training:
-            call(launch.update, _update_op, grad, ctx.lookup_step, sample_grad)
-        elif ctx.needs_input_grad[1]:
-            weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
-        return None, weights_grad, sample_grad, None, None
+def _backward(ctx: Any, grad: Tensor) -> Any:
+    before, after = ctx.around_batch
+    inputs = Inputs._make(before + ctx.saved_tensors + after)
+    direct = _may_skip_dispatcher(grad, inputs)
+
+    def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
+        return function(*args, inputs) if direct else op(*args, *inputs)
+
+    is_fused, wants_weights, wants_samples = ctx.needs_input_grad[:3]
+    weights_grad = sample_grad = None
+    if wants_samples:
+        if ctx.version != _version(inputs.weights):
+            raise faults.stale_rows()
+        sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
+    if is_fused and inputs.training:
+        call(launch.update, _update_op, grad, ctx.lookup_step, sample_grad)
+    elif wants_weights:
+        weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
+    return None, weights_grad, sample_grad, None, None
+
+
+_guarded_backward = torch.autograd.function.once_differentiable(_backward)
 
 
 def _version(tensor: Tensor) -> int:
@@ -134,9 +144,10 @@ def _version(tensor: Tensor) -> int:
 
 
 def _needs_backward(anchor: Tensor | None, inputs: Inputs) -> bool:
-    return torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad
-        for tensor in (anchor, inputs.weights, inputs.per_sample_weights)
+    factors = inputs.per_sample_weights
+    return torch.is_grad_enabled() and (
+        (inputs.weights if anchor is None else anchor).requires_grad
+        or (factors is not None and factors.requires_grad)
     )
 
 
