@@ -1,0 +1,1 @@
+"""Benchmarks beside the FBGEMM wheel and torch. Run them with `python -m benchmarks`."""

@@ -1,0 +1,50 @@
+"""Import plus a first training step, beside the build of an empty `torch/extension.h` extension.
+
+Each runs in a new process, and the clock starts once torch is imported.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import ninja
+
+_FIRST_STEP = """
+import fbgemm_jit as fj
+tables = fj.TableBatchedEmbedding([fj.Table(10_000, 64)] * 4, fj.optim.RowwiseAdagrad(lr=0.05))
+tables(torch.randint(10_000, (640,)), torch.arange(0, 641, 5)).sum().backward()
+"""
+_EMPTY_EXTENSION = """
+from torch.utils.cpp_extension import load
+load("empty", ["empty.cpp"], extra_cflags=["-O3"], build_directory=".")
+"""
+_EMPTY_SOURCE = "#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n"
+
+
+def run() -> None:
+    rounds = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "empty.cpp").write_text(_EMPTY_SOURCE)
+            rounds.append(
+                [seconds(code, folder) for code in (_EMPTY_EXTENSION, *[_FIRST_STEP] * 2)]
+            )
+    print("| Start | Seconds | Share of the empty extension |\n|---|--:|--:|")
+    for i, name in enumerate(("Empty extension", "First step, cold", "First step, warm")):
+        share = statistics.median(times[0] / times[i] for times in rounds)
+        print(f"| {name} | {statistics.median(times[i] for times in rounds):.2f} | 1/{share:.1f} |")
+
+
+def seconds(code: str, folder: str) -> float:
+    """Runs `code` with `folder` as the working folder and the kernel cache."""
+    timed = f"import time, torch\nt = time.perf_counter()\n{code}\nprint(time.perf_counter() - t)"
+    environment = {
+        **os.environ,
+        "FBGEMM_JIT_CACHE_DIR": folder,
+        "PATH": ninja.BIN_DIR + os.pathsep + os.environ["PATH"],
+    }
+    command = [sys.executable, "-c", timed]
+    return float(subprocess.check_output(command, cwd=folder, env=environment))

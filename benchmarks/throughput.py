@@ -1,0 +1,78 @@
+"""Forward and training-step speed on the CPU, beside the FBGEMM wheel and `nn.EmbeddingBag`."""
+
+import importlib.util
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from benchmarks.contenders import Contender, EmbeddingBag, Ours, Wheel
+from benchmarks.shapes import Batch, Shape, make_batches
+from benchmarks.timing import Calls, race, speedup
+
+PEERS = ("wheel", "torch")
+
+
+def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
+    has_wheel = importlib.util.find_spec("fbgemm_gpu") is not None
+    if not has_wheel:
+        print("fbgemm-gpu-cpu is not installed, so its column stays empty.")
+    print("| Shape | Pass | Threads | Ours, ms | x wheel | x torch |\n|---|---|--:|--:|--:|--:|")
+    ratios: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for shape in shapes:
+        for name, calls in _passes(shape, has_wheel):
+            for threads in thread_counts:
+                torch.set_num_threads(threads)
+                with torch.set_grad_enabled(name != "forward"):
+                    seconds = race(calls)
+                found = {p: speedup(seconds["ours"], seconds[p]) for p in PEERS if p in seconds}
+                for peer, ratio in found.items():
+                    ratios[name, threads][peer].append(ratio)
+                milliseconds = f"{1e3 * statistics.median(seconds['ours']):.3f}"
+                _print_row(shape.name, name, threads, milliseconds, found)
+            calls.clear()  # frees the tables before the next are made
+    for (name, threads), peers in ratios.items():
+        means = {peer: statistics.geometric_mean(values) for peer, values in peers.items()}
+        _print_row("**geometric mean**", name, threads, "", means)
+
+
+def _print_row(shape: str, name: str, threads: int, time: str, ratios: dict[str, float]) -> None:
+    cells = [f"{ratios[peer]:.2f}" if peer in ratios else "" for peer in PEERS]
+    print(f"| {shape} | {name} | {threads} | {time} | {' | '.join(cells)} |", flush=True)
+
+
+def _passes(shape: Shape, has_wheel: bool) -> Iterator[tuple[str, dict[str, Calls]]]:
+    batches = make_batches(shape, 8)
+    grad = torch.randn(shape.batch, sum(shape.dims))
+    for optimizer, label in (("sgd", "SGD step"), ("adagrad", "rowwise Adagrad step")):
+        sides: dict[str, Contender] = {"ours": Ours(shape, optimizer)}
+        if has_wheel:
+            sides["wheel"] = Wheel(shape, optimizer)
+        if optimizer == "sgd":  # torch has no rowwise Adagrad
+            sides["torch"] = EmbeddingBag(shape, optimizer)
+        check_agreement(shape, sides, batches[0], grad)
+        if optimizer == "sgd":
+            yield "forward", {name: [*map(side.forward, batches)] for name, side in sides.items()}
+        yield label, {name: [s.step(b, grad) for b in batches] for name, s in sides.items()}
+
+
+def check_agreement(
+    shape: Shape, sides: dict[str, Contender], batch: Batch, grad: torch.Tensor
+) -> None:
+    """From the same rows, every side gives our output, and after one step has our rows."""
+    ours, *peers = sides.values()
+    tolerance = 1e-4 if shape.dtype == torch.float32 else 2e-3
+    for peer in peers:
+        peer.copy_rows(ours)
+        with torch.no_grad():
+            expected = ours.output(batch)
+            atol = tolerance * float(expected.abs().max())
+            torch.testing.assert_close(peer.output(batch), expected, rtol=0, atol=atol)
+    for side in sides.values():
+        side.step(batch, grad)()
+    for table, ids in enumerate(batch.indices.tensor_split(batch.bounds[1:-1])):
+        expected = ours.tables()[table][ids]
+        atol = tolerance * float(expected.abs().max())
+        for peer in peers:
+            torch.testing.assert_close(peer.tables()[table][ids], expected, rtol=0, atol=atol)
