@@ -1,0 +1,115 @@
+"""The CPU's two short cuts: one id in every bag, and a small table that is updated with no sort."""
+
+import pytest
+import torch
+
+import fbgemm_jit as fj
+from tests.batches import Batch, random_batch
+from tests.embedding.support import (
+    assert_same_bits,
+    check_step,
+    make,
+    raises_for_contents,
+    snapshot,
+)
+
+# On every instruction set: less than a vector, part of a tile, and several tiles.
+MIXED = [fj.Table(40, 1), fj.Table(30, 21, "item"), fj.Table(20, 131)]
+FEATURES = [1, 0, 2, 1]
+
+
+def one_hot(samples, weighted=False):
+    ids = [torch.randint(MIXED[table].rows, (samples,)) for table in FEATURES]
+    lengths = [torch.ones(samples, dtype=torch.int64) for _ in FEATURES]
+    return Batch(ids, lengths, torch.randn(len(FEATURES) * samples) if weighted else None)
+
+
+@pytest.mark.parametrize(("ids", "weighted"), [(torch.int64, True), (torch.int32, False)])
+@pytest.mark.parametrize("samples", [1, 401])  # the second is enough for three threads
+def test_one_id_in_every_bag(device, set_threads, samples, ids, weighted):
+    set_threads(3)
+    tables = make(device, tables=MIXED, features=FEATURES)
+    check_step(tables, one_hot(samples, weighted), FEATURES, ids=ids)
+
+
+@pytest.mark.parametrize(("empty", "double"), [(0, 1), (4, 5), (19, 0), (18, 19)])
+def test_as_many_ids_as_bags_but_not_one_in_each(device, empty, double):
+    lengths = torch.ones(20, dtype=torch.int64)
+    lengths[empty], lengths[double] = 0, 2
+    lengths = list(lengths.split(5))
+    batch = Batch([torch.randint(20, (int(each.sum()),)) for each in lengths], lengths)
+    check_step(make(device, tables=MIXED, features=FEATURES), batch, FEATURES)
+
+
+def test_as_many_ids_as_bags_but_the_offsets_are_shifted(device):
+    tables = make(device, tables=MIXED, features=FEATURES)
+    with raises_for_contents(tables, "offsets[0] is 1"):
+        tables(one_hot(2).indices.to(device), torch.arange(1, 10, device=device))
+
+
+@pytest.mark.parametrize("bad", [30, -1, 2**62])
+def test_a_bad_id_alone_in_its_bag(device, bad):
+    batch = one_hot(5)
+    skipping = make(device, tables=MIXED, features=FEATURES, bad_ids="skip")
+    expected = batch.feed(skipping).detach()
+    expected[2, -21:] = 0
+    batch.ids[3][2] = bad
+    assert_same_bits(batch.feed(skipping), expected)
+
+    tables = make(device, tables=MIXED, features=FEATURES)
+    with raises_for_contents(tables, f"indices[17] is {bad}", "feature 3", "'item'"):
+        batch.feed(tables)
+
+
+SMALL_CASES = {
+    "plain": ({}, False),
+    "weighted mean, clipped": ({"pooling": "mean", "max_gradient": 0.5}, True),
+    "stochastic rounding": ({"optimizer": fj.optim.Adam(), "dtype": torch.bfloat16}, False),
+}
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_a_small_table_gets_the_bits_of_a_sorted_one(device, set_threads, case):
+    """The sort is skipped on one thread, from two ids for each row. Spare rows bring it back."""
+    set_threads(1)
+    options, weighted = SMALL_CASES[case]
+    # The last rows are never used, so their states must stay zero.
+    batch = random_batch([MIXED[t].rows - 2 for t in FEATURES], [90, 70, 50, 30], weighted=weighted)
+    for ids in batch.ids:
+        ids[::7], ids[3::11] = -1, 10_000
+    spacious = [fj.Table(1000, table.dim) for table in MIXED]
+    small, large = (
+        make(device, tables=specs, features=FEATURES, bad_ids="skip", **options)
+        for specs in (MIXED, spacious)
+    )
+    for t, table in enumerate(MIXED):
+        uses = sum(len(ids) for ids, used in zip(batch.ids, FEATURES, strict=True) if used == t)
+        assert 2 * table.rows <= uses < 2 * spacious[t].rows
+        large.table_weights(t)[: table.rows] = small.table_weights(t)
+
+    for tables in (small, large, small, large):
+        output = batch.feed(tables)
+        output.backward(output.detach().cos())
+    for t, table in enumerate(MIXED):
+        assert_same_bits(small.table_weights(t), large.table_weights(t)[: table.rows])
+        for name, state in small.table_state(t).items():
+            assert state[:-2].any() and not state[-2:].any()
+            assert_same_bits(state, large.table_state(t)[name][: table.rows])
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_a_team_sorts_a_small_table_to_the_same_bits(device, set_threads, case):
+    options, weighted = SMALL_CASES[case]
+    batch = random_batch([50, 50], 5000, weighted=weighted)  # enough for three threads
+    batch.ids[1][::7] = 50
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        specs = [fj.Table(50, 37)]
+        tables = make(device, tables=specs, features=[0, 0], bad_ids="skip", **options)
+        output = batch.feed(tables)
+        output.backward(output.detach())
+        results.append(snapshot(tables))
+    assert_same_bits(*results)
