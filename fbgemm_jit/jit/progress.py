@@ -12,17 +12,22 @@ QUIET_SECONDS = 10.0
 
 @contextlib.contextmanager
 def announce(activity: str) -> Iterator[None]:
-    reminder = threading.Timer(QUIET_SECONDS, _say, [f"still {activity}"])
+    opening = f"fbgemm_jit: {activity} ... "
+    reminder = threading.Timer(QUIET_SECONDS, _write, [f"fbgemm_jit: still {activity}\n"])
     start, outcome = time.monotonic(), "failed after "
     try:
-        reminder.start()
+        # A person sees the line begin at once. A log, which ranks share, gets it in one piece.
+        if sys.stderr is not None and sys.stderr.isatty():
+            _write(opening)
+            opening = ""
+        else:
+            reminder.start()
         yield
         outcome = ""
     finally:
         reminder.cancel()
-        _say(f"{activity} ... {outcome}{time.monotonic() - start:.1f} s")
+        _write(f"{opening}{outcome}{time.monotonic() - start:.1f} s\n")
 
 
-def _say(text: str) -> None:
-    # A whole line in one write, since the ranks and threads of a job share their stderr.
-    print(f"fbgemm_jit: {text}\n", end="", file=sys.stderr, flush=True)
+def _write(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
