@@ -49,6 +49,8 @@ class StoredTables(nn.Module):
         slots = plan.rule.states if plan.rule else ()
         self._state_keys = [f"state_{slot.name}" for slot in slots]
         for key, slot in zip(self._state_keys, slots, strict=True):
+            if hasattr(self, key):
+                raise InputError(f"a state cannot be named {slot.name!r}: modules have a {key}")
             state = weights.new_empty(plan.state_size(slot.kind), dtype=torch.float32)
             self.register_buffer(key, prefer_huge_pages(state))
         self.register_buffer("step", weights.new_empty((), dtype=torch.int64))

@@ -110,3 +110,13 @@ def test_a_class_in_place_of_an_instance():
 def test_a_missing_update():
     with pytest.raises(fj.TraceError, match="must define update"):
         build(fj.optim.Optimizer())
+
+
+def test_a_state_whose_name_would_hide_a_method_of_the_module():
+    class Clash(fj.optim.Optimizer):
+        def update(self, weight, grad, state):
+            state["dict"] = state.per_row("dict") + 1
+            return weight
+
+    with pytest.raises(fj.InputError, match="cannot be named 'dict'"):
+        fj.TableBatchedEmbedding([fj.Table(2, 2)], Clash())
