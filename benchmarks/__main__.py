@@ -3,14 +3,14 @@ import logging
 
 import torch
 
-from benchmarks import scaling, shapes, startup, throughput
+from benchmarks import gpu, scaling, shapes, startup, throughput
 
 PARTS = ("main", "further", "scaling", "startup")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "gpu"), default=PARTS)
     parser.add_argument("--shapes", nargs="+", help="only the shapes with these names")
     every_thread = torch.get_num_threads()
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({every_thread, 1})[::-1])
@@ -22,6 +22,8 @@ def main() -> None:
         torch.set_num_threads(every_thread)
         if part == "scaling":
             scaling.run()
+        elif part == "gpu":
+            gpu.run()
         elif part == "startup":
             startup.run()
         else:

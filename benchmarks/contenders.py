@@ -27,7 +27,8 @@ class Contender(abc.ABC):
 
     def output(self, batch: Batch) -> Tensor:
         """The result as `[batch, sum of dims]`."""
-        return self.forward(batch)()
+        output: Tensor = self.forward(batch)()
+        return output
 
     def step(self, batch: Batch, grad: Tensor) -> Callable[[], Any]:
         forward = self.forward(batch)
@@ -70,7 +71,7 @@ class Wheel(Contender):
         )
 
     def tables(self) -> list[Tensor]:
-        return self.module.split_embedding_weights()
+        return list(self.module.split_embedding_weights())
 
     def forward(self, batch: Batch) -> Callable[[], Any]:
         return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)

@@ -52,7 +52,7 @@ class Batch:
 def make_batches(shape: Shape, count: int, device: str = "cpu") -> list[Batch]:
     random = np.random.default_rng(0)
     # Popular rows lie anywhere in the table, as hashed ids do.
-    popularity = random.permutation(shape.rows) if shape.zipf else None
+    popularity = random.permutation(shape.rows if shape.zipf else 0)
     bags = len(shape.dims) * shape.batch
     batches = []
     for _ in range(count):
@@ -60,7 +60,7 @@ def make_batches(shape: Shape, count: int, device: str = "cpu") -> list[Batch]:
         if shape.ragged:
             lengths = random.geometric(1 / (shape.bag + 1), bags) - 1
         offsets = [0, *itertools.accumulate(lengths.tolist())]
-        if popularity is None:
+        if shape.zipf is None:
             ids = random.integers(shape.rows, size=offsets[-1])
         else:
             ids = popularity[(random.zipf(shape.zipf, offsets[-1]) - 1) % shape.rows]

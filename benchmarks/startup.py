@@ -12,14 +12,24 @@ from pathlib import Path
 
 import ninja
 
-_FIRST_STEP = """
+FIRST_STEP = """
 import fbgemm_jit as fj
 tables = fj.TableBatchedEmbedding([fj.Table(10_000, 64)] * 4, fj.optim.RowwiseAdagrad(lr=0.05))
 tables(torch.randint(10_000, (640,)), torch.arange(0, 641, 5)).sum().backward()
+tables.synchronize()
 """
 _EMPTY_EXTENSION = """
 from torch.utils.cpp_extension import load
 load("empty", ["empty.cpp"], extra_cflags=["-O3"], build_directory=".")
+"""
+_TIMED = """
+import time, torch
+if {device!r} != "cpu":
+    torch.set_default_device({device!r})
+    torch.zeros(1)
+start = time.perf_counter()
+{code}
+print(time.perf_counter() - start)
 """
 _EMPTY_SOURCE = "#include <torch/extension.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n"
 
@@ -29,21 +39,20 @@ def run() -> None:
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "empty.cpp").write_text(_EMPTY_SOURCE)
-            rounds.append(
-                [seconds(code, folder) for code in (_EMPTY_EXTENSION, *[_FIRST_STEP] * 2)]
-            )
+            rounds.append([seconds(code, folder) for code in (_EMPTY_EXTENSION, *[FIRST_STEP] * 2)])
     print("| Start | Seconds | Share of the empty extension |\n|---|--:|--:|")
     for i, name in enumerate(("Empty extension", "First step, cold", "First step, warm")):
         share = statistics.median(times[0] / times[i] for times in rounds)
         print(f"| {name} | {statistics.median(times[i] for times in rounds):.2f} | 1/{share:.1f} |")
 
 
-def seconds(code: str, folder: str) -> float:
+def seconds(code: str, folder: str, device: str = "cpu") -> float:
     """Runs `code` with `folder` as the working folder and the kernel cache."""
-    timed = f"import time, torch\nt = time.perf_counter()\n{code}\nprint(time.perf_counter() - t)"
+    timed = _TIMED.format(code=code, device=device)
     environment = {
         **os.environ,
         "FBGEMM_JIT_CACHE_DIR": folder,
+        "PYTHONPATH": str(Path(__file__).parent.parent),
         "PATH": ninja.BIN_DIR + os.pathsep + os.environ["PATH"],
     }
     command = [sys.executable, "-c", timed]

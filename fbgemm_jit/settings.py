@@ -5,13 +5,15 @@ import os
 import shlex
 from pathlib import Path
 
-import platformdirs
-
 from fbgemm_jit.errors import InputError
 
 
 def cache_dir() -> Path:
-    chosen = os.environ.get("FBGEMM_JIT_CACHE_DIR") or platformdirs.user_cache_dir("fbgemm_jit")
+    chosen = os.environ.get("FBGEMM_JIT_CACHE_DIR")
+    if not chosen:
+        import platformdirs  # here, to keep the package quick to import
+
+        chosen = platformdirs.user_cache_dir("fbgemm_jit")
     return Path(chosen).expanduser().absolute()
 
 
