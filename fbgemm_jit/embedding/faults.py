@@ -34,7 +34,10 @@ def describe(status: int, fault: Iterable[int], plan: Plan) -> Exception:
         return InputError(found)
     if value > ids:
         return InputError(f"{found}, and ends past the {ids} indices")
-    return InputError(f"{found}, and is the last, but there are {ids} indices")
+    return InputError(
+        f"{found}, and is the last, but there are {ids} indices; offsets must end with "
+        "len(indices), as with nn.EmbeddingBag's include_last_offset=True"
+    )
 
 
 def stale_rows() -> InputError:

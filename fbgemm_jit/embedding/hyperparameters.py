@@ -1,5 +1,6 @@
 """The numbers that steer a fused update, and the two ways to change them between steps."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -33,16 +34,19 @@ class Hyperparameters(Mapping[str, float]):
     def __repr__(self) -> str:
         return repr(self._values)
 
-    def __setitem__(self, name: str, value: float | Tensor) -> None:
+    def __setitem__(self, name: str, value: float | Tensor | None) -> None:
         if name not in self._values:
             raise InputError(f"there is no hyperparameter {name!r}; there are {', '.join(self)}")
         number = checked_value(name, value.item() if isinstance(value, Tensor) else value)
         # Through .data, or a compiled backward that is still to run would refuse the tensor.
-        self._tensor().data[list(self._values).index(name)].fill_(number)
+        with torch.inference_mode(self._tensor().is_inference()):
+            self._tensor().data[list(self._values).index(name)].fill_(number)
         self._values[name] = number
 
 
 def checked_value(name: str, value: object) -> float:
+    if name == "max_gradient" and value is None:
+        return math.inf
     number = checked_hyperparameter(name, value)
     if name == "max_gradient" and number <= 0:
         raise InputError(f"max_gradient must be positive, not {value!r}")
@@ -56,8 +60,27 @@ class _Group(dict[str, Any]):
         super().__init__(entries)
         self.hyperparameters = hyperparameters
 
+    def _current(self) -> dict[str, Any]:
+        return dict(super().items()) | _group_entries(self.hyperparameters)
+
     def __getitem__(self, key: str) -> Any:
-        return _group_entries(self.hyperparameters).get(key, super().__getitem__(key))
+        return self._current()[key]
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self._current().get(key, default)
+
+    def items(self) -> Any:
+        return self._current().items()
+
+    def values(self) -> Any:
+        return self._current().values()
+
+    def __iter__(self) -> Iterator[str]:
+        # Defining it also stops `dict(group)` from copying the stale entries directly.
+        return iter(self._current())
+
+    def __repr__(self) -> str:
+        return repr(self._current())
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key in self.hyperparameters:
@@ -100,11 +123,6 @@ class OptimizerView(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             return closure() if closure else None
-
-    def state_dict(self) -> dict[str, Any]:
-        group: Any = self.param_groups[0]
-        dict.update(group, _group_entries(group.hyperparameters))
-        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         group = self.param_groups[0]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 
+import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
@@ -42,7 +43,9 @@ def prefer_huge_pages(tensor: Tensor) -> Tensor:
 
     Works best before the memory is first written. It is advice, so a refusal is no error.
     """
-    if type(tensor) is Tensor and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return tensor
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _ADVICE)

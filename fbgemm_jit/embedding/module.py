@@ -60,7 +60,7 @@ class TableBatchedEmbedding(StoredTables):
         rule, hyperparameters = (None, {}) if optimizer is None else trace(optimizer)
         if "max_gradient" in hyperparameters:
             raise InputError("max_gradient is the module's hyperparameter; rename the optimizer's")
-        bound = checked_value("max_gradient", math.inf if max_gradient is None else max_gradient)
+        bound = checked_value("max_gradient", max_gradient)
         chosen = range(len(tables)) if features is None else features
         if isinstance(chosen, str) or not isinstance(chosen, Iterable):
             raise InputError(f"features must be a list of positions or names, not {features!r}")
@@ -77,6 +77,7 @@ class TableBatchedEmbedding(StoredTables):
         super().__init__(
             plan, {"max_gradient": bound, **hyperparameters}, _seed(seed), dtype, device
         )
+        self._needs_no_bags = pooling == "none" and len(plan.features) == 1
         self.reset_parameters()
 
     @classmethod
@@ -126,7 +127,9 @@ class TableBatchedEmbedding(StoredTables):
         anchor = self._parameters["anchor"]
         weights = self.weights if anchor is None else buffers["weights"]
         if (offsets is None) == (lengths is None):
-            raise InputError("pass either offsets or lengths")
+            if offsets is not None or not self._needs_no_bags or not isinstance(indices, Tensor):
+                raise InputError("pass either offsets or lengths")
+            offsets = torch.arange(2, device=weights.device) * indices.numel()
         if lengths is not None:
             offsets = operators.offsets_from(lengths, weights.device)
         if per_sample_weights is not None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding.hyperparameters import Hyperparameters, checked_value
+from fbgemm_jit.embedding import checkpoint
+from fbgemm_jit.embedding.hyperparameters import Hyperparameters
 from fbgemm_jit.embedding.memory import prefer_huge_pages
 from fbgemm_jit.embedding.plan import Plan, dtype_name, plan_from_text
 from fbgemm_jit.embedding.table import Table, find_table
@@ -33,6 +34,7 @@ class StoredTables(nn.Module):
     ) -> None:
         """Leaves the rows uninitialised."""
         super().__init__()
+        self.tables: tuple[Table, ...] = plan.tables
         self._plan_text = plan.to_text()
         self._hyperparameter_values = hyperparameters
         self._initial_seed = seed
@@ -63,10 +65,6 @@ class StoredTables(nn.Module):
         return plan_from_text(self._plan_text)
 
     @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._plan.tables
-
-    @property
     def hyperparameters(self) -> Hyperparameters:
         """The optimizer's numbers, and `max_gradient`. Assign to an entry to change it."""
         return Hyperparameters(self._hyperparameter_values, self._current_hyperparameter_tensor)
@@ -92,7 +90,9 @@ class StoredTables(nn.Module):
         self._reset_optimizer()
         if self.weights.is_meta:
             return
-        generator = torch.Generator(self.weights.device).manual_seed(self._initial_seed)
+        # torch's CPU generator reads only the low half of a seed.
+        seed = self._initial_seed ^ self._initial_seed >> 32
+        generator = torch.Generator(self.weights.device).manual_seed(seed)
         for position, table in enumerate(self.tables):
             bound = 1 / math.sqrt(table.rows)
             self.table_weights(position).uniform_(-bound, bound, generator=generator)
@@ -135,11 +135,11 @@ class StoredTables(nn.Module):
         super()._apply(keeping_dtypes, recurse)
         self._advise_memory()
         # `to_empty` keeps no contents.
-        self._hyperparameter_tensor.data.copy_(
-            torch.tensor([*self._hyperparameter_values.values()], dtype=torch.float64, device="cpu")
-        )
-        if was_meta:
-            self._reset_optimizer()
+        with torch.inference_mode(self.step.is_inference()):
+            for name, value in self._hyperparameter_values.items():
+                self.hyperparameters[name] = value
+            if was_meta:
+                self._reset_optimizer()
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -149,16 +149,20 @@ class StoredTables(nn.Module):
             name, value.detach() if is_buffer and isinstance(value, nn.Parameter) else value
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The plan's text is the one stored form of the tables.
+        return {key: value for key, value in super().__getstate__().items() if key != "tables"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.tables = self._plan.tables
         self._advise_memory()
-
-    def _table_shapes(self) -> Tensor:
-        return torch.tensor([(table.rows, table.dim) for table in self.tables], device="cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}table_shapes"] = self._table_shapes()
+        destination.update(
+            {prefix + key: value for key, value in checkpoint.layout(self._plan).items()}
+        )
         # By name, so that a checkpoint does not depend on their order or their number.
         for name, value in self._hyperparameter_values.items():
             saved = torch.tensor(value, dtype=torch.float64, device="cpu")
@@ -172,8 +176,8 @@ class StoredTables(nn.Module):
         if strict and isinstance(state_dict, Mapping) and state_dict.keys() != ours:
             raise InputError(
                 f"the checkpoint lacks {[key for key in ours if key not in state_dict]}, and has "
-                f"{[key for key in state_dict if key not in ours]} besides; if it is from another "
-                "optimizer, strict=False loads what fits"
+                f"{[key for key in state_dict if key not in ours]} besides; to take only the rows "
+                "of another optimizer's, load {'weights': checkpoint['weights']} with strict=False"
             )
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -188,9 +192,12 @@ class StoredTables(nn.Module):
         error_msgs: list[str],
     ) -> None:
         assign = local_metadata.get("assign_to_params_buffers", False)
-        self._check_checkpoint(state_dict, prefix, assign)
+        current: dict[str, Tensor] = {}
+        self._save_to_state_dict(current, "", keep_vars=False)  # state_dict() would run hooks
+        checkpoint.check_layout(state_dict, prefix, self._plan)
+        checkpoint.check_entries(state_dict, prefix, current, assign)
         names = {f"{prefix}hyperparameter_{name}": name for name in self._hyperparameter_values}
-        ours = {f"{prefix}table_shapes", *names}
+        ours = {*(prefix + key for key in checkpoint.layout(self._plan)), *names}
         missing_keys.extend(sorted(ours - state_dict.keys()))
         others = {key: value for key, value in state_dict.items() if key not in ours}
         super()._load_from_state_dict(
@@ -199,32 +206,5 @@ class StoredTables(nn.Module):
         if self._hyperparameter_tensor.device != self.weights.device:  # after assign=True
             self._place_hyperparameters()
         for key in names.keys() & state_dict.keys():
-            self.hyperparameters[names[key]] = state_dict[key]
-
-    def _check_checkpoint(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> None:
-        """Refuses before any copy, so that a wrong checkpoint changes nothing."""
-        # Flat tensors of the right size can still hold other tables.
-        saved, shapes = state_dict.get(f"{prefix}table_shapes"), self._table_shapes().tolist()
-        if isinstance(saved, Tensor) and saved.tolist() != shapes:
-            raise InputError(
-                f"the checkpoint's tables have [rows, dim] = {saved.tolist()}, not {shapes}"
-            )
-        current: dict[str, Tensor] = {}
-        self._save_to_state_dict(current, "", keep_vars=False)  # state_dict() would run hooks
-        for key, ours in current.items():
-            if prefix + key not in state_dict:
-                continue
-            saved, owner = state_dict[prefix + key], f"the checkpoint's {prefix + key}"
-            if not isinstance(saved, Tensor):
-                raise InputError(f"{owner} must be a tensor, not {type(saved).__name__}")
-            if saved.shape != ours.shape:
-                raise InputError(
-                    f"{owner} has shape {list(saved.shape)}, not {list(ours.shape)}: it is for "
-                    "other tables or another optimizer"
-                )
-            if key.startswith("hyperparameter_"):
-                checked_value(key.removeprefix("hyperparameter_"), saved.item())
-            elif assign and key in ("weights", "anchor"):
-                dtype_name(saved.dtype, owner)
-            elif assign and saved.dtype != ours.dtype:
-                raise InputError(f"{owner} must be {ours.dtype} to be assigned, not {saved.dtype}")
+            if not state_dict[key].is_meta:
+                self.hyperparameters[names[key]] = state_dict[key]

@@ -61,8 +61,16 @@ def _fields(optimizer: Any) -> dict[str, object]:
 
 
 def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
-    values = {}
-    for name, value in _fields(optimizer).items():
+    values, fields = {}, _fields(optimizer)
+    for kind in type(optimizer).__mro__:
+        for name, annotation in inspect.get_annotations(kind).items():
+            is_number = type(getattr(optimizer, name, None)) in (int, float)
+            if is_number and name not in fields and "ClassVar" not in str(annotation):
+                raise TraceError(
+                    f"{kind.__name__}.{name} would be built in as a constant; decorate the class "
+                    "with @dataclass to make it a hyperparameter, or annotate it as a ClassVar"
+                )
+    for name, value in fields.items():
         if value is None or isinstance(value, str | bool):
             continue
         if not isinstance(value, numbers.Real):

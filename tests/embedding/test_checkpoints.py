@@ -42,7 +42,14 @@ def test_training_resumes_bit_for_bit(device, wrap, assign):
 
 
 def test_the_keys():
-    common = {"weights", "step", "seed", "table_shapes", "hyperparameter_max_gradient"}
+    common = {
+        "weights",
+        "step",
+        "seed",
+        "table_shapes",
+        "table_names",
+        "hyperparameter_max_gradient",
+    }
     assert make("meta", None).state_dict().keys() == common
     fused = {"anchor", "state_sum", "hyperparameter_lr", "hyperparameter_eps"}
     assert make("meta").state_dict().keys() == common | fused
@@ -86,6 +93,35 @@ def test_another_optimizers_checkpoint_loads_only_when_not_strict(device, optimi
         tables.load_state_dict(checkpoint)
     assert "state_sum" in tables.load_state_dict(checkpoint, strict=False).missing_keys
     assert_same_bits(tables.weights, checkpoint["weights"])
+
+
+def test_tables_may_be_renamed_but_not_reordered(device):
+    def named(*names, seed=1):
+        return make(device, tables=[fj.Table(5, 3, name) for name in names], seed=seed)
+
+    checkpoint, swapped, renamed = (
+        snapshot(named("a", "b", seed=2)),
+        named("b", "a"),
+        named("a", "c"),
+    )
+    with unchanged(swapped), raises("table 'b' is at position 0 here, but at 1"):
+        swapped.load_state_dict(checkpoint)
+    renamed.load_state_dict(checkpoint)
+    assert_same_bits(renamed.weights, checkpoint["weights"])
+
+
+def test_taking_only_the_rows_keeps_the_optimizer(device):
+    tables, source = make(device, fj.optim.Adam(lr=0.001)), make(device, SGD, seed=2)
+    source.step.fill_(9)
+    tables.load_state_dict({"weights": source.state_dict()["weights"]}, strict=False)
+    assert_same_bits(tables.weights, source.weights)
+    assert (tables.step, tables.hyperparameters["lr"]) == (0, 0.001)
+
+
+def test_a_checkpoint_of_meta_tensors_loads_into_a_meta_module():
+    tables = make("meta")
+    checkpoint = {key: value.to("meta") for key, value in tables.state_dict().items()}
+    assert tables.load_state_dict(checkpoint, assign=True) == ([], [])
 
 
 # Never write these files again: a new format gets new ones beside them. Both hold

@@ -247,3 +247,34 @@ def test_states_of_one_number_for_each_row(device):
     states["exp_avg_sq"].fill_(1)
     assert tables.state_dict()["state_exp_avg_sq"].tolist() == [0] * 10 + [1] * 20
     assert make(device, None).table_state(0) == {}
+
+
+def test_a_module_made_in_inference_mode_can_be_moved_and_steered(device):
+    with torch.inference_mode():
+        tables = make(device)
+    tables.to(device).hyperparameters["lr"] = 0.125
+    assert tables.half()._hyperparameter_tensor.tolist()[1] == 0.125
+
+
+def test_the_high_half_of_a_seed_counts(device):
+    assert not torch.equal(make(device, seed=1).weights, make(device, seed=2**32 + 1).weights)
+
+
+def test_one_feature_without_pooling_needs_no_offsets(device):
+    tables = make(device, tables=[fj.Table(10, 3)], pooling="none")
+    ids = torch.tensor([4, 4, 9], device=device)
+    assert_same_bits(tables(ids).detach(), tables.table_weights(0)[ids])
+
+
+@pytest.mark.only_on("cpu", "cuda")
+def test_a_compiled_model_reads_the_tables_shapes_and_a_clone_made_outside(device):
+    def loss(tables, tied, scale):
+        output = tables(torch.arange(4, device=device), torch.arange(5, device=device))
+        return (scale @ tied.T).sum() + output.sum() / len(tables.tables)
+
+    gradients = []
+    for function in (loss, torch.compile(loss, fullgraph=True)):
+        tables, scale = make(device), torch.ones(2, 21, device=device, requires_grad=True)
+        function(tables, tables.table_weights(1).clone(), scale).backward()
+        gradients.append(scale.grad)
+    torch.testing.assert_close(*gradients)

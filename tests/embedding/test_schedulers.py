@@ -125,3 +125,13 @@ def test_bad_hyperparameters(device):
             tables.hyperparameters[name] = value
     with raises("no fused optimizer"):
         make(device, None).as_optimizer()
+
+
+def test_every_way_to_read_the_group_is_current():
+    tables = make("cpu", SGD, max_gradient=1)
+    view = tables.as_optimizer()
+    [group] = view.param_groups
+    tables.hyperparameters["lr"], tables.hyperparameters["max_gradient"] = 0.125, None
+    copies = [group, {**group}, dict(group.items()), dict(zip(group, group.values(), strict=True))]
+    for entries in (*copies, view.state_dict()["param_groups"][0]):
+        assert (entries.get("lr"), entries["max_gradient"]) == (0.125, torch.inf)

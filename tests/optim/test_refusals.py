@@ -120,3 +120,14 @@ def test_a_state_whose_name_would_hide_a_method_of_the_module():
 
     with pytest.raises(fj.InputError, match="cannot be named 'dict'"):
         fj.TableBatchedEmbedding([fj.Table(2, 2)], Clash())
+
+
+def test_a_forgotten_dataclass_decorator():
+    class Plain(fj.optim.Optimizer):
+        lr: float = 0.1
+
+        def update(self, weight, grad, state):
+            return weight - self.lr * grad
+
+    with pytest.raises(fj.TraceError, match=r"Plain\.lr would be built in .* @dataclass"):
+        fj.TableBatchedEmbedding([fj.Table(2, 2)], Plain())
