@@ -206,8 +206,8 @@ def _in_float32(per_sample_weights: Tensor) -> Tensor:
 
 def _as_sizes(batch_sizes: Any) -> list[int]:
     sizes = batch_sizes.tolist() if hasattr(batch_sizes, "tolist") else batch_sizes
-    if isinstance(sizes, list | tuple):
-        sizes = [s if isinstance(s, int | torch.SymInt) else integer_or_none(s) for s in sizes]
+    if isinstance(sizes, (list, tuple)):  # older torch.compile cannot trace a union
+        sizes = [s if isinstance(s, (int, torch.SymInt)) else integer_or_none(s) for s in sizes]
         if all(size is not None for size in sizes):
             return sizes
     raise InputError(f"batch_sizes must be a list of integers, not {batch_sizes!r:.200}")

@@ -98,6 +98,7 @@ class _Lookup(torch.autograd.Function):
         # to: they may change before the backward, and a saved-tensor hook would copy them.
         ctx.save_for_backward(inputs.indices, inputs.offsets, per_sample_weights)
         ctx.around_batch = inputs[:5], inputs[8:]
+        ctx.is_operator = not direct
         reads_rows_again = ctx.needs_input_grad[2]
         if reads_rows_again:
             ctx.version = _version(weights)
@@ -132,7 +133,9 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
         call(launch.update, _update_op, grad, ctx.lookup_step, sample_grad)
     elif wants_weights:
         weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
-    return None, weights_grad, sample_grad, None, None
+    # Older releases of torch.compile detach an input that gets no gradient, and so lose the update.
+    anchor_grad = inputs.weights.new_zeros(0) if is_fused and ctx.is_operator else None
+    return anchor_grad, weights_grad, sample_grad, None, None
 
 
 _guarded_backward = torch.autograd.function.once_differentiable(_backward)
