@@ -163,9 +163,10 @@ FJ_KERNEL void gather(const Call call) {
 }
 
 // Short bags are pooled several to a thread, as long as that leaves enough threads to fill a GPU.
-inline int64_t ranges_per_feature(const Call& call, int64_t packs) {
+inline int64_t ranges_per_feature(const Call& call, int64_t pack) {
   constexpr int64_t kIdsPerThread = 4 * kRowsInFlight, kEnoughThreads = 1 << 19;
   const Batch& batch = call.batch;
+  const int64_t packs = call.runtime.total_dim / pack;
   int64_t bags = batch.starts ? 0 : batch.batch_size;
   for (int64_t f = 0; batch.starts && f < batch.feature_count; ++f) {
     bags = greater(bags, call.runtime.host_starts[f + 1].bag - call.runtime.host_starts[f].bag);
@@ -173,7 +174,14 @@ inline int64_t ranges_per_feature(const Call& call, int64_t packs) {
   const int64_t to_fill_thread = kIdsPerThread * batch.bag_count / greater(batch.id_count, 1);
   const int64_t together =
       lesser(lesser(to_fill_thread, kIdsPerThread), bags * packs / kEnoughThreads);
-  return greater(divide_up(bags, greater(together, 1)), 1);
+  int64_t ranges = divide_up(bags, greater(together, 1));
+  if (batch.starts) {
+    // A feature with a small batch gets as many threads as the largest, and most of them idle.
+    constexpr int64_t kThreadsPerResult = 8;
+    const int64_t results = call.runtime.host_starts[batch.feature_count].element / pack;
+    ranges = lesser(ranges, (kEnoughThreads + kThreadsPerResult * results) / packs);
+  }
+  return greater(ranges, 1);
 }
 
 template <class Config>
@@ -188,7 +196,7 @@ Status lookup(const Call& call, Fault& fault) {
     launcher.launch(gather<Config>, divide_up(batch.id_count, kRowsInFlight) * packs, call);
   } else {
     const int64_t packs = call.runtime.total_dim / Config::kPack;
-    const int64_t ranges = ranges_per_feature(call, packs);
+    const int64_t ranges = ranges_per_feature(call, Config::kPack);
     launcher.launch(pool<Config>, ranges * packs, call, ranges);
   }
   return launcher.finish(fault);

@@ -103,7 +103,8 @@ class Launcher {
   void launch(void (*kernel)(Parameters...), int64_t threads, const Arguments&... arguments) {
     if (error_ != cudaSuccess) return;
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(unsigned(greater(divide_up(threads, kBlock), 1)));
+    // Too large a grid has to be refused, not to wrap around.
+    config.gridDim = dim3(unsigned(lesser(greater(divide_up(threads, kBlock), 1), UINT32_MAX)));
     config.blockDim = dim3(kBlock);
     config.stream = call_.runtime.stream;
     error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
