@@ -1,9 +1,11 @@
 """Runs a call on a GPU's current stream. The host never waits, so faults are raised later."""
 
+import concurrent.futures
 import ctypes
 import functools
 import math
 import struct
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +34,11 @@ class _Mailbox(NamedTuple):
     report: Tensor
     words: "ctypes.Array[ctypes.c_int64]"
     is_taken: Tensor
+
+
+# Never freed or replaced, since a queued kernel or a CUDA graph may hold their addresses.
+_mailboxes: dict[tuple[Plan, torch.device], _Mailbox] = {}
+_mailboxes_lock = threading.Lock()
 
 
 def run(call: Call) -> None:
@@ -101,10 +108,19 @@ def raise_pending_fault(plan: Plan, weights: Tensor) -> None:
         raise InputError(f"{cause}. The GPU found this in an earlier call, which updated no row.")
 
 
-@functools.cache
 def _mailbox(plan: Plan, device: torch.device) -> _Mailbox:
-    """Never freed, since a CUDA graph may hold its addresses."""
-    with torch.inference_mode(False):
+    with _mailboxes_lock:
+        if (plan, device) not in _mailboxes:
+            # What lasts must escape the caller's modes, and the pool of mode="reduce-overhead",
+            # which refuses memory that outlives a call. Both belong to one thread.
+            with concurrent.futures.ThreadPoolExecutor(1) as other:
+                _mailboxes[plan, device] = other.submit(_allocate_lasting, plan, device).result()
+        return _mailboxes[plan, device]
+
+
+def _allocate_lasting(plan: Plan, device: torch.device) -> _Mailbox:
+    with gpu.made_current(device):
+        arguments._pack_layout(plan, device)  # which keeps what it allocates
         report = gpu.host_visible_zeros(1 + len(faults.Fault()))
         is_taken = torch.tensor(0, dtype=torch.int32, device=device)
     return _Mailbox(
@@ -118,10 +134,14 @@ def _row_stride(matrix: Tensor) -> int:
 
 def _pack_size(call: Call) -> int:
     """The columns that a thread moves at once. Every row has to start on such a boundary."""
-    weights = call.inputs.weights
+    weights, rule = call.inputs.weights, call.plan.rule
     # The backward pass keeps several fp32 values for each column, so its packs stay at four.
     widest = 16 // weights.itemsize if call.kind == "lookup" else 4
-    starts = (tensor.data_ptr() // tensor.itemsize for tensor in (weights, *call.inputs.states))
+    in_packs = [weights]
+    if call.kind == "update" and rule:
+        states = zip(call.inputs.states, rule.states, strict=True)
+        in_packs += [state for state, slot in states if slot.kind == "element"]
+    starts = (tensor.data_ptr() // tensor.itemsize for tensor in in_packs)
     return math.gcd(widest, call.plan.weights_shape[1], *starts)
 
 
