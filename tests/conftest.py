@@ -1,8 +1,13 @@
+import ctypes
 import os
+import zlib
 
 import hypothesis
 import pytest
 import torch
+
+from fbgemm_jit.embedding import cuda
+from tests.stand_in import backend as stand_in
 
 # A first example may wait for the compiler, so there is no deadline.
 hypothesis.settings.register_profile(
@@ -18,9 +23,49 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda-stand-in",
+        action="store_true",
+        help="run the CUDA kernels on the host; `python -m tests.stand_in` passes this",
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(*backends): of 'cpu', 'cuda' and 'stand-in'")
+    config.addinivalue_line("markers", "gpu: set on each case that runs on a real GPU")
+    if config.getoption("--cuda-stand-in") and not hasattr(ctypes.CDLL(None), "__asan_init"):
+        raise pytest.UsageError("--cuda-stand-in needs a sanitizer: run python -m tests.stand_in")
     # Tests leave the user's own cache alone, and share one among themselves.
     os.environ.setdefault("FBGEMM_JIT_CACHE_DIR", str(config.rootpath / "build" / "test-kernels"))
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    backends = ["cpu"]
+    if metafunc.config.getoption("--cuda-stand-in"):
+        backends = ["stand-in"]
+    elif torch.cuda.is_available():
+        backends.append(pytest.param("cuda", marks=pytest.mark.gpu))
+    metafunc.parametrize("backend", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    kept, left_out = [], []
+    for item in items:
+        backend = item.callspec.params["backend"] if "backend" in item.fixturenames else None
+        only_on = item.get_closest_marker("only_on")
+        if backend is None:
+            fits = not config.getoption("--cuda-stand-in")
+        elif backend == "stand-in" and only_on and only_on.args == ("cuda",):
+            fits = True
+            item.add_marker(pytest.mark.skip("needs a real GPU"))
+        else:
+            fits = only_on is None or backend in only_on.args
+        (kept if fits else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +73,21 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu"])
-def device(request):
-    return torch.device(request.param)
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Whose kernels run: "cpu", "cuda", or "stand-in" for CUDA's on the host."""
+    if request.param == "stand-in":
+        stand_in.install(monkeypatch, seed=zlib.crc32(request.node.nodeid.encode()))
+    yield request.param
+    if request.param == "cuda":
+        torch.cuda.synchronize()
+    # Modules of one shape share a mailbox, so a test that fails could leave its fault to the next.
+    cuda._mailboxes.clear()
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cuda" if backend == "cuda" else "cpu")
 
 
 @pytest.fixture

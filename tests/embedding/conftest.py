@@ -8,13 +8,13 @@ pytest.register_assert_rewrite("tests.embedding.support")
 
 
 @pytest.fixture
-def use_isa(monkeypatch, device):
+def use_isa(monkeypatch, backend):
     """Makes later calls run kernels for an instruction set. None is the host's best."""
 
     def use(isa):
         if isa is None:
             return
-        if device.type != "cpu":
+        if backend != "cpu":
             pytest.skip("instruction sets are the CPU's")
         monkeypatch.setenv("FBGEMM_JIT_ISA", isa)
         try:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.embedding import cuda, launch
 from tests.batches import random_batch, reference_lookup, rows_of
 
 SGD = fj.optim.SGD(lr=0.5)
@@ -50,9 +51,18 @@ def raises(*words):
 
 
 @contextlib.contextmanager
+def raises_by_the_end(tables, *words):
+    """The CPU has to raise a kernel's fault at once. CUDA may wait until it is asked."""
+    with raises(*words):
+        yield
+        if launch._backend(tables.weights) is cuda:
+            tables.synchronize()
+
+
+@contextlib.contextmanager
 def raises_for_contents(tables, *words):
     """An error in the values of ids or offsets, which only a kernel can see. Nothing changes."""
-    with unchanged(tables), raises(*words):
+    with unchanged(tables), raises_by_the_end(tables, *words):
         yield
 
 
@@ -98,6 +108,7 @@ def check_step(tables, batch, features=None, pooling="sum", ids=torch.int64, ato
     )
     assert_rounded(output, exact, atol)
     output.backward(grad)
+    tables.synchronize()
     gradient = flat(gradients)
     if tables.weights.requires_grad:
         assert_rounded(tables.weights.grad.to_dense().flatten(), gradient, atol)

@@ -18,11 +18,15 @@ from tests.embedding.support import (
     TABLES,
     assert_same_bits,
     make,
-    raises,
+    raises_by_the_end,
     raises_for_contents,
     snapshot,
     unchanged,
 )
+
+# Compiling is slow under the stand-in, and few of these say anything of kernels.
+pytestmark = pytest.mark.only_on("cpu", "cuda")
+everywhere = pytest.mark.only_on("cpu", "cuda", "stand-in")
 
 
 @pytest.fixture(autouse=True)
@@ -100,10 +104,11 @@ def test_two_calls_make_two_updates_in_eagers_order(device, equal):
     assert assert_trains_as_eager(lambda: make(device), twice, calls).step == 4
 
 
+@everywhere
 def test_two_calls_with_learned_per_sample_weights_are_refused(device):
     tables = make(device)
     twice = torch.compile(lambda *call: tables(*call) + tables(*call), fullgraph=True)
-    with raises("called twice before one backward"):
+    with raises_by_the_end(tables, "called twice before one backward"):
         twice(*arguments(device, weighted=True)).sum().backward()
 
 
@@ -270,6 +275,7 @@ def test_an_exported_program_keeps_the_update(device, strict):
         assert_same_bits(getattr(loaded, key), getattr(expected, key))
 
 
+@everywhere
 def test_symbolic_tracing_keeps_the_update(device):
     class Model(nn.Module):
         def __init__(self):

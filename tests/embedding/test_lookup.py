@@ -1,5 +1,6 @@
 """Lookups, gradients and fused updates against the float64 reference."""
 
+import math
 import typing
 
 import pytest
@@ -37,6 +38,8 @@ class Case(typing.NamedTuple):
     fused: bool = False
     sparse: bool = False
     isa: str | None = None
+    # On CUDA, where it keeps a case with no `width` to one build of each kernel.
+    widest: int = 37
 
     def label(self):
         changed = {k: v for k, v in self._asdict().items() if v != self._field_defaults[k]}
@@ -46,16 +49,16 @@ class Case(typing.NamedTuple):
 # Each costs a few builds, so the options are spread over the cases, not multiplied.
 CASES = [
     Case(),
-    Case(fused=True),
-    Case(fused=True, weighted=True),
-    Case(sparse=True),
+    Case(fused=True, widest=2051),
+    Case(fused=True, weighted=True, widest=140),
+    Case(sparse=True, widest=258),
     Case("none"),
-    Case("none", sparse=True),
+    Case("none", sparse=True, widest=6),
     Case("mean", weighted=True, ids=int32),
     Case("mean", weighted=True, ids=int32, isa="generic"),
     Case("mean", weighted=True, ids=int32, isa="avx2"),
-    Case(weighted=True, dtype=float16),
-    Case(dtype=bfloat16, output=bfloat16),
+    Case(weighted=True, dtype=float16, widest=30),
+    Case(dtype=bfloat16, output=bfloat16, widest=20),
     Case(width=8, weighted=True, dtype=float16, output=float16),
     Case("mean", width=16, output=bfloat16),
     Case("none", width=32, dtype=bfloat16, ids=int32),
@@ -66,7 +69,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=Case.label)
-def test_agrees_with_the_reference(device, use_isa, case):
+def test_agrees_with_the_reference(backend, device, use_isa, case):
     use_isa(case.isa)
 
     @settings(max_examples=40)
@@ -74,11 +77,17 @@ def test_agrees_with_the_reference(device, use_isa, case):
     def agrees(data):
         torch.manual_seed(data.draw(st.integers(0, 2**31)))
         dims = st.just(case.width) if case.width else DIMS.filter(lambda d: d not in FIXED_WIDTHS)
+        is_pinned = backend != "cpu" and not case.width
+        if is_pinned:
+            pack = math.gcd(case.widest, 8)
+            dims = st.sampled_from(range(pack, case.widest + 1, pack))
         if case.pooling == "none":
-            dims = st.just(data.draw(dims))
+            dims = st.just(case.widest if is_pinned else data.draw(dims))
         rows = st.integers(1, 40)
         specs = data.draw(st.lists(st.builds(fj.Table, rows, dims), min_size=1, max_size=4))
         features = data.draw(st.lists(st.integers(0, len(specs) - 1), min_size=1, max_size=5))
+        if is_pinned:
+            specs[features[-1]] = fj.Table(specs[features[-1]].rows, case.widest)
         sizes = st.integers(0, 9)
         bags = data.draw(sizes | st.tuples(*[sizes] * len(features)))
         longest = data.draw(st.sampled_from([4, 0, 1, 12]))

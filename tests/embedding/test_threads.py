@@ -42,6 +42,7 @@ def large_batch(shape, weighted):
     return specs, features, batch
 
 
+@pytest.mark.only_on("cpu", "cuda")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_several_threads_agree_with_the_reference(device, set_threads, shape, kind):
@@ -53,6 +54,7 @@ def test_several_threads_agree_with_the_reference(device, set_threads, shape, ki
     check_step(tables, batch, features, atol=5e-3 if shape == "a hot row" else 2e-5)
 
 
+@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("kind", [*KINDS, "stochastic"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_bits_do_not_depend_on_the_threads(device, set_threads, shape, kind):
@@ -84,6 +86,7 @@ def test_the_first_bad_id_is_reported_whichever_thread_meets_one(device, set_thr
         batch.feed(tables)
 
 
+@pytest.mark.only_on("cpu", "cuda")
 def test_python_threads_train_their_own_modules_at_once(device):
     modules = [make(device, tables=[fj.Table(500, 37)]) for _ in range(5)]
     batches = [batch_for(modules[0], 3000) for _ in range(5)]

@@ -12,7 +12,7 @@ from tests.embedding.support import (
     assert_same_bits,
     batch_for,
     make,
-    raises,
+    raises_by_the_end,
     snapshot,
     train,
     unchanged,
@@ -67,13 +67,13 @@ def test_the_per_sample_gradient_is_refused_once_the_rows_have_changed(device, c
     tables = make(device)
     output = learned_batch(tables).feed(tables)
     change(tables)
-    with unchanged(tables), raises("needs the rows that its lookup saw"):
+    with unchanged(tables), raises_by_the_end(tables, "needs the rows that its lookup saw"):
         output.sum().backward()
 
 
 def test_two_calls_with_learned_per_sample_weights_are_refused(device):
     tables = make(device)
-    with raises("called twice before one backward"):
+    with raises_by_the_end(tables, "called twice before one backward"):
         sum(learned_batch(tables).feed(tables).sum() for _ in range(2)).backward()
     assert tables.step == 1
 

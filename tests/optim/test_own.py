@@ -45,7 +45,7 @@ def test_new_hyperparameters_take_effect_and_load_no_kernel(device, monkeypatch)
     tables = make_tables(lion_case().optimizer, device)
     expected = ReferenceTables(lion_case(), tables)
     train(tables, expected, steps=1)
-    monkeypatch.setattr(jit, "load", lambda variant: pytest.fail(f"loaded {variant.label()}"))
+    monkeypatch.setattr(jit, "load", lambda variant, *_: pytest.fail(f"loaded {variant.label()}"))
     for name, value in [("lr", 1), ("beta1", 0), ("beta2", 0.5), ("weight_decay", 0.0)]:
         tables.hyperparameters[name] = value
         expected.case.rule = functools.partial(expected.case.rule, **{name: value})
@@ -88,6 +88,7 @@ torch.save(tables, sys.argv[1])
 """
 
 
+@pytest.mark.only_on("cpu", "cuda")
 def test_a_pickled_module_trains_in_a_process_that_lacks_the_class(device, tmp_path):
     tables, path = make_tables(lion_case().optimizer, device), tmp_path / "tables.pt"
     expected = ReferenceTables(lion_case(), tables)

@@ -13,6 +13,8 @@ wheel = pytest.importorskip(
     "fbgemm_gpu.split_table_batched_embeddings_ops_training",
     reason="the fbgemm-gpu-cpu wheel, which is the oracle here, is not installed",
 )
+# Under the stand-in, test_builtins.py has the same rules.
+pytestmark = pytest.mark.only_on("cpu", "cuda")
 
 # The wheel drops the decay of a table with one feature, and needs a table's features adjacent.
 FEATURES = (0, 0, 1, 1)

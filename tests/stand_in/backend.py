@@ -1,0 +1,90 @@
+"""Sends calls on CPU tensors through the CUDA backend, to kernels that g++ has built."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fbgemm_jit.cache import LIBRARY_NAME
+from fbgemm_jit.embedding import cuda, launch
+from fbgemm_jit.jit import gpu, loader
+from fbgemm_jit.jit.target import Target
+from fbgemm_jit.jit.toolchain import BuildFailure
+
+HERE = Path(__file__).parent
+# Unoptimised, a kernel builds soonest, and makes every access that its source does.
+KERNEL_FLAGS = (
+    "-O0",
+    "-g1",
+    "-fsanitize=address,alignment,bounds,shift,integer-divide-by-zero,signed-integer-overflow",
+    "-fno-sanitize-recover=all",
+    "-fvisibility=hidden",
+    "-D__CUDACC__",
+    "-includecuda_runtime.h",  # as nvcc does
+)
+
+
+def compile_library(source, library, *flags):
+    common = "-std=c++17", "-nostdinc++", "-fno-exceptions", "-fPIC", "-shared", "-pipe"
+    done = subprocess.run(
+        ["g++", *common, *flags, f"-I{HERE}", f"-I{source.parent}", source, "-o", library],
+        env={name: value for name, value in os.environ.items() if name != "LD_PRELOAD"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise BuildFailure(done.stderr, "mend the kernel, or teach the stand-in what it uses")
+
+
+def build(source, target, folder, log):
+    source.write(folder / "kernel.cpp")
+    compile_library(folder / "kernel.cpp", folder / LIBRARY_NAME, *target.flags)
+
+
+@functools.cache
+def target():
+    """The cache's key holds the flags, and so through them the stand-in's headers."""
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(HERE.glob("*.h"))))).hexdigest()
+    return Target("cuda", "stand-in", (*KERNEL_FLAGS, f"-DSTAND_IN_{digest}"))
+
+
+@functools.cache
+def scheduler():
+    """One for the process, which every kernel's library links to as it is opened."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "scheduler.so"
+        compile_library(HERE / "scheduler.cpp", library, "-O2", "-fcf-protection=none")
+        return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def capture_hook():
+    return ctypes.c_void_p.in_dll(scheduler(), "stand_in_capture")
+
+
+def is_capturing():
+    return bool(capture_hook())
+
+
+def wait(device):
+    assert not is_capturing(), "the host waited during a capture"
+
+
+def install(patch, seed):
+    """`seed` decides the orders in which blocks and threads run."""
+    ctypes.c_uint64.in_dll(scheduler(), "stand_in_random").value = seed
+    stream = ctypes.addressof(ctypes.c_char.in_dll(scheduler(), "stand_in_stream"))
+    real_backend = launch._backend
+    patch.setattr(launch, "_backend", lambda t: cuda if t.is_cpu else real_backend(t))
+    patch.setattr(loader, "build", build)
+    patch.setattr(gpu, "target", lambda device: target())
+    patch.setattr(gpu, "made_current", lambda device: contextlib.nullcontext())
+    patch.setattr(gpu, "stream_and_ordinal", lambda device: (stream, 0))
+    patch.setattr(gpu, "host_visible_zeros", lambda count: torch.zeros(count, dtype=torch.int64))
+    patch.setattr(gpu, "is_capturing", is_capturing)
+    patch.setattr(gpu, "wait", wait)

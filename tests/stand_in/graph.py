@@ -1,0 +1,55 @@
+"""Stands in for a CUDA graph: launches and torch's operators, replayed on the same memory."""
+
+import ctypes
+import functools
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.stand_in import backend
+
+_Hook = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Graph(TorchDispatchMode):
+    """Captures `function`. Its kernels do not run until a replay, but torch's operators do."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.nodes = []
+        self.grids = []  # the blocks of each launch
+        hook = _Hook(self._add_launch)
+        backend.capture_hook().value = ctypes.cast(hook, ctypes.c_void_p).value
+        try:
+            with self:
+                function()
+        finally:
+            backend.capture_hook().value = None
+
+    def replay(self):
+        with torch.no_grad():
+            for node in self.nodes:
+                node()
+
+    def _add_launch(self, address, size):
+        launch = ctypes.string_at(address, size)
+        self.nodes.append(functools.partial(backend.scheduler().stand_in_launch, launch))
+        self.grids.append(ctypes.c_uint.from_address(address).value)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fbgemm_jit":
+            with self:  # to see the operators that it calls in turn
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+        assert not _WAITS & set(op.tags), f"{op} would make the host wait"
+        run = functools.partial(op, *args, **kwargs or {})
+        results = run()
+
+        def run_again():
+            for old, new in zip(tree_leaves(results), tree_leaves(run()), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        self.nodes.append(run_again)
+        return results
