@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 
 @functools.cache
-def _pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
+def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
     """The fields of `Batch` that the plan fixes, and the array of `Feature` that they point to."""
     following: dict[int, int] = {}
     next_features = [0] * len(plan.features)
@@ -73,7 +73,7 @@ def feature_starts(inputs: Inputs, plan: Plan) -> Tensor | None:
 def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
     """`Call` up to its runtime, and the tensors that must stay alive while it is used."""
     _, inputs, plan, storage, matrix, result, lookup_step = call
-    layout, _ = _pack_layout(plan, matrix.device)
+    layout, features = pack_layout(plan, matrix.device)
     indices, indices_address = _contiguous(inputs.indices, "indices")
     offsets, offsets_address = _contiguous(inputs.offsets, "offsets")
     factors, factors_address = inputs.per_sample_weights, 0
@@ -97,7 +97,8 @@ def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
         0 if result is None else result.data_ptr(),
         0 if lookup_step is None else lookup_step.data_ptr(),
     )
-    return layout + batch + storage + results, (indices, offsets, factors)
+    # The cache does not keep `features` alive if two threads made it at once.
+    return layout + batch + storage + results, (features, indices, offsets, factors)
 
 
 def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:

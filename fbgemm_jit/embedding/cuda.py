@@ -120,7 +120,7 @@ def _mailbox(plan: Plan, device: torch.device) -> _Mailbox:
 
 def _allocate_lasting(plan: Plan, device: torch.device) -> _Mailbox:
     with gpu.made_current(device):
-        arguments._pack_layout(plan, device)  # which keeps what it allocates
+        arguments.pack_layout(plan, device)  # which keeps what it allocates
         report = gpu.host_visible_zeros(1 + len(faults.Fault()))
         is_taken = torch.tensor(0, dtype=torch.int32, device=device)
     return _Mailbox(

@@ -95,8 +95,15 @@ class Plan:
         return f"feature {feature} ({self.describe_table(self.features[feature])})"
 
 
-@functools.cache
+_plans: dict[str, Plan] = {}
+
+
 def plan_from_text(text: str) -> Plan:
+    """Always the same object for the same text, even for racing threads: plans are used as keys."""
+    return _plans.get(text) or _plans.setdefault(text, _parse(text))
+
+
+def _parse(text: str) -> Plan:
     fields = json.loads(text)
     if fields.pop("format") != _FORMAT:
         raise InputError("these tables were saved by a newer fbgemm_jit; upgrade it")
