@@ -1,6 +1,6 @@
 """Table-batched embeddings with fused optimizers for PyTorch, compiled on first use."""
 
-from fbgemm_jit import optim
+from fbgemm_jit import ops, optim
 from fbgemm_jit.embedding import Table, TableBatchedEmbedding
 from fbgemm_jit.errors import BuildError, Error, InputError, TraceError
 
@@ -12,5 +12,6 @@ __all__ = [
     "Table",
     "TableBatchedEmbedding",
     "TraceError",
+    "ops",
     "optim",
 ]

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from fbgemm_jit.embedding import cuda
+from fbgemm_jit.jit import mailbox
 from tests.stand_in import backend as stand_in
 
 # A first example may wait for the compiler, so there is no deadline.
@@ -82,7 +82,7 @@ def backend(request, monkeypatch):
     if request.param == "cuda":
         torch.cuda.synchronize()
     # Modules of one shape share a mailbox, so a test that fails could leave its fault to the next.
-    cuda._mailboxes.clear()
+    mailbox._mailboxes.clear()
 
 
 @pytest.fixture

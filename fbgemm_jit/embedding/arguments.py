@@ -1,6 +1,5 @@
 """Packs a call into the structs of csrc/common/embedding.h. No pointer outlives its call."""
 
-import functools
 import itertools
 import struct
 from typing import NamedTuple
@@ -8,16 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.inputs import Inputs
-from fbgemm_jit.embedding.memory import checked_address, plain_address
+from fbgemm_jit.embedding.inputs import AnyInputs, Inputs
+from fbgemm_jit.embedding.layout import KernelLayout, Layout
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.embedding.variants import Pass
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import checked_address, plain_address
 from fbgemm_jit.optim.rule import MAX_STATES
 
 _pack_batch = struct.Struct("9q").pack
 _pack_storage = struct.Struct(f"{4 + MAX_STATES}Q").pack
-_pack_weights_only = struct.Struct(f"Q{8 * (3 + MAX_STATES)}x").pack
+# A `Storage` for a lookup that needs no state, which is quicker to check.
+pack_weights_only = struct.Struct(f"Q{8 * (3 + MAX_STATES)}x").pack
 _pack_results = struct.Struct("4Q").pack
 
 
@@ -25,8 +26,8 @@ class Call(NamedTuple):
     """A checked call, ready for a backend."""
 
     kind: Pass
-    inputs: Inputs
-    plan: Plan
+    inputs: AnyInputs
+    plan: KernelLayout
     storage: bytes
     # The output, or its gradient.
     matrix: Tensor
@@ -34,33 +35,42 @@ class Call(NamedTuple):
     lookup_step: Tensor | None = None
 
 
-@functools.cache
-def pack_layout(plan: Plan, device: torch.device) -> tuple[bytes, Tensor]:
-    """The fields of `Batch` that the plan fixes, and the array of `Feature` that they point to."""
+class Features(NamedTuple):
+    """The fields of `Batch` that a layout fixes, and the array of `Feature` that they point to."""
+
+    packed: bytes
+    array: Tensor
+    # Of the features that the kernel serves.
+    own_dims: list[int]
+
+
+def list_features(plan: KernelLayout, dtype: torch.dtype, device: torch.device | str) -> Features:
     following: dict[int, int] = {}
     next_features = [0] * len(plan.features)
     for feature, table in reversed(list(enumerate(plan.features))):
         next_features[feature], following[table] = following.get(table, -1), feature
-    columns = [0, *itertools.accumulate(plan.feature_dims)]
+    placements = plan.placements(dtype)
+    dims = [placements[table].dim for table in plan.features]
+    columns, own_columns = ([0, *itertools.accumulate(d)] for d in (plan.feature_dims, dims))
     rows = [
         (
             table,
-            plan.tables[table].rows,
-            plan.tables[table].dim,
+            *placements[table],
             plan.first_elements[table],
             plan.first_rows[table],
             columns[feature],
+            own_columns[feature],
             int(following[table] == feature),
             next_features[feature],
         )
         for feature, table in enumerate(plan.features)
     ]
-    features = torch.tensor(rows, dtype=torch.int64, device=device)
-    fields = features.data_ptr(), len(rows), plan.first_rows[-1], plan.max_dim, plan.skip_bad_ids
-    return struct.pack("5q", *fields), features
+    array = torch.tensor(rows, dtype=torch.int64, device=device)
+    fields = array.data_ptr(), len(rows), plan.first_rows[-1], plan.max_dim, plan.skip_bad_ids
+    return Features(struct.pack("5q", *fields), array, [dim for dim in dims if dim])
 
 
-def feature_starts(inputs: Inputs, plan: Plan) -> Tensor | None:
+def feature_starts(inputs: AnyInputs, plan: Layout) -> Tensor | None:
     """The array of `FeatureStart`, on the host."""
     if inputs.batch_sizes is None:
         return None
@@ -71,9 +81,8 @@ def feature_starts(inputs: Inputs, plan: Plan) -> Tensor | None:
 
 
 def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
-    """`Call` up to its runtime, and the tensors that must stay alive while it is used."""
+    """`Call` from its ids up to its runtime, and the tensors that must live while it is used."""
     _, inputs, plan, storage, matrix, result, lookup_step = call
-    layout, features = pack_layout(plan, matrix.device)
     indices, indices_address = _contiguous(inputs.indices, "indices")
     offsets, offsets_address = _contiguous(inputs.offsets, "offsets")
     factors, factors_address = inputs.per_sample_weights, 0
@@ -97,8 +106,7 @@ def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
         0 if result is None else result.data_ptr(),
         0 if lookup_step is None else lookup_step.data_ptr(),
     )
-    # The cache does not keep `features` alive if two threads made it at once.
-    return layout + batch + storage + results, (features, indices, offsets, factors)
+    return batch + storage + results, (indices, offsets, factors)
 
 
 def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
@@ -117,33 +125,30 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
     if len(inputs.states) != len(slots):
         raise InputError(f"the optimizer has {len(slots)} states, not {len(inputs.states)}")
     states = [
-        _address(state, slot.name, torch.float32, plan.state_size(slot.kind), device)
+        address_of(state, slot.name, torch.float32, plan.state_size(slot.kind), device)
         for state, slot in zip(inputs.states, slots, strict=True)
     ]
     count = 1 + len(rule.hyperparameters) if rule else 1
     return _pack_storage(
-        _weights_address(inputs.weights, plan) if destination is None else destination.data_ptr(),
-        _address(inputs.hyperparameters, "hyperparameters", torch.float64, count, device),
-        _address(inputs.step, "step", torch.int64, 1, device),
-        _address(inputs.seed, "seed", torch.int64, 1, device),
+        weights_address(inputs.weights, plan) if destination is None else destination.data_ptr(),
+        address_of(inputs.hyperparameters, "hyperparameters", torch.float64, count, device),
+        address_of(inputs.step, "step", torch.int64, 1, device),
+        address_of(inputs.seed, "seed", torch.int64, 1, device),
         *states,
         *[0] * (MAX_STATES - len(states)),
     )
 
 
-def pack_weights_only(inputs: Inputs, plan: Plan) -> bytes:
-    """A `Storage` for a lookup that needs no state, which is quicker to check."""
-    return _pack_weights_only(_weights_address(inputs.weights, plan))
-
-
-def _weights_address(weights: Tensor, plan: Plan) -> int:
-    address, size = plain_address(weights), plan.first_elements[-1]
+def weights_address(weights: Tensor, plan: Plan) -> int:
+    address, size = plain_address(weights), plan.first_weight(-1, weights.dtype)
     if address and weights.numel() == size:
         return address
     raise _unusable(weights, "weights", weights.dtype, size, weights.device)
 
 
-def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device) -> int:
+def address_of(
+    tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device
+) -> int:
     """Users may replace any of the module's tensors, so each is checked at each call."""
     address = plain_address(tensor)
     if address and tensor.numel() == size and tensor.dtype is dtype and tensor.device == device:

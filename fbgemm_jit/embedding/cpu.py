@@ -2,15 +2,14 @@
 
 import functools
 import struct
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from fbgemm_jit import jit
 from fbgemm_jit.embedding import arguments, faults
 from fbgemm_jit.embedding.arguments import Call
-from fbgemm_jit.embedding.plan import Plan
-from fbgemm_jit.embedding.variants import Pass, choose_variant
+from fbgemm_jit.embedding.layout import KernelLayout
+from fbgemm_jit.embedding.variants import Usage
+from fbgemm_jit.jit.status import Fault
 
 # Tables that all have one of these widths get a kernel for it. Any others share one that takes
 # the width at run time, so that the number of builds stays small.
@@ -20,27 +19,24 @@ _pack_team = struct.Struct("3q").pack
 
 
 def run(call: Call) -> None:
-    inputs, plan = call.inputs, call.plan
+    kind, inputs, plan = call[:3]
     weighted = inputs.per_sample_weights is not None
-    kernel = find_kernel(
-        plan, call.kind, inputs.weights.dtype, inputs.indices.dtype, weighted, inputs.training
+    kernel, features = find_kernel(
+        plan, kind, inputs.weights.dtype, inputs.indices.dtype, weighted, inputs.training
     )
     starts = arguments.feature_starts(inputs, plan)
     packed, _alive = arguments.pack_call(call, starts)
-    fault = faults.Fault()
-    status = kernel(packed + _pack_team(*jit.thread_team()), fault)
+    fault = Fault()
+    status = kernel(features.packed + packed + _pack_team(*jit.thread_team()), fault)
     if status:
         raise faults.describe(status, fault, plan)
 
 
-def raise_pending_fault(plan: Plan, weights: Tensor) -> None:
-    """Nothing is ever pending."""
-
-
 @functools.cache
-def find_kernel(
-    plan: Plan, kind: Pass, dtype: torch.dtype, ids: torch.dtype, weighted: bool, training: bool
-) -> jit.Kernel:
-    dim, *other_dims = set(plan.feature_dims)
+def find_kernel(plan: KernelLayout, *fields: Any) -> tuple[jit.Kernel, arguments.Features]:
+    """Takes the fields of a `Usage`, which would be slow to make at each call."""
+    usage = Usage(*fields)
+    features = arguments.list_features(plan, usage.dtype, "cpu")
+    dim, *other_dims = set(features.own_dims)
     width = dim if dim in _FIXED_WIDTHS and not other_dims else 0
-    return jit.load(choose_variant(plan, kind, dtype, ids, weighted, training, width=width))
+    return jit.load(plan.variant(usage, width, 0)), features

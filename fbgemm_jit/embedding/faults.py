@@ -1,26 +1,22 @@
 """Turns what a kernel reports into an error. csrc/common/embedding.h has the other side."""
 
-import ctypes
 from collections.abc import Iterable
 
-from fbgemm_jit.embedding.plan import Plan
+from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.errors import InputError
-
-_BAD_ID, _BAD_OFFSET, _STALE_ROWS, _OUT_OF_MEMORY, _DEVICE_ERROR = range(1, 6)
-
-Fault = ctypes.c_int64 * 6
+from fbgemm_jit.jit.status import BAD_ID, DEVICE_ERROR, OUT_OF_MEMORY, STALE_ROWS, device_error
 
 
-def describe(status: int, fault: Iterable[int], plan: Plan) -> Exception:
+def describe(status: int, fault: Iterable[int], plan: Layout) -> Exception:
     feature, position, value, previous, ids, bag = fault
-    if status == _DEVICE_ERROR:
-        return RuntimeError(f"a CUDA kernel did not start: {ctypes.string_at(value).decode()}")
-    if status == _OUT_OF_MEMORY:
+    if status == DEVICE_ERROR:
+        return device_error(feature)
+    if status == OUT_OF_MEMORY:
         return MemoryError("no memory to sort this batch's ids; no row was changed")
-    if status == _STALE_ROWS:
+    if status == STALE_ROWS:
         return stale_rows()
     owner = plan.describe_feature(feature)
-    if status == _BAD_ID:
+    if status == BAD_ID:
         rows = plan.tables[plan.features[feature]].rows
         return InputError(f"indices[{position}] is {value}, but {owner} has rows 0 to {rows - 1}")
     found = f"offsets[{position}] is {value}"

@@ -1,12 +1,12 @@
 """The tensors of one call, and the checks on them that need no look at their contents."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.plan import Plan, dtype_name
+from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.errors import InputError
 
 # The backward pass numbers ids and bags with 32 bits.
@@ -29,6 +29,23 @@ class Inputs(NamedTuple):
     training: bool
 
 
+class AnyInputs(Protocol):
+    """What the calls of trained and of quantized tables have in common."""
+
+    @property
+    def weights(self) -> Tensor: ...
+    @property
+    def indices(self) -> Tensor: ...
+    @property
+    def offsets(self) -> Tensor: ...
+    @property
+    def per_sample_weights(self) -> Tensor | None: ...
+    @property
+    def batch_sizes(self) -> Sequence[int] | None: ...
+    @property
+    def training(self) -> bool: ...
+
+
 def check_integers(tensor: object, name: str, device: torch.device) -> None:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -40,7 +57,7 @@ def check_integers(tensor: object, name: str, device: torch.device) -> None:
         raise InputError(f"{name} is on {tensor.device}, but the tables are on {device}")
 
 
-def output_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
+def output_shape(inputs: AnyInputs, plan: Layout) -> tuple[int, ...]:
     """Checks the batch on the way. Sizes may be symbolic."""
     device = inputs.weights.device
     check_integers(inputs.indices, "indices", device)
@@ -64,13 +81,18 @@ def output_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
     return (sum(n * dim for n, dim in zip(inputs.batch_sizes, plan.feature_dims, strict=True)),)
 
 
-def output_dtype(inputs: Inputs, plan: Plan) -> torch.dtype:
-    dtype = inputs.weights.dtype
-    dtype_name(dtype, "the tables")
-    return getattr(torch, plan.output_dtype) if plan.output_dtype else dtype
+def checked_shape(inputs: AnyInputs, plan: Layout) -> tuple[int, ...]:
+    """For real tensors."""
+    shape = output_shape(inputs, plan)
+    if inputs.indices.numel() > MAX_IDS or inputs.offsets.numel() > MAX_IDS:
+        raise InputError(
+            f"one call takes at most {MAX_IDS} indices and as many offsets, "
+            f"not {inputs.indices.numel()} and {inputs.offsets.numel()}"
+        )
+    return shape
 
 
-def _check_sample_weights(weights: Tensor, ids: int, device: torch.device, plan: Plan) -> None:
+def _check_sample_weights(weights: Tensor, ids: int, device: torch.device, plan: Layout) -> None:
     if plan.pooling == "none":
         raise InputError("per_sample_weights needs sum or mean pooling")
     if weights.dtype is not torch.float32:
@@ -85,7 +107,7 @@ def _check_sample_weights(weights: Tensor, ids: int, device: torch.device, plan:
         )
 
 
-def _check_batch_sizes(sizes: Sequence[int], bags: int, plan: Plan) -> None:
+def _check_batch_sizes(sizes: Sequence[int], bags: int, plan: Layout) -> None:
     if len(sizes) != len(plan.features):
         raise InputError(
             f"batch_sizes has {len(sizes)} entries, but there are {len(plan.features)} features"

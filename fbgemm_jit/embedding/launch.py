@@ -1,29 +1,29 @@
 """Checks a call, allocates its results and runs its kernel. Every way in leads here."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import arguments, cpu, cuda
 from fbgemm_jit.embedding.arguments import Call
-from fbgemm_jit.embedding.inputs import MAX_IDS, Inputs, output_dtype, output_shape
-from fbgemm_jit.embedding.memory import checked_address, prefer_huge_pages
+from fbgemm_jit.embedding.inputs import Inputs, checked_shape
+from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.jit.memory import checked_address, prefer_huge_pages
 
 
 def lookup(inputs: Inputs) -> Tensor:
     plan = plan_from_text(inputs.plan)
     output = inputs.weights.new_empty(
-        *_checked_shape(inputs, plan), dtype=output_dtype(inputs, plan)
+        *checked_shape(inputs, plan), dtype=plan.output_for(inputs.weights.dtype)
     )
     prefer_huge_pages(output)
     if inputs.training and plan.rule and plan.rule.lookup_scale is not None:
         storage = arguments.pack_storage(inputs, plan)
     else:
-        storage = arguments.pack_weights_only(inputs, plan)
-    _run(Call("lookup", inputs, plan, storage, output))
+        storage = arguments.pack_weights_only(arguments.weights_address(inputs.weights, plan))
+    run(Call("lookup", inputs, plan, storage, output))
     return output
 
 
@@ -37,7 +37,7 @@ def sample_gradient(grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor
     grad = _checked_gradient(grad, inputs, plan)
     result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
     storage, step = arguments.pack_storage(inputs, plan), _checked_step(lookup_step, inputs)
-    _run(Call("sample_gradient", inputs, plan, storage, grad, result, step))
+    run(Call("sample_gradient", inputs, plan, storage, grad, result, step))
     return result
 
 
@@ -51,7 +51,7 @@ def update(
     if inputs.indices.numel():
         # A GPU cannot raise in time, so the update after a refused gradient has to stop itself.
         step = None if sample_grad is None else _checked_step(lookup_step, inputs)
-        _run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan), grad, None, step))
+        run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan), grad, None, step))
 
 
 def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
@@ -61,39 +61,32 @@ def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
     grad = _checked_gradient(grad, inputs, plan)
     if plan.sparse:
         return _sparse_gradient(grad, inputs, plan)
-    result = prefer_huge_pages(inputs.weights.new_empty(plan.weights_shape)).zero_()
-    _run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
+    result = prefer_huge_pages(inputs.weights.new_empty(plan.first_elements[-1])).zero_()
+    run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
     return result.view(inputs.weights.shape)
 
 
 def _sparse_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
     # Each id has a slot. The kernel fills one for each distinct row, and names the row's first
     # element there. With mixed widths, a table's row is several rows of `weights`.
-    ids, width = inputs.indices.numel(), plan.weights_shape[1]
+    ids, width = inputs.indices.numel(), plan.common_dim
     slots = inputs.weights.new_empty(ids, plan.max_dim // width, width)
     extents = inputs.step.new_zeros(ids, 2)
     storage = arguments.pack_storage(inputs, plan, slots)
-    _run(Call("update", inputs, plan, storage, grad, extents))
+    run(Call("update", inputs, plan, storage, grad, extents))
     first, count = (extents // width).unbind(1)
     filled = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
     slot, part = filled.nonzero(as_tuple=True)
     return torch.sparse_coo_tensor(
-        (first[slot] + part)[None], slots[slot, part], plan.weights_shape, check_invariants=False
+        (first[slot] + part)[None],
+        slots[slot, part],
+        plan.weights_shape(slots.dtype),
+        check_invariants=False,
     )
 
 
-def _checked_shape(inputs: Inputs, plan: Plan) -> tuple[int, ...]:
-    shape = output_shape(inputs, plan)
-    if inputs.indices.numel() > MAX_IDS or inputs.offsets.numel() > MAX_IDS:
-        raise InputError(
-            f"one call takes at most {MAX_IDS} indices and as many offsets, "
-            f"not {inputs.indices.numel()} and {inputs.offsets.numel()}"
-        )
-    return shape
-
-
 def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
-    shape = _checked_shape(inputs, plan)
+    shape = checked_shape(inputs, plan)
     if grad.shape != shape or grad.device != inputs.weights.device:
         raise InputError(
             f"the gradient has shape {list(grad.shape)} on {grad.device}, "
@@ -104,16 +97,16 @@ def _checked_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
     elif grad._is_zerotensor():  # as the derivative of sgn is: zeros with no memory behind them
         grad = torch.zeros_like(grad)
     checked_address(grad, "the gradient")
-    dtype = output_dtype(inputs, plan)
+    dtype = plan.output_for(inputs.weights.dtype)
     if grad.dtype is not dtype:
         grad = grad.to(dtype)
     # Kernels take any distance between rows: the gradient is often a slice of a wider one.
     return grad if grad.stride(-1) == 1 and not grad.is_neg() else grad.contiguous().resolve_neg()
 
 
-def raise_pending_fault(plan: Plan, weights: Tensor) -> None:
-    if not weights.is_meta:
-        _backend(weights).raise_pending_fault(plan, weights)
+def raise_pending_fault(plan: Layout, weights: Tensor) -> None:
+    if gpu.runs_kernels_for(weights):
+        cuda.raise_pending_fault(plan, weights.device)
 
 
 def _checked_step(lookup_step: Tensor | None, inputs: Inputs) -> Tensor | None:
@@ -123,13 +116,5 @@ def _checked_step(lookup_step: Tensor | None, inputs: Inputs) -> Tensor | None:
     return lookup_step.reshape(1).to(inputs.step)
 
 
-def _backend(weights: Tensor) -> ModuleType:
-    if weights.is_cpu:
-        return cpu
-    if weights.is_cuda and torch.version.hip is None:
-        return cuda
-    raise InputError(f"the tables are on {weights.device}, but run only on a CPU or an NVIDIA GPU")
-
-
-def _run(call: Call) -> None:
-    _backend(call.matrix).run(call)
+def run(call: Call) -> None:
+    (cuda if gpu.runs_kernels_for(call.matrix) else cpu).run(call)

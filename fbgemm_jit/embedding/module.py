@@ -10,7 +10,8 @@ from torch import Tensor
 from fbgemm_jit.embedding import convert, launch, operators
 from fbgemm_jit.embedding.hyperparameters import OptimizerView, checked_value
 from fbgemm_jit.embedding.inputs import Inputs
-from fbgemm_jit.embedding.plan import Plan, Pooling, dtype_name
+from fbgemm_jit.embedding.layout import Pooling
+from fbgemm_jit.embedding.plan import Plan, dtype_name
 from fbgemm_jit.embedding.stored import StoredTables
 from fbgemm_jit.embedding.table import Table, find_table, integer_or_none
 from fbgemm_jit.errors import InputError
@@ -56,7 +57,6 @@ class TableBatchedEmbedding(StoredTables):
             raise InputError(f"tables must be a list of one or more Table, not {tables!r:.200}")
         if bad_ids not in ("raise", "skip"):
             raise InputError(f"bad_ids must be 'raise' or 'skip', not {bad_ids!r}")
-        dtype_name(dtype, "dtype")
         rule, hyperparameters = (None, {}) if optimizer is None else trace(optimizer)
         if "max_gradient" in hyperparameters:
             raise InputError("max_gradient is the module's hyperparameter; rename the optimizer's")
@@ -74,6 +74,7 @@ class TableBatchedEmbedding(StoredTables):
             stochastic_rounding=bool(stochastic_rounding),
             skip_bad_ids=bad_ids == "skip",
         )
+        plan.check_row_dtype(dtype, "dtype")
         super().__init__(
             plan, {"max_gradient": bound, **hyperparameters}, _seed(seed), dtype, device
         )

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import faults, launch
-from fbgemm_jit.embedding.inputs import Inputs, check_integers, output_dtype, output_shape
-from fbgemm_jit.embedding.memory import checked_address
+from fbgemm_jit.embedding.inputs import Inputs, check_integers, output_shape
 from fbgemm_jit.embedding.plan import plan_from_text
+from fbgemm_jit.jit.memory import checked_address
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 
@@ -38,7 +38,8 @@ def _define(
 
 def _fake_lookup(_: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
     plan = plan_from_text(inputs.plan)
-    output = inputs.weights.new_empty(output_shape(inputs, plan), dtype=output_dtype(inputs, plan))
+    dtype = plan.output_for(inputs.weights.dtype)
+    output = inputs.weights.new_empty(output_shape(inputs, plan), dtype=dtype)
     return output, inputs.step.new_empty(inputs.step.shape)
 
 

@@ -1,98 +1,114 @@
-"""Everything about a set of tables that stays the same from call to call."""
+"""Everything about a set of trained tables that stays the same from call to call."""
 
 import dataclasses
 import functools
-import itertools
-import json
 import math
-from typing import Literal
 
 import torch
 
+from fbgemm_jit import jit
+from fbgemm_jit.embedding.layout import KernelLayout, Placement
 from fbgemm_jit.embedding.table import Table
+from fbgemm_jit.embedding.variants import Lookup, SampleGradient, Update, Usage
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.optim.rule import Rule, StateKind
+from fbgemm_jit.optim.emit import emit
+from fbgemm_jit.optim.rule import Node, Rule, Scope, StateKind
 
-Pooling = Literal["sum", "mean", "none"]
 DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+# Only a fused optimizer can train these, and their output is float32 by default.
+_SMALL_DTYPE_NAMES = {torch.uint8: "uint8", torch.float8_e4m3fn: "float8_e4m3fn"}
+_ROW_DTYPE_NAMES = DTYPE_NAMES | _SMALL_DTYPE_NAMES
+# A uint8 row's codes are followed by a scale and a bias in fp32.
+SCALING_BYTES = 8
 
-# Plans are stored, as text, in pickled modules and exported programs.
-_FORMAT = 1
+# With no optimizer, the "update" writes each row's gradient into a tensor of zeros.
+_STORE_GRADIENT = Rule("", (), (Node("gradient", Scope.ELEMENT),), weight=0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
-    """Operators take a plan as text, so that they hold no handle to a live object."""
-
-    tables: tuple[Table, ...]
-    # The table of each feature.
-    features: tuple[int, ...]
-    pooling: Pooling
+class Plan(KernelLayout):
     # None follows the weights.
     output_dtype: str | None
     # None gives the weights a gradient.
     rule: Rule | None
     sparse: bool
     stochastic_rounding: bool
-    skip_bad_ids: bool
 
     def __post_init__(self) -> None:
-        if not self.features:
-            raise InputError("there must be at least one feature")
-        if self.pooling not in ("sum", "mean", "none"):
-            raise InputError(f"pooling must be 'sum', 'mean' or 'none', not {self.pooling!r}")
+        super().__post_init__()
         if self.output_dtype not in (None, *DTYPE_NAMES.values()):
             raise InputError(f"the output cannot be {self.output_dtype!r}")
-        if self.pooling == "none" and len(set(self.feature_dims)) > 1:
-            raise InputError(
-                f"without pooling the output is one [ids, dim] matrix, so every feature needs the "
-                f"same dim, but they have {sorted(set(self.feature_dims))}; use a module for each"
-            )
         if self.sparse and self.rule is not None:
             raise InputError("sparse=True asks for a gradient, so it needs optimizer=None")
-        names = [table.name for table in self.tables if table.name is not None]
-        if len(set(names)) < len(names):
-            raise InputError(f"two tables are named {max(names, key=names.count)!r}")
-
-    def to_text(self) -> str:
-        return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
 
     @functools.cached_property
-    def feature_dims(self) -> tuple[int, ...]:
-        return tuple(self.tables[table].dim for table in self.features)
+    def common_dim(self) -> int:
+        return math.gcd(*(table.dim for table in self.tables))
 
-    @functools.cached_property
-    def first_rows(self) -> tuple[int, ...]:
-        """The rows before each table, and then the total."""
-        return (0, *itertools.accumulate(table.rows for table in self.tables))
+    def first_weight(self, table: int, dtype: torch.dtype) -> int:
+        """The position -1 gives the end of the last table."""
+        if dtype is torch.uint8:
+            return self.first_elements[table] + SCALING_BYTES * self.first_rows[table]
+        return self.first_elements[table]
 
-    @functools.cached_property
-    def first_elements(self) -> tuple[int, ...]:
-        return (0, *itertools.accumulate(table.rows * table.dim for table in self.tables))
-
-    @functools.cached_property
-    def max_dim(self) -> int:
-        return max(self.feature_dims)
-
-    @functools.cached_property
-    def output_width(self) -> int:
-        return self.max_dim if self.pooling == "none" else sum(self.feature_dims)
-
-    @functools.cached_property
-    def weights_shape(self) -> tuple[int, int]:
+    def weights_shape(self, dtype: torch.dtype) -> tuple[int, int]:
         """The tables end to end, as the widest matrix in which each starts and ends on a row."""
-        width = math.gcd(*(table.dim for table in self.tables))
-        return self.first_elements[-1] // width, width
+        width = math.gcd(*(placement.row_stride for placement in self.placements(dtype)))
+        return self.first_weight(-1, dtype) // width, width
 
     def state_size(self, kind: StateKind) -> int:
         return {"element": self.first_elements[-1], "row": self.first_rows[-1], "shared": 1}[kind]
 
-    def describe_table(self, table: int) -> str:
-        name = self.tables[table].name
-        return f"table {table}" if name is None else f"table {name!r}"
+    def check_row_dtype(self, dtype: torch.dtype, role: str) -> None:
+        if type(dtype) is not torch.dtype or dtype not in _ROW_DTYPE_NAMES:
+            raise InputError(
+                f"{role} must be torch.float32, float16 or bfloat16, or for 8-bit rows uint8 or "
+                f"float8_e4m3fn, not {dtype!r}"
+            )
+        if self.rule is None and dtype in _SMALL_DTYPE_NAMES:
+            raise InputError(f"rows of {dtype} can have no gradient; give them a fused optimizer")
 
-    def describe_feature(self, feature: int) -> str:
-        return f"feature {feature} ({self.describe_table(self.features[feature])})"
+    def output_for(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype not in DTYPE_NAMES:
+            self.check_row_dtype(dtype, "the tables")
+            dtype = torch.float32
+        return getattr(torch, self.output_dtype) if self.output_dtype else dtype
+
+    def placements(self, dtype: torch.dtype) -> list[Placement]:
+        extra = SCALING_BYTES if dtype is torch.uint8 else 0
+        return [
+            Placement(table.rows, table.dim, self.first_weight(i, dtype), table.dim + extra)
+            for i, table in enumerate(self.tables)
+        ]
+
+    def widest_pack(self, usage: Usage) -> int:
+        # The backward pass keeps several fp32 values for each column, so its packs stay at four.
+        widest = 8 if usage.kind == "lookup" and usage.dtype != torch.float32 else 4
+        return math.gcd(widest, self.common_dim)
+
+    def variant(self, usage: Usage, width: int, pack: int) -> jit.Variant:
+        rule = self.rule
+        if usage.kind == "update":
+            rule = rule or _STORE_GRADIENT
+        elif not (usage.training and rule and rule.lookup_scale is not None):
+            rule = None
+        common = (
+            rule.name if rule else "",
+            emit(rule) if rule else "",
+            _ROW_DTYPE_NAMES[usage.dtype],
+            DTYPE_NAMES[self.output_for(usage.dtype)],
+            self.pooling,
+            width,
+            pack,
+        )
+        if usage.kind == "lookup":
+            return Lookup(*common, usage.ids_name, usage.weighted)
+        if usage.kind == "sample_gradient":
+            return SampleGradient(*common)
+        if self.rule is None:
+            return Update(*common, usage.weighted, False, "sparse" if self.sparse else "dense")
+        rounds = self.stochastic_rounding and usage.dtype != torch.float32
+        return Update(*common, usage.weighted, rounds, None)
 
 
 _plans: dict[str, Plan] = {}
@@ -104,11 +120,8 @@ def plan_from_text(text: str) -> Plan:
 
 
 def _parse(text: str) -> Plan:
-    fields = json.loads(text)
-    if fields.pop("format") != _FORMAT:
-        raise InputError("these tables were saved by a newer fbgemm_jit; upgrade it")
+    fields = Plan.fields_from(text)
     fields["tables"] = tuple(Table(**table) for table in fields["tables"])
-    fields["features"] = tuple(fields["features"])
     fields["rule"] = fields["rule"] and Rule.from_json(fields["rule"])
     return Plan(**fields)
 

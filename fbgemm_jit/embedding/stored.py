@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fbgemm_jit.embedding import checkpoint
 from fbgemm_jit.embedding.hyperparameters import Hyperparameters
-from fbgemm_jit.embedding.memory import prefer_huge_pages
 from fbgemm_jit.embedding.plan import Plan, dtype_name, plan_from_text
 from fbgemm_jit.embedding.table import Table, find_table
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import prefer_huge_pages
 
 
 class StoredTables(nn.Module):
@@ -40,7 +40,9 @@ class StoredTables(nn.Module):
         self._initial_seed = seed
         self._sparse = plan.sparse
 
-        weights = prefer_huge_pages(torch.empty(plan.weights_shape, dtype=dtype, device=device))
+        weights = prefer_huge_pages(
+            torch.empty(plan.weights_shape(dtype), dtype=dtype, device=device)
+        )
         if plan.rule is None:
             self.weights = nn.Parameter(weights)
             self.register_parameter("anchor", None)

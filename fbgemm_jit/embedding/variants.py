@@ -1,19 +1,27 @@
-"""Chooses the kernel for a call. Row counts, batch sizes and hyperparameters play no part."""
+"""The builds of the embedding kernels. Row counts, batch sizes and hyperparameters play no part."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from fbgemm_jit import jit
-from fbgemm_jit.embedding.plan import DTYPE_NAMES, Plan
-from fbgemm_jit.optim.emit import emit
-from fbgemm_jit.optim.rule import Node, Rule, Scope
 
-Pass = Literal["lookup", "sample_gradient", "update"]
+Pass = Literal["lookup", "sample_gradient", "update", "remap"]
 
-# With no optimizer, the "update" writes each row's gradient into a tensor of zeros.
-_STORE_GRADIENT = Rule("", (), (Node("gradient", Scope.ELEMENT),), weight=0)
+
+class Usage(NamedTuple):
+    """What a call adds to its tables' layout in the choice of a kernel."""
+
+    kind: Pass
+    dtype: torch.dtype
+    ids: torch.dtype
+    weighted: bool
+    training: bool
+
+    @property
+    def ids_name(self) -> str:
+        return "int64" if self.ids == torch.int64 else "int32"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Lookup(_Embedding):
     kernel = "lookup"
     ids: str
     weighted: bool
+    # On CUDA, whether other kernels write parts of the same output.
+    mixed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,35 +60,8 @@ class Update(_Embedding):
     gradient: Literal["dense", "sparse"] | None
 
 
-def choose_variant(
-    plan: Plan,
-    kind: Pass,
-    dtype: torch.dtype,
-    ids: torch.dtype,
-    weighted: bool,
-    training: bool,
-    *,
-    width: int,
-    pack: int = 0,
-) -> jit.Variant:
-    rule = plan.rule
-    if kind == "update":
-        rule = rule or _STORE_GRADIENT
-    elif not (training and rule and rule.lookup_scale is not None):
-        rule = None
-    common = (
-        rule.name if rule else "",
-        emit(rule) if rule else "",
-        DTYPE_NAMES[dtype],
-        plan.output_dtype or DTYPE_NAMES[dtype],
-        plan.pooling,
-        width,
-        pack,
-    )
-    if kind == "lookup":
-        return Lookup(*common, "int64" if ids == torch.int64 else "int32", weighted)
-    if kind == "sample_gradient":
-        return SampleGradient(*common)
-    if plan.rule is None:
-        return Update(*common, weighted, False, "sparse" if plan.sparse else "dense")
-    return Update(*common, weighted, plan.stochastic_rounding and dtype != torch.float32, None)
+@dataclasses.dataclass(frozen=True)
+class Remap(jit.Variant):
+    template = kernel = "remap"
+    entries: str
+    hashed: bool

@@ -5,7 +5,19 @@ import contextlib
 import torch
 from torch import Tensor
 
+from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.target import Target, cuda_target
+
+
+def runs_kernels_for(tensor: Tensor) -> bool:
+    """Whether this tensor is for the CUDA kernels, and so has their layouts, or for the CPU's."""
+    if tensor.is_cpu or tensor.is_meta:
+        return False
+    if tensor.is_cuda and torch.version.hip is None:
+        return True
+    raise InputError(
+        f"a tensor is on {tensor.device}, but kernels run only on a CPU or an NVIDIA GPU"
+    )
 
 
 def target(device: torch.device) -> Target:

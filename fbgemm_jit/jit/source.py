@@ -14,13 +14,11 @@ class Source:
     """A variant's template, variables and headers, read once: what is hashed is what is built."""
 
     def __init__(self, variant: Variant, backend: str) -> None:
-        header = f"{backend}/{variant.kernel}.h"
-        self.variables = dict(
-            variant.variables(), kernel=variant.kernel, backend=backend, header=header
-        )
+        self.variables = dict(variant.variables(), kernel=variant.kernel, backend=backend)
         self.template = (_PACKAGE / "templates" / f"{variant.template}.cpp.j2").read_text("utf-8")
         self.headers: dict[str, str] = {}
-        self._read_header(header)
+        for header in variant.headers(backend):
+            self._read_header(header)
 
     def fingerprint(self) -> dict[str, object]:
         """Determines the rendered text without rendering it: Jinja is slow to import."""

@@ -8,13 +8,16 @@ from typing import ClassVar
 class Variant:
     """The base of all variants. The fields of a subclass are the variables of its template.
 
-    The template is `templates/<template>.cpp.j2`, and the algorithm `csrc/<backend>/<kernel>.h`.
+    The template is `templates/<template>.cpp.j2`, and `headers` are those that it includes.
     A field declared with `compare=False` is for the label alone, so it may hold users' text; one
     declared with `repr=False` stays out of the label.
     """
 
     template: ClassVar[str]
     kernel: ClassVar[str]
+
+    def headers(self, backend: str) -> list[str]:
+        return [f"{backend}/{self.kernel}.h"]
 
     def variables(self) -> dict[str, object]:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}

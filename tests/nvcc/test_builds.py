@@ -12,8 +12,9 @@ import torch
 import fbgemm_jit as fj
 from examples.lion import Lion
 from fbgemm_jit import optim
-from fbgemm_jit.embedding import cuda
-from fbgemm_jit.jit import gpu, nvcc
+from fbgemm_jit.embedding import cuda, faults
+from fbgemm_jit.embedding.variants import Usage
+from fbgemm_jit.jit import gpu, nvcc, status
 from fbgemm_jit.jit.target import cuda_target
 
 pytestmark = pytest.mark.usefixtures("cuda_torch")
@@ -67,8 +68,8 @@ def build(monkeypatch, tmp_path):
         monkeypatch.setattr(gpu, "target", lambda _: cuda_target(*capability))
         tables = fj.TableBatchedEmbedding([fj.Table(10, dim)], optimizer, **options)
         ids = torch.int32 if weighted else torch.int64
-        arguments = tables._plan, None, pack, kind, tables.weights.dtype, ids, weighted, True
-        kernel = cuda.find_kernel.__wrapped__(*arguments)
+        usage = Usage(kind, tables.weights.dtype, ids, weighted, True)
+        kernel = cuda.find_kernel.__wrapped__(tables._plan, None, pack, usage)
         [library] = cache.glob("*-sm_{}{}/*/kernel.so".format(*capability))
         return kernel, library.parent
 
@@ -133,9 +134,7 @@ def test_a_gpu_newer_than_the_real_toolkit(build):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the launch would succeed")
 def test_a_launch_that_fails_is_an_error(build):
     """This also shows that the library's own CUDA runtime starts."""
-    from fbgemm_jit.embedding import faults
-
     kernel, _ = build(COMMON[5], (9, 0))
-    fault = faults.Fault()
+    fault = status.Fault()
     error = faults.describe(kernel(bytes(1024), fault), fault, None)
     assert re.match(r"a CUDA kernel did not start: .*(driver|device)", str(error))

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from fbgemm_jit.cache import LIBRARY_NAME
-from fbgemm_jit.embedding import cuda, launch
 from fbgemm_jit.jit import gpu, loader
 from fbgemm_jit.jit.target import Target
 from fbgemm_jit.jit.toolchain import BuildFailure
@@ -79,8 +78,7 @@ def install(patch, seed):
     """`seed` decides the orders in which blocks and threads run."""
     ctypes.c_uint64.in_dll(scheduler(), "stand_in_random").value = seed
     stream = ctypes.addressof(ctypes.c_char.in_dll(scheduler(), "stand_in_stream"))
-    real_backend = launch._backend
-    patch.setattr(launch, "_backend", lambda t: cuda if t.is_cpu else real_backend(t))
+    patch.setattr(gpu, "runs_kernels_for", lambda tensor: not tensor.is_meta)
     patch.setattr(loader, "build", build)
     patch.setattr(gpu, "target", lambda device: target())
     patch.setattr(gpu, "made_current", lambda device: contextlib.nullcontext())

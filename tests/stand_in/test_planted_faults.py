@@ -79,7 +79,7 @@ FAULTS = {
         *(damage, "AddressSanitizer.*READ"),
     ),
     "a misaligned read": (
-        *("lookup.h", "Stored>() + column);", "Stored>() + column - (column > 0));"),
+        *("lookup.h", "(row, column));", "(row, column - (column > 0)));"),
         *(groups, "misaligned address .* 16 byte alignment"),
     ),
     "a fault on the third level of the tree of sums": (
@@ -91,15 +91,15 @@ FAULTS = {
         *(groups, WRONG_NUMBERS + ".*nan"),
     ),
     "another stream": (
-        *("runtime.h", "config.stream = call_.runtime.stream;", ""),
+        *("launcher.h", "config.stream = stream_;", ""),
         *(groups, "wrong stream"),
     ),
     "too many threads in a block": (
-        *("runtime.h", "dim3(kBlock)", "dim3(2048)"),
+        *("launcher.h", "dim3(kBlock)", "dim3(2048)"),
         *(groups, "did not start: invalid configuration"),
     ),
     "a floating-point atomic": (
-        *("lookup.h", "sums[i] += scale * pack[i]", "atomicAdd(&sums[i], scale * pack[i])"),
+        *("lookup.h", "sums.values[i] += factor * pack[i]", "atomicAdd(&sums.values[i], pack[i])"),
         *(groups, "BuildError.*atomicAdd"),
     ),
 }

@@ -1,7 +1,7 @@
 // The arguments of every embedding kernel. embedding/arguments.py packs them, field by field.
 #pragma once
 
-#include "common/platform.h"
+#include "common/call.h"
 
 namespace fj {
 
@@ -9,9 +9,7 @@ enum class Pooling { sum, mean, none };
 
 constexpr int kMaxStates = 8;
 
-// What a kernel returns. embedding/faults.py turns it, with a Fault, into a message.
-enum Status : int { kOk, kBadId, kBadOffset, kStaleRows, kOutOfMemory, kDeviceError };
-
+// embedding/faults.py puts it into words.
 struct Fault {
   int64_t feature;
   int64_t position;  // in the ids, or in the offsets
@@ -24,22 +22,15 @@ struct Fault {
 struct Feature {
   int64_t table;
   int64_t rows;
-  int64_t dim;
-  int64_t first_element;  // of the table, in the weights and in per-element states
+  int64_t dim;            // 0 leaves the feature to the kernel for another format
+  int64_t first_weight;   // of the table, and
+  int64_t row_stride;     // between its rows, both in the format's stored type
+  int64_t first_element;  // of the table, in per-element states
   int64_t first_row;      // of the table, in per-row states
   int64_t column;         // of the feature, in a pooled output
+  int64_t own_column;     // the same, counting only this kernel's features
   int64_t leads;          // whether this is its table's first feature
   int64_t next;           // its table's next feature, or -1
-};
-
-// An array of int32_t or int64_t.
-struct Integers {
-  const void* data;
-  int64_t wide;
-
-  FJ_INLINE int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
-  }
 };
 
 // Where a feature's bags start, and their part of the output, when batch sizes differ.
@@ -145,7 +136,7 @@ struct RowAddress {
 
   template <class T>
   FJ_INLINE T* weights() const {
-    return static_cast<T*>(storage.weights) + first_element();
+    return static_cast<T*>(storage.weights) + feature.first_weight + row * feature.row_stride;
   }
 
   FJ_INLINE float* element_state(int i) const { return storage.states[i] + first_element(); }

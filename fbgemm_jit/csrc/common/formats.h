@@ -2,6 +2,10 @@
 // or a vector of floats, and U holds as many uint32_t.
 #pragma once
 
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
 #include "common/platform.h"
 
 namespace fj {
@@ -9,13 +13,24 @@ namespace fj {
 constexpr uint32_t kSignBit = 0x80000000u;
 constexpr uint32_t kInfinityBits = 0x7f800000u;
 
-struct float32 {
-  using Stored = float;
+// What a format is unless it says otherwise: each T is one value, and a row holds nothing else.
+template <class T>
+struct Unscaled {
+  using Stored = T;
+  static constexpr int kBits = 8 * sizeof(T);
+  static constexpr bool kIsScaled = false;
+  static constexpr int kScalingBytes = 0, kHeadBytes = 0;
 };
 
-struct bfloat16 {
-  using Stored = uint16_t;
+// Where a column's value lies, which has to be at the start of a byte.
+template <class Format, class Stored>
+FJ_INLINE Stored* at_column(Stored* row, int64_t column) {
+  return row + Format::kHeadBytes + uint64_t(column) / (8 * sizeof(Stored) / Format::kBits);
+}
 
+struct float32 : Unscaled<float> {};
+
+struct bfloat16 : Unscaled<uint16_t> {
   template <class F, class U>
   static FJ_INLINE F decode(U code) {
     return bit_cast<F>(code << 16);
@@ -39,8 +54,7 @@ struct bfloat16 {
   }
 };
 
-struct float16 {
-  using Stored = uint16_t;
+struct float16 : Unscaled<uint16_t> {
   static constexpr uint32_t kSmallestNormalBits = 0x38800000u;  // 2^-14
   static constexpr uint32_t kLargestBits = 0x477fe000u;         // 65504
   static constexpr uint32_t kRebias = (127u - 15u) << 23;
@@ -81,5 +95,19 @@ struct float16 {
     return bit_cast<F>(magnitude < kInfinityBits ? capped | (bits & kSignBit) : bits);
   }
 };
+
+// One number, by the hardware's own conversion where there is one.
+#if defined(__CUDACC__)
+FJ_INLINE float widen_float16(uint16_t code) { return __half2float(__ushort_as_half(code)); }
+FJ_INLINE uint16_t narrow_to_float16(float value) {
+  return __half_as_ushort(__float2half_rn(value));
+}
+#elif defined(__FLT16_MAX__) && defined(__F16C__)
+FJ_INLINE float widen_float16(uint16_t code) { return bit_cast<_Float16>(code); }
+FJ_INLINE uint16_t narrow_to_float16(float value) { return bit_cast<uint16_t>(_Float16(value)); }
+#else
+FJ_INLINE float widen_float16(uint16_t code) { return float16::decode<float, uint32_t>(code); }
+FJ_INLINE uint16_t narrow_to_float16(float value) { return float16::encode<uint32_t>(value); }
+#endif
 
 }  // namespace fj

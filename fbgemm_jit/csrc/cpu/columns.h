@@ -1,7 +1,7 @@
 // Walks across a row, whose width is kWidth or, if that is 0, known only at run time.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/load_store.h"
 
 namespace fj::cpu {
 
@@ -76,12 +76,24 @@ FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
 
 // How many rows ahead to prefetch, so that about as many cache lines are always on their way.
 FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  return lesser(32, greater(4, 8192 / row_bytes));
+  return lesser(32, greater(4, 8192 / greater(row_bytes, 1)));
 }
 
-// The bytes to prefetch for a row, which reaches into one more line unless rows tile the lines.
-FJ_INLINE int64_t prefetch_span(int64_t bytes, bool may_straddle) {
-  return may_straddle ? bytes + kCacheLine - 4 : bytes;
+// A row reaches into one more line, unless rows tile the lines.
+FJ_INLINE void prefetch_span(uintptr_t address, int64_t bytes, bool may_straddle) {
+  prefetch(address, bytes);
+  if (may_straddle) prefetch(address + bytes - 1, 1);
+}
+
+// Fetches these columns of a row, and its scaling. The address may be any at all.
+template <class Format, int kWidth>
+FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t width) {
+  const auto byte_of = [](uint64_t at) { return Format::kHeadBytes + at * Format::kBits / 8; };
+  const int64_t begin = column ? byte_of(column) : 0;
+  prefetch_span(row + begin, byte_of(column + width) - begin, !kWidth || Format::kIsScaled);
+  if constexpr (Format::kIsScaled) {
+    if (column || !Format::kHeadBytes) prefetch(row + Format::scaling_offset(dim), 1);
+  }
 }
 
 }  // namespace fj::cpu

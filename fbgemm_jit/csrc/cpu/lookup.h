@@ -10,7 +10,8 @@ namespace fj::cpu {
 template <class Config>
 struct Pooler {
   using Rule = typename Config::Rule;
-  using Weight = typename Config::Weights::Stored;
+  using Weights = typename Config::Weights;
+  using Weight = typename Weights::Stored;
   using Output = typename Config::Output::Stored;
 
   const Batch batch;
@@ -21,11 +22,12 @@ struct Pooler {
 
   // Keeps one table in the cache at a time.
   FJ_INLINE void pool_feature(int64_t f, int64_t begin, int64_t end) {
+    if (batch.features[f].dim == 0) return;
     const Items<Config::kPooling> items{batch};
     const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
     const Block<Output> output = items.template block<Output>(matrix, f);
     for_each_tile<Config::kWidth, 8>(feature.dim, [&](auto tile) {
-      const int64_t ahead = prefetch_distance(tile.width() * sizeof(Weight));
+      const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
       int64_t p = items.first_id(begin);
       for (int64_t i = p; i < lesser(p + ahead, items.first_id(end)); ++i) {
         prefetch_row(feature, i, tile);
@@ -43,10 +45,11 @@ struct Pooler {
   FJ_INLINE void copy_samples(int64_t begin, int64_t end) {
     constexpr int64_t kOutputAhead = 32 * kCacheLine / sizeof(Output);
     const int64_t ahead =
-        divide_up(prefetch_distance(batch.max_dim * sizeof(Weight)), batch.feature_count);
+        divide_up(prefetch_distance(batch.max_dim * Weights::kBits / 8), batch.feature_count);
     for (int64_t sample = begin; sample < end; ++sample) {
       Output* out = static_cast<Output*>(matrix.data) + sample * matrix.stride;
       for (int64_t f = 0, bag = sample; f < batch.feature_count; ++f, bag += batch.batch_size) {
+        if (batch.features[f].dim == 0) continue;
         const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
         for_each_tile<Config::kWidth, 2>(feature.dim, [&](auto tile) {
           pool_bag(feature, bag, bag + 1, ahead, out + feature.column, kOutputAhead, tile);
@@ -62,10 +65,11 @@ struct Pooler {
   template <class Tile>
   FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
     // In integers, since the id is not checked yet.
-    const Weight* first_row = RowAddress{storage, feature, 0}.weights<Weight>() + tile.column;
+    const Weight* first_row = RowAddress{storage, feature, 0}.weights<Weight>();
     const uintptr_t row = id(lesser(p, batch.id_count - 1));
-    prefetch(uintptr_t(first_row) + row * feature.dim * sizeof(Weight),
-             prefetch_span(tile.width() * sizeof(Weight), !Config::kWidth));
+    prefetch_columns<Weights, Config::kWidth>(
+        uintptr_t(first_row) + row * feature.row_stride * sizeof(Weight), feature.dim, tile.column,
+        tile.width());
   }
 
   // Pools one tile of the ids in [p, stop), and prefetches the rows and the output that lie ahead.
@@ -76,6 +80,7 @@ struct Pooler {
     out += tile.column;
     prefetch(uintptr_t(out) + output_ahead * sizeof(Output), tile.width() * sizeof(Output));
     Floats sums[Tile::kVectors] = {};
+    float biases = 0;
     for (; p < stop; ++p) {
       prefetch_row(feature, p + ids_ahead, tile);
       const RowAddress address{storage, feature, id(p)};
@@ -83,19 +88,21 @@ struct Pooler {
         saw_bad_id = true;
         continue;
       }
-      const Weight* row = address.weights<Weight>() + tile.column;
+      const RowReader<Weights> row(address.weights<Weight>(), feature.dim);
       float scale = Rule::lookup_scale(step, address);
       if (Config::kWeighted) scale *= batch.sample_weights[p];
+      if (Weights::kIsScaled) biases += scale * row.scaling.bias, scale *= row.scaling.scale;
       FJ_UNROLL
       for (int v = 0; v < Tile::kVectors; ++v) {
-        const Floats value = load<typename Config::Weights>(row + v * kLanes, tile.lanes(v));
-        sums[v] = Config::kWeighted || Rule::kScalesLookup
+        const Floats value = row.unscaled(tile.column + v * kLanes, tile.lanes(v));
+        sums[v] = Config::kWeighted || Rule::kScalesLookup || Weights::kIsScaled
                       ? multiply_add(spread(scale), value, sums[v])
                       : sums[v] + value;
       }
     }
     FJ_UNROLL
     for (int v = 0; v < Tile::kVectors; ++v) {
+      if (Weights::kIsScaled) sums[v] += biases;
       store<typename Config::Output>(out + v * kLanes, sums[v] * share, tile.lanes(v));
     }
   }

@@ -13,8 +13,9 @@ struct RuleRow {
 
   RowAddress address;
   typename Weights::Stored* weights;
-  const Floats* summed_gradient;
+  Floats* summed_gradient;
   uint32_t noise_key;
+  RowReader<Weights> old_row{weights, address.feature.dim};
 
   FJ_INLINE float dim() const { return float(address.feature.dim); }
   FJ_INLINE float row_state(int i) const { return address.row_state(i); }
@@ -22,7 +23,7 @@ struct RuleRow {
 
   FJ_INLINE Floats element(float value) const { return spread(value); }
   FJ_INLINE Floats gradient(Slice at) const { return summed_gradient[at.column / kLanes]; }
-  FJ_INLINE Floats weight(Slice at) const { return load<Weights>(weights + at.column, at.count); }
+  FJ_INLINE Floats weight(Slice at) const { return old_row(at.column, at.count); }
 
   FJ_INLINE Floats element_state(int i, Slice at) const {
     return load<float32>(address.element_state(i) + at.column, at.count);
@@ -32,12 +33,13 @@ struct RuleRow {
     store<float32>(address.element_state(i) + at.column, value, at.count);
   }
 
+  // Scaled values wait for their scaling, in the place of the gradient, which has had its last use.
   FJ_INLINE void set_weight(Slice at, Floats value) const {
-    if constexpr (Config::kStochasticRounding) {
-      const Words noise = column_noise(noise_key, lane_numbers() + uint32_t(at.column));
-      value = Weights::round_randomly(value, noise);
+    if constexpr (Weights::kIsScaled) {
+      summed_gradient[at.column / kLanes] = value;
+    } else {
+      round_and_store(at, value);
     }
-    store<Weights>(weights + at.column, value, at.count);
   }
 
   template <class Fold, class Term>
@@ -47,22 +49,38 @@ struct RuleRow {
 
   template <class Visit>
   FJ_INLINE void for_each(const Visit& visit) const {
-    for_each_slice<Config::kWidth>(address.feature.dim, visit);
+    const int64_t dim = address.feature.dim;
+    for_each_slice<Config::kWidth>(dim, visit);
+    if constexpr (Weights::kIsScaled) {
+      const auto value = [&](Slice at) { return summed_gradient[at.column / kLanes]; };
+      const Fit fit = Weights::fit(-fold(rule_math::Max{}, [&](Slice at) { return -value(at); }),
+                                   fold(rule_math::Max{}, value));
+      for_each_slice<Config::kWidth>(
+          dim, [&](Slice at) { round_and_store(at, fit.unrounded_code(value(at))); });
+      Weights::write_scaling(weights + Weights::scaling_offset(dim), fit);
+    }
+  }
+
+  FJ_INLINE void round_and_store(Slice at, Floats value) const {
+    if constexpr (Config::kStochasticRounding) {
+      const Words noise = column_noise(noise_key, lane_numbers() + uint32_t(at.column));
+      value = Weights::round_randomly(value, noise);
+    }
+    store<Weights>(weights + at.column, value, at.count);
   }
 };
 
 template <class Config>
 FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
-  using Weight = typename Config::Weights::Stored;
+  using Weights = typename Config::Weights;
   const int64_t dim = address.feature.dim;
-  prefetch(uintptr_t(address.weights<Weight>()),
-           prefetch_span(dim * sizeof(Weight), !Config::kWidth));
+  prefetch_columns<Weights, Config::kWidth>(uintptr_t(address.weights<typename Weights::Stored>()),
+                                            dim, 0, dim);
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
     if (Config::Rule::kRowStates >> i & 1) prefetch(uintptr_t(&address.row_state(i)), 1);
     if (Config::Rule::kElementStates >> i & 1) {
-      prefetch(uintptr_t(address.element_state(i)),
-               prefetch_span(dim * sizeof(float), !Config::kWidth));
+      prefetch_span(uintptr_t(address.element_state(i)), dim * sizeof(float), !Config::kWidth);
     }
   }
 }

@@ -10,7 +10,8 @@ template <class Config>
 __attribute__((flatten)) void dot_with_rows(const Call& call,
                                             const typename Config::Rule::Step& step, int64_t f,
                                             int64_t begin, int64_t end) {
-  using Weight = typename Config::Weights::Stored;
+  using Weights = typename Config::Weights;
+  using Weight = typename Weights::Stored;
   using Gradient = const typename Config::Output::Stored;
   const Batch batch = call.batch;
   const Storage storage = call.storage;
@@ -19,8 +20,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
   const Block<Gradient> gradients =
       Items<Config::kPooling>{batch}.template block<Gradient>(call.matrix, f);
   const Floats bound = spread(storage.max_gradient());
-  const int64_t bytes = feature.dim * sizeof(Weight);
-  const int64_t distance = prefetch_distance(bytes);
+  const int64_t distance = prefetch_distance(feature.dim * sizeof(Weight));
   const int64_t last = batch.offsets[end] - 1;
   const auto is_valid = [&](int64_t id) { return uint64_t(id) < uint64_t(feature.rows); };
 
@@ -31,16 +31,16 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
     for (int64_t p = start; p < stop; ++p) {
       const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};
       if (is_valid(ahead.row)) {
-        prefetch(uintptr_t(ahead.weights<Weight>()), prefetch_span(bytes, !Config::kWidth));
+        prefetch_columns<Weights, Config::kWidth>(uintptr_t(ahead.weights<Weight>()), feature.dim,
+                                                  0, feature.dim);
       }
       const RowAddress address{storage, feature, batch.ids[p]};
       float dot = 0;
       if (is_valid(address.row)) {
-        const Weight* row = address.weights<Weight>();
+        const RowReader<Weights> row(address.weights<Weight>(), feature.dim);
         dot = fold_row<rule_math::Sum, Config::kWidth>(feature.dim, [&](Slice at) {
           const Floats g = load<typename Config::Output>(gradient + at.column, at.count);
-          return rule_math::clip(g, bound) *
-                 load<typename Config::Weights>(row + at.column, at.count);
+          return rule_math::clip(g, bound) * row(at.column, at.count);
         });
         dot *= share * Config::Rule::lookup_scale(step, address);
       }

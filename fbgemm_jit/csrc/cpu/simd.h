@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #endif
 
-#include "common/formats.h"
+#include "common/codecs.h"
 #include "common/rule_math.h"
 
 #define FJ_UNROLL _Pragma("GCC unroll 16")
@@ -21,9 +21,18 @@ constexpr int kLanes = 4;
 #endif
 constexpr int64_t kCacheLine = 64;
 
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+template <class T, int kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <class T, int kCount = kLanes>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using HalfWords = Vector<uint16_t>;
+// Room for a vector's worth of codes on every level.
+using Bytes = Vector<uint8_t, 16>;
 
 FJ_INLINE Floats spread(float value) { return value - Floats{}; }
 
@@ -42,15 +51,15 @@ FJ_INLINE Floats map_lanes(Function function) {
 }
 
 // Moves the first `count` lanes, and touches no memory past them. The other lanes read as zero.
-template <class Vector, class T>
-FJ_INLINE Vector read_lanes(const T* from, int count) {
-  Vector vector{};
+template <class V, class T>
+FJ_INLINE V read_lanes(const T* from, int count) {
+  V vector{};
   for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
   return vector;
 }
 
-template <class Vector, class T>
-FJ_INLINE void write_lanes(T* to, Vector vector, int count) {
+template <class V, class T>
+FJ_INLINE void write_lanes(T* to, V vector, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
 }
 
@@ -68,8 +77,22 @@ FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
 FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) {
   _mm256_mask_storeu_epi16(to, mask(n), __m256i(v));
 }
+FJ_INLINE Bytes read_part(const uint8_t* from, int n) {
+  return Bytes(_mm_maskz_loadu_epi8(mask(n), from));
+}
+FJ_INLINE void write_part(uint8_t* to, Bytes v, int n) {
+  _mm_mask_storeu_epi8(to, mask(n), __m128i(v));
+}
 // The forms with a full mask, since GCC warns of its own plain ones.
 FJ_INLINE Words widen(HalfWords v) { return Words(_mm512_maskz_cvtepu16_epi32(-1, __m256i(v))); }
+FJ_INLINE Words widen(Bytes v) { return Words(_mm512_maskz_cvtepu8_epi32(-1, __m128i(v))); }
+FJ_INLINE Bytes narrow(Words v) { return Bytes(_mm512_maskz_cvtepi32_epi8(-1, __m512i(v))); }
+// One permutation both masks the low bits and converts them.
+template <int kBits>
+FJ_INLINE Floats low_bits(Words v) {
+  const Floats values = __builtin_convertvector(lane_numbers() % (1u << kBits), Floats);
+  return _mm512_maskz_permutexvar_ps(-1, __m512i(v), values);
+}
 FJ_INLINE Floats from_float16(HalfWords v) { return _mm512_maskz_cvtph_ps(-1, __m256i(v)); }
 FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm512_maskz_cvtps_ph(-1, v, 0)); }
 FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -82,6 +105,12 @@ FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
   return read_lanes<HalfWords>(from, n);
 }
 FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) { write_lanes(to, v, n); }
+FJ_INLINE Bytes read_part(const uint8_t* from, int n) { return read_lanes<Bytes>(from, n); }
+FJ_INLINE void write_part(uint8_t* to, Bytes v, int n) { write_lanes(to, v, n); }
+template <int kBits>
+FJ_INLINE Floats low_bits(Words v) {
+  return __builtin_convertvector(Vector<int32_t>(v % (1u << kBits)), Floats);
+}
 
 #if defined(__AVX2__)
 
@@ -89,6 +118,12 @@ FJ_INLINE __m256i mask(int count) { return __m256i(lane_numbers() < uint32_t(cou
 FJ_INLINE Floats read_part(const float* from, int n) { return _mm256_maskload_ps(from, mask(n)); }
 FJ_INLINE void write_part(float* to, Floats v, int n) { _mm256_maskstore_ps(to, mask(n), v); }
 FJ_INLINE Words widen(HalfWords v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+FJ_INLINE Words widen(Bytes v) { return Words(_mm256_cvtepu8_epi32(__m128i(v))); }
+FJ_INLINE Bytes narrow(Words v) {
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  return Bytes(_mm_packus_epi16(halves, __m128i{}));
+}
 FJ_INLINE Floats from_float16(HalfWords v) { return _mm256_cvtph_ps(__m128i(v)); }
 FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm256_cvtps_ph(v, 0)); }
 FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -99,6 +134,8 @@ FJ_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 FJ_INLINE Floats read_part(const float* from, int n) { return read_lanes<Floats>(from, n); }
 FJ_INLINE void write_part(float* to, Floats v, int n) { write_lanes(to, v, n); }
 FJ_INLINE Words widen(HalfWords v) { return __builtin_convertvector(v, Words); }
+FJ_INLINE Words widen(Bytes v) { return Words{v[0], v[1], v[2], v[3]}; }
+FJ_INLINE Bytes narrow(Words v) { return Bytes(Words{v[0] | v[1] << 8 | v[2] << 16 | v[3] << 24}); }
 FJ_INLINE Floats from_float16(HalfWords v) { return float16::decode<Floats>(widen(v)); }
 FJ_INLINE HalfWords to_float16(Floats v) {
   return __builtin_convertvector(float16::encode<Words>(v), HalfWords);
@@ -111,44 +148,13 @@ FJ_INLINE Floats square_root(Floats v) {
 #endif
 #endif
 
-FJ_INLINE Floats decode(float32, Floats v) { return v; }
-FJ_INLINE Floats decode(float16, HalfWords v) { return from_float16(v); }
-FJ_INLINE Floats decode(bfloat16, HalfWords v) { return bfloat16::decode<Floats>(widen(v)); }
-FJ_INLINE Floats encode(float32, Floats v) { return v; }
-FJ_INLINE HalfWords encode(float16, Floats v) { return to_float16(v); }
-FJ_INLINE HalfWords encode(bfloat16, Floats v) {
-  return __builtin_convertvector(bfloat16::encode<Words>(v), HalfWords);
-}
-
-// Whether a plain load or store should move these `count` lanes.
-FJ_INLINE bool is_whole(int count) {
-  return (!kMasksAreFree || __builtin_constant_p(count)) && count == kLanes;
-}
-
-template <class Format>
-FJ_INLINE Floats load(const typename Format::Stored* from, int count = kLanes) {
-  if (!is_whole(count)) return decode(Format{}, read_part(from, count));
-  decltype(read_part(from, count)) stored;
-  memcpy(&stored, from, sizeof stored);
-  return decode(Format{}, stored);
-}
-
-// Rounds to the nearest value of the format.
-template <class Format>
-FJ_INLINE void store(typename Format::Stored* to, Floats value, int count = kLanes) {
-  const auto stored = encode(Format{}, value);
-  if (!is_whole(count)) return write_part(to, stored, count);
-  memcpy(to, &stored, sizeof stored);
-}
-
 // Folds the lanes by halves, so always in the same order.
-template <class Fold, int kCount = kLanes, class Vector>
-FJ_INLINE float fold_lanes(Vector vector) {
+template <class Fold, int kCount = kLanes, class V>
+FJ_INLINE float fold_lanes(V vector) {
   if constexpr (kCount == 4) {
     return Fold::combine(Fold::combine(vector[0], vector[2]), Fold::combine(vector[1], vector[3]));
   } else {
-    typedef float Half __attribute__((vector_size(2 * kCount)));
-    Half halves[2];
+    Vector<float, kCount / 2> halves[2];
     memcpy(halves, &vector, sizeof vector);
     return fold_lanes<Fold, kCount / 2>(Fold::combine(halves[0], halves[1]));
   }

@@ -3,17 +3,44 @@
 #pragma once
 
 #include "cuda/pack.h"
+#include "cuda/runtime.h"
 
 namespace fj::cuda {
 
 // How many rows a thread asks for before it uses the first.
 constexpr int kRowsInFlight = 4;
 
+// One thread's columns of one row of the output. The biases of scaled rows are added up apart.
+template <class Config>
+struct Sums {
+  using Output = typename Config::Output;
+
+  Floats<Config::kPack> values;
+  float biases;
+
+  FJ_DEVICE void write(typename Output::Stored* to, float share = 1) {
+    FJ_UNROLL
+    for (int i = 0; i < Config::kPack; ++i) {
+      if (Config::Weights::kIsScaled) values[i] += biases;
+      values[i] *= share;
+    }
+    // The widths of another format's features may have shifted these columns.
+    if (Config::kIsMixed && uintptr_t(to) % Pack<Output, Config::kPack>::kStep) {
+      store<Output, sizeof *to>(to, values);
+    } else {
+      store<Output>(to, values);
+    }
+  }
+};
+
 // A pack of one id's row on its way from memory. No branch comes between the reads: a bad id
 // fetches row 0, and adds nothing.
 template <class Config>
 struct Fetched {
-  Pack<typename Config::Weights, Config::kPack> pack;
+  using Weights = typename Config::Weights;
+
+  Pack<Weights, Config::kPack> pack;
+  RowScaling<Weights, Config::kPack> scaling;
   float scale;
   bool is_valid;
 
@@ -21,15 +48,19 @@ struct Fetched {
                        const Feature& feature, int64_t p, int64_t id, int64_t column) {
     is_valid = uint64_t(id) < uint64_t(feature.rows);
     const RowAddress address{call.storage, feature, is_valid ? uint32_t(id) : 0};
-    pack.read(address.weights<typename Config::Weights::Stored>() + column);
+    const auto* row = address.weights<typename Weights::Stored>();
+    pack.read(at_column<Weights>(row, column));
+    scaling.read(row, feature.dim);
     scale = Config::kWeighted ? call.batch.sample_weights[p] : 1;
     if (Config::Rule::kScalesLookup) scale *= Config::Rule::lookup_scale(step, address);
   }
 
-  FJ_DEVICE void add_to(Floats<Config::kPack>& sums) const {
+  FJ_DEVICE void add_to(Sums<Config>& sums) const {
     if (!is_valid) return;
+    const float factor = scale * scaling.get().scale;
+    if (Weights::kIsScaled) sums.biases += scale * scaling.get().bias;
     FJ_UNROLL
-    for (int i = 0; i < Config::kPack; ++i) sums[i] += scale * pack[i];
+    for (int i = 0; i < Config::kPack; ++i) sums.values[i] += factor * pack[i];
   }
 };
 
@@ -57,16 +88,11 @@ FJ_DEVICE bool pool_bags(const Call& call, const Feature& feature, int64_t f, in
 
   const uint32_t end = offset(end_bag);
   uint32_t bag_start = offset(bag), bag_end = offset(bag + 1);
-  Floats<Config::kPack> sums{};
+  Sums<Config> sums{};
   const auto finish_bags_before = [&](uint32_t p) {
     FJ_NO_UNROLL
     while (bag < end_bag && bag_end <= p) {
-      if (Config::kPooling == Pooling::mean && bag_end > bag_start) {
-        const float share = 1.0f / float(bag_end - bag_start);
-        FJ_UNROLL
-        for (int i = 0; i < Config::kPack; ++i) sums[i] *= share;
-      }
-      store<Output>(output[bag] + column, sums);
+      sums.write(output[bag] + column, Items<Config::kPooling>::share(bag_end - bag_start));
       sums = {};
       bag_start = bag_end;
       if (++bag < end_bag) bag_end = offset(bag + 1);
@@ -105,10 +131,10 @@ FJ_KERNEL void pool(const Call call, const int64_t ranges) {
   const int64_t some_column = thread_index() / ranges * Config::kPack;
   if (some_column < call.runtime.total_dim) {
     const int64_t f = last_where(batch.feature_count, [&](int64_t candidate) {
-      return batch.features[candidate].column <= some_column;
+      return batch.features[candidate].own_column <= some_column;
     });
     const Feature feature = batch.features[f];
-    const int64_t within = thread_index() - feature.column / Config::kPack * ranges;
+    const int64_t within = thread_index() - feature.own_column / Config::kPack * ranges;
     const int64_t packs = feature.dim / Config::kPack, range = within / packs;
     const int64_t first = batch.first_bag(f), end = batch.first_bag(f + 1);
     const int64_t bags = divide_up(end - first, ranges), bag = first + range * bags;
@@ -137,6 +163,7 @@ FJ_KERNEL void gather(const Call call) {
     const auto position = [&](int i) { return lesser(first + i, batch.id_count - 1); };
     typename Config::Id id[kRowsInFlight];
     const Feature* features[kRowsInFlight];
+    bool is_own[kRowsInFlight];
     Fetched<Config> rows[kRowsInFlight];
     FJ_UNROLL
     for (int i = 0; i < kRowsInFlight; ++i) id[i] = ids[position(i)];
@@ -145,18 +172,21 @@ FJ_KERNEL void gather(const Call call) {
     for (int i = 0; i < kRowsInFlight; ++i) {
       while (f + 1 < batch.feature_count && items.first_of(f + 1) <= position(i)) ++f;
       features[i] = batch.features + f;
+      is_own[i] = !Config::kIsMixed || features[i]->dim;
     }
     FJ_UNROLL
     for (int i = 0; i < kRowsInFlight; ++i) {
+      if (!is_own[i]) continue;
       rows[i].fetch(call, step, *features[i], position(i), id[i], column);
       bad |= !rows[i].is_valid && !batch.skip_bad_ids;
     }
     const auto output = items.block<typename Output::Stored>(call.matrix, 0);
     FJ_UNROLL
     for (int i = 0; i < kRowsInFlight; ++i) {
-      Floats<Config::kPack> values{};
-      rows[i].add_to(values);
-      if (first + i < batch.id_count) store<Output>(output[first + i] + column, values);
+      if (!is_own[i] || first + i >= batch.id_count) continue;
+      Sums<Config> sums{};
+      rows[i].add_to(sums);
+      sums.write(output[first + i] + column);
     }
   }
   if (bad) report_fault(call);
@@ -189,8 +219,8 @@ Status lookup(const Call& call, Fault& fault) {
   const Batch& batch = call.batch;
   if (batch.id_count == 0 && (batch.bag_count == 0 || Config::kPooling == Pooling::none))
     return kOk;
-  Launcher launcher(call);
-  launcher.send_starts();
+  Launcher launcher(call.runtime.stream);
+  send_starts(launcher, call);
   if constexpr (Config::kPooling == Pooling::none) {
     const int64_t packs = batch.max_dim / Config::kPack;
     launcher.launch(gather<Config>, divide_up(batch.id_count, kRowsInFlight) * packs, call);

@@ -2,11 +2,9 @@
 // Python picks a pack size that divides every width and every address.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "common/formats.h"
+#include "common/codecs.h"
 #include "common/rule_math.h"
-#include "cuda/runtime.h"
+#include "cuda/launcher.h"
 
 namespace fj::cuda {
 
@@ -18,68 +16,128 @@ struct Floats {
   FJ_DEVICE float operator[](int i) const { return values[i]; }
 };
 
+template <class Format>
+FJ_DEVICE float decode(Format, uint32_t code) {
+  return Format::template decode<float>(code);
+}
 FJ_DEVICE float decode(float32, uint32_t code) { return __uint_as_float(code); }
-FJ_DEVICE float decode(float16, uint32_t code) { return __half2float(__ushort_as_half(code)); }
-FJ_DEVICE float decode(bfloat16, uint32_t code) { return bfloat16::decode<float>(code); }
+FJ_DEVICE float decode(float16, uint32_t code) { return widen_float16(code); }
+
+template <class Format>
+FJ_DEVICE uint32_t encode(Format, float value) {
+  return Format::template encode<uint32_t>(value);
+}
 FJ_DEVICE uint32_t encode(float32, float value) { return __float_as_uint(value); }
-FJ_DEVICE uint32_t encode(float16, float value) { return __half_as_ushort(__float2half_rn(value)); }
-FJ_DEVICE uint32_t encode(bfloat16, float value) { return bfloat16::encode<uint32_t>(value); }
+FJ_DEVICE uint32_t encode(float16, float value) { return narrow_to_float16(value); }
 
-// A pack as memory holds it. It stays in whole words until it is used, since a read that is taken
-// apart at once has to be waited for before the next one starts.
-template <class Format, int kCount>
-struct Pack {
-  using Stored = typename Format::Stored;
-  static constexpr int kBytes = kCount * sizeof(Stored), kWords = divide_up(kBytes, 4);
-  static constexpr int kPerWord = 4 / sizeof(Stored), kBits = 8 * sizeof(Stored);
+// Bytes as memory holds them, at an address that kAlignment divides. They stay in whole words
+// until they are used, since a read that is taken apart at once has to be waited for before the
+// next one starts.
+template <int kBytes, int kAlignment>
+struct Words {
+  static constexpr int kStep = lesser(kBytes, kAlignment);  // the bytes of one access
 
-  uint32_t words[kWords];
+  uint32_t words[divide_up(kBytes, 4)];
 
-  FJ_DEVICE void read(const Stored* from) {
-    if constexpr (kBytes >= 16) {
-      FJ_UNROLL
-      for (int i = 0; i < kWords; i += 4) {
-        const uint4 four = reinterpret_cast<const uint4*>(from)[i / 4];
-        words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+  FJ_DEVICE void read(const void* from) {
+    FJ_UNROLL
+    for (int i = 0; i < kBytes / kStep; ++i) {
+      uint32_t* to = words + i * kStep / 4;
+      if constexpr (kStep == 16) {
+        const uint4 four = static_cast<const uint4*>(from)[i];
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+      } else if constexpr (kStep == 8) {
+        const uint2 two = static_cast<const uint2*>(from)[i];
+        to[0] = two.x, to[1] = two.y;
+      } else {
+        const uint32_t part = kStep == 4   ? static_cast<const uint32_t*>(from)[i]
+                              : kStep == 2 ? static_cast<const uint16_t*>(from)[i]
+                                           : static_cast<const uint8_t*>(from)[i];
+        *to = i * kStep % 4 ? *to | part << i * kStep % 4 * 8 : part;
       }
-    } else if constexpr (kBytes == 8) {
-      const uint2 two = *reinterpret_cast<const uint2*>(from);
-      words[0] = two.x, words[1] = two.y;
-    } else {
-      words[0] = kBytes == 4 ? *reinterpret_cast<const uint32_t*>(from)
-                             : *reinterpret_cast<const uint16_t*>(from);
     }
   }
 
-  FJ_DEVICE float operator[](int i) const {
-    return decode(Format{}, words[i / kPerWord] >> (i % kPerWord * kBits) & (~0u >> (32 - kBits)));
+  // The compiler would split a plain store up.
+  FJ_DEVICE void write(void* to) const {
+    FJ_UNROLL
+    for (int i = 0; i < kBytes / kStep; ++i) {
+      const uint32_t* from = words + i * kStep / 4;
+      if constexpr (kStep == 16) {
+        __stwb(static_cast<uint4*>(to) + i, uint4{from[0], from[1], from[2], from[3]});
+      } else if constexpr (kStep == 8) {
+        __stwb(static_cast<uint2*>(to) + i, uint2{from[0], from[1]});
+      } else if constexpr (kStep == 4) {
+        static_cast<uint32_t*>(to)[i] = *from;
+      } else if constexpr (kStep == 2) {
+        static_cast<uint16_t*>(to)[i] = uint16_t(*from >> i % 2 * 16);
+      } else {
+        static_cast<uint8_t*>(to)[i] = uint8_t(*from >> i % 4 * 8);
+      }
+    }
   }
 };
 
-// Rounds to the nearest value of the format. The compiler would split a plain store up.
-template <class Format, int kCount>
+// A row's scaling shifts its codes, or the next row, by its own size.
+template <class Format>
+constexpr int kWidestAccess = Format::kIsScaled ? Format::kScalingBytes : 16;
+
+// For a scaled format, its values are the codes.
+template <class Format, int kCount, int kAlignment = kWidestAccess<Format>>
+struct Pack : Words<kCount * Format::kBits / 8, kAlignment> {
+  static constexpr int kBits = Format::kBits, kPerWord = 32 / kBits;
+
+  FJ_DEVICE uint32_t code(int i) const {
+    return this->words[i / kPerWord] >> (i % kPerWord * kBits) & (~0u >> (32 - kBits));
+  }
+
+  // Codes have to be set in order.
+  FJ_DEVICE void set_code(int i, uint32_t code) {
+    uint32_t& word = this->words[i / kPerWord];
+    word = i % kPerWord ? word | code << (i % kPerWord * kBits) : code;
+  }
+
+  FJ_DEVICE float operator[](int i) const { return decode(Format{}, code(i)); }
+};
+
+// Rounds to the nearest value of the format.
+template <class Format, int kAlignment = kWidestAccess<Format>, int kCount>
 FJ_DEVICE void store(typename Format::Stored* to, const Floats<kCount>& values) {
-  using Packed = Pack<Format, kCount>;
-  uint32_t words[Packed::kWords] = {};
+  Pack<Format, kCount, kAlignment> pack;
   FJ_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    words[i / Packed::kPerWord] |= encode(Format{}, values[i])
-                                   << (i % Packed::kPerWord * Packed::kBits);
-  }
-  if constexpr (Packed::kBytes >= 16) {
-    FJ_UNROLL
-    for (int i = 0; i < Packed::kWords; i += 4) {
-      __stwb(reinterpret_cast<uint4*>(to) + i / 4,
-             uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
-    }
-  } else if constexpr (Packed::kBytes == 8) {
-    __stwb(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
-  } else if constexpr (Packed::kBytes == 4) {
-    *reinterpret_cast<uint32_t*>(to) = words[0];
-  } else {
-    *to = uint16_t(words[0]);
-  }
+  for (int i = 0; i < kCount; ++i) pack.set_code(i, encode(Format{}, values[i]));
+  pack.write(to);
 }
+
+// The scaling of a row whose packs hold kPack values. It is aligned as they are.
+template <class Format, int kPack>
+struct RowScaling {
+  Words<Format::kIsScaled ? Format::kScalingBytes : 4, Pack<Format, kPack>::kStep> stored;
+
+  FJ_DEVICE void read(const typename Format::Stored* row, int64_t dim) {
+    if constexpr (Format::kIsScaled) stored.read(row + Format::scaling_offset(dim));
+  }
+
+  FJ_DEVICE void write(typename Format::Stored* row, int64_t dim) const {
+    if constexpr (Format::kIsScaled) stored.write(row + Format::scaling_offset(dim));
+  }
+
+  FJ_DEVICE Scaling get() const {
+    if constexpr (Format::kIsScaled) {
+      return Format::read_scaling(reinterpret_cast<const uint8_t*>(stored.words));
+    } else {
+      return {1, 0};
+    }
+  }
+
+  FJ_DEVICE void set(Scaling scaling) {
+    Format::write_scaling(reinterpret_cast<uint8_t*>(stored.words), scaling);
+  }
+
+  FJ_DEVICE float apply(float code) const {
+    return Format::kIsScaled ? code * get().scale + get().bias : code;
+  }
+};
 
 // The lanes of a warp that share a row. kWidth is the widest row, or 0 if that is past what a
 // warp keeps in registers. The lanes then cross the row one span at a time.

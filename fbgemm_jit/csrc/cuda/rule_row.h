@@ -24,6 +24,7 @@ class RuleRow {
                     float bound)
       : call_(call), address_(address), weights_(weights), bound_(bound) {
     for_each_state<Rule::kRowStates>([&](int s) { row_states_[s] = address.row_state(s); });
+    scaling_.read(weights, width());
   }
 
   // Makes one update, with the gradients of the sorted positions [begin, end).
@@ -34,11 +35,13 @@ class RuleRow {
     Rule::update(step, *this);
   }
 
-  FJ_DEVICE void store_row_states() {
-    if constexpr (Rule::kRowStates != 0) {
+  // Stores what the lanes share.
+  FJ_DEVICE void finish() {
+    if constexpr (Rule::kRowStates != 0 || Weights::kIsScaled) {
       __syncwarp(Lanes::mask());  // every lane has read the old values
       if (Lanes::lane() != 0) return;
       for_each_state<Rule::kRowStates>([&](int s) { address_.row_state(s) = row_states_[s]; });
+      scaling_.write(weights_, width());
     }
   }
 
@@ -48,20 +51,14 @@ class RuleRow {
 
   FJ_DEVICE float element(float value) const { return value; }
   FJ_DEVICE float gradient(At at) const { return gradient_.sums[at.pack][at.element]; }
-  FJ_DEVICE float weight(At at) const { return stored_[at.pack][at.element]; }
+  FJ_DEVICE float weight(At at) const { return scaling_.apply(stored_[at.pack][at.element]); }
   FJ_DEVICE float element_state(int s, At at) const { return states_[s][at.pack][at.element]; }
 
   FJ_DEVICE void set_element_state(int s, At at, float value) {
     new_states_[s][at.element] = value;
   }
 
-  FJ_DEVICE void set_weight(At at, float value) {
-    if constexpr (Config::kStochasticRounding) {
-      const uint32_t column = gradient_.column(at.pack) + at.element;
-      value = Weights::round_randomly(value, column_noise(noise_key_, column));
-    }
-    new_weights_[at.element] = value;
-  }
+  FJ_DEVICE void set_weight(At at, float value) { new_weights_[at.element] = value; }
 
   template <class Fold, class Term>
   FJ_DEVICE float fold(Fold, const Term& term) {
@@ -75,14 +72,29 @@ class RuleRow {
 
   template <class Visit>
   FJ_DEVICE void for_each(const Visit& visit) {
+    Fit fit{};
+    if constexpr (Weights::kIsScaled) {
+      // The new values are computed for their range first. Only wide rows pay for it twice.
+      const auto value = [&](At at) { return visit(at), new_weights_[at.element]; };
+      fit = Weights::fit(-fold(rule_math::Max{}, [&](At at) { return -value(at); }),
+                         fold(rule_math::Max{}, value));
+    }
     for_each_pack([&](int i) {
-      FJ_UNROLL
-      for (int j = 0; j < kPack; ++j) visit(At{i, j});
       const int column = gradient_.column(i);
+      FJ_UNROLL
+      for (int j = 0; j < kPack; ++j) {
+        visit(At{i, j});
+        float& value = new_weights_[j];
+        if (Weights::kIsScaled) value = fit.unrounded_code(value);
+        if constexpr (Config::kStochasticRounding) {
+          value = Weights::round_randomly(value, column_noise(noise_key_, uint32_t(column + j)));
+        }
+      }
       store<Weights>(weights_ + column, new_weights_);
       for_each_state<Rule::kElementStates>(
           [&](int s) { store<float32>(address_.element_state(s) + column, new_states_[s]); });
     });
+    if constexpr (Weights::kIsScaled) scaling_.set(fit);
   }
 
  private:
@@ -130,6 +142,7 @@ class RuleRow {
   float row_states_[kMaxStates];
   Sum gradient_;
   Pack<Weights, kPack> stored_[kPacks];
+  RowScaling<Weights, kPack> scaling_;
   Pack<float32, kPack> states_[kMaxStates][kPacks];
   Floats<kPack> new_weights_, new_states_[kMaxStates];
 };

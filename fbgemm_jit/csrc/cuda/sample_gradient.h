@@ -50,11 +50,13 @@ FJ_KERNEL void dot_with_rows(const Call call) {
         if (column >= pair.dim) continue;
         Pack<Weights, Config::kPack> row;
         Pack<Output, Config::kPack> gradient;
+        RowScaling<Weights, Config::kPack> scaling;
         row.read(pair.row + column);
+        scaling.read(pair.row, pair.dim);
         gradient.read(pair.gradient + column);
         FJ_UNROLL
         for (int j = 0; j < Config::kPack; ++j) {
-          dot += rule_math::clip(gradient[j], bound) * row[j];
+          dot += rule_math::clip(gradient[j], bound) * scaling.apply(row[j]);
         }
       }
     }
@@ -68,8 +70,8 @@ FJ_KERNEL void dot_with_rows(const Call call) {
 template <class Config>
 Status sample_gradient(const Call& call, Fault& fault) {
   if (call.batch.id_count == 0) return kOk;
-  Launcher launcher(call);
-  launcher.send_starts();
+  Launcher launcher(call.runtime.stream);
+  send_starts(launcher, call);
   launcher.launch(dot_with_rows<Config>, call.batch.id_count, call);
   return launcher.finish(fault);
 }

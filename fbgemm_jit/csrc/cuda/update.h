@@ -21,13 +21,7 @@ FJ_KERNEL void list_occurrences(const Call call) {
     const bool is_valid = uint64_t(id) < uint64_t(feature.rows);
     bad |= !is_valid && !batch.skip_bad_ids;
     // A skipped id is listed as the row past the last.
-    const int64_t key = is_valid ? feature.first_row + id : batch.total_rows;
-    void* keys = const_cast<void*>(scratch.keys.data);
-    if (scratch.keys.wide) {
-      static_cast<int64_t*>(keys)[p] = key;
-    } else {
-      static_cast<int32_t*>(keys)[p] = int32_t(key);
-    }
+    scratch.keys.set(p, is_valid ? feature.first_row + id : batch.total_rows);
   }
   if (bad) {
     atomicExch(&scratch.control->failed, 1);
@@ -137,16 +131,16 @@ FJ_KERNEL void update_rows(const Call call) {
       row.update(step, from, to, row_noise_key(noise_key, run.row, from - run.begin));
       from = to;
     } while (from < run.end);
-    row.store_row_states();
+    row.finish();
   }
 }
 
 template <class Config>
 Status update(const Call& call, Fault& fault) {
   const int64_t ids = call.batch.id_count;
-  Launcher launcher(call);
+  Launcher launcher(call.runtime.stream);
   if (!call.runtime.scratch.is_sorted) {
-    launcher.send_starts();
+    send_starts(launcher, call);
     launcher.launch(list_occurrences<Config>, ids, call);
     return launcher.finish(fault);
   }

@@ -1,0 +1,39 @@
+// Calls an operation on each of its `count` items, in any order. It has this form:
+//
+//   struct Operation {
+//     int64_t count;  // and any other fields
+//     FJ_INLINE int64_t work() const;  // about how many numbers all the items move
+//     FJ_INLINE Problem operator()(int64_t i) const;  // {} if all is well
+//   };
+#pragma once
+
+#include "common/operator.h"
+#include "cpu/team.h"
+
+namespace fj::cpu {
+
+// Reports the first item's problem, whichever thread met one first.
+template <class Operation>
+Status map(const Request<Team, Operation>& request, Problem& problem) {
+  struct Found {
+    int64_t item;
+    Problem problem;
+  } found[Team::kMaxSize];
+  const int64_t count = request.operation.count;
+  const Team team = request.runtime.for_work(request.operation.work());
+  for (int64_t worker = 0; worker < team.size; ++worker) found[worker] = {count, {}};
+  team.split(count, [&](int64_t begin, int64_t end, int64_t worker) {
+    const Operation operation = request.operation;  // a copy, which no store can alias
+    for (int64_t i = begin; i < end; ++i) {
+      const Problem met = operation(i);
+      if (met.check && i < found[worker].item) found[worker] = {i, met};
+    }
+  });
+  for (int64_t worker = 1; worker < team.size; ++worker) {
+    if (found[worker].item < found[0].item) found[0] = found[worker];
+  }
+  problem = found[0].problem;
+  return problem.check ? kBadArgument : kOk;
+}
+
+}  // namespace fj::cpu

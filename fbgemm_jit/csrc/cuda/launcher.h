@@ -1,0 +1,81 @@
+// Launches kernels on torch's stream, and reports their faults without making the host wait.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/call.h"
+
+#define FJ_DEVICE __device__ __forceinline__
+#define FJ_KERNEL __global__ __launch_bounds__(kBlock, 4)
+#define FJ_UNROLL _Pragma("unroll")
+#define FJ_NO_UNROLL _Pragma("unroll 1")
+
+namespace fj::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kBlock = 128;
+
+FJ_DEVICE int64_t thread_index() { return int64_t(blockIdx.x) * kBlock + threadIdx.x; }
+
+// In host memory that the device can write. The host watches `status`, which is written last.
+struct Report {
+  int64_t status;
+  int64_t description[6];
+};
+
+// jit/mailbox.py packs it.
+struct Stream {
+  cudaStream_t handle;
+  int64_t device;
+  int32_t* report_is_taken;
+  Report* mailbox;
+  int64_t sender;  // the status of a report that has none of its own
+
+  // Until the host has read a report, later faults make none. describe() gives the status.
+  template <class Description, class Describe>
+  FJ_DEVICE void report_with(const Describe& describe) const {
+    static_assert(sizeof(Description) == sizeof(Report::description));
+    if (atomicExch(report_is_taken, 1)) return;
+    const int64_t status = describe(*reinterpret_cast<Description*>(mailbox->description));
+    __threadfence_system();
+    *static_cast<volatile int64_t*>(&mailbox->status) = status;
+  }
+
+  template <class Description>
+  FJ_DEVICE void report(const Description& description) const {
+    report_with<Description>([&](Description& to) { return to = description, sender; });
+  }
+};
+
+// Launches until one launch fails.
+class Launcher {
+ public:
+  explicit Launcher(const Stream& stream)
+      : stream_(stream.handle), error_(cudaSetDevice(int(stream.device))) {}
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), int64_t threads, const Arguments&... arguments) {
+    if (error_ != cudaSuccess) return;
+    cudaLaunchConfig_t config{};
+    // Too large a grid has to be refused, not to wrap around.
+    config.gridDim = dim3(unsigned(lesser(greater(divide_up(threads, kBlock), 1), UINT32_MAX)));
+    config.blockDim = dim3(kBlock);
+    config.stream = stream_;
+    error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+
+  // A failure is described by the address of its message.
+  template <class Description>
+  Status finish(Description& description) const {
+    if (error_ == cudaSuccess) return kOk;
+    const char* message = cudaGetErrorString(error_);
+    memcpy(&description, &message, sizeof message);
+    return kDeviceError;
+  }
+
+ private:
+  cudaStream_t stream_;
+  cudaError_t error_;
+};
+
+}  // namespace fj::cuda

@@ -1,0 +1,113 @@
+"""What a kernel needs to know of a set of tables, whether they are trained or served."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from fbgemm_jit import jit
+from fbgemm_jit.embedding.table import Table
+from fbgemm_jit.embedding.variants import Usage
+from fbgemm_jit.errors import InputError
+
+Pooling = Literal["sum", "mean", "none"]
+
+# Layouts are stored, as text, in pickled modules and exported programs.
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Operators take a layout as text, so that they hold no handle to a live object."""
+
+    tables: tuple[Table, ...]
+    # The table of each feature.
+    features: tuple[int, ...]
+    pooling: Pooling
+    skip_bad_ids: bool
+
+    def __post_init__(self) -> None:
+        if not self.features:
+            raise InputError("there must be at least one feature")
+        if self.pooling not in ("sum", "mean", "none"):
+            raise InputError(f"pooling must be 'sum', 'mean' or 'none', not {self.pooling!r}")
+        if self.pooling == "none" and len(set(self.feature_dims)) > 1:
+            raise InputError(
+                f"without pooling the output is one [ids, dim] matrix, so every feature needs the "
+                f"same dim, but they have {sorted(set(self.feature_dims))}; use a module for each"
+            )
+        names = [table.name for table in self.tables if table.name is not None]
+        if len(set(names)) < len(names):
+            raise InputError(f"two tables are named {max(names, key=names.count)!r}")
+
+    def to_text(self) -> str:
+        return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
+
+    @staticmethod
+    def fields_from(text: str) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(text)
+        if fields.pop("format") != _FORMAT:
+            raise InputError("these tables were saved by a newer fbgemm_jit; upgrade it")
+        return fields | {"features": tuple(fields["features"])}
+
+    @functools.cached_property
+    def feature_dims(self) -> tuple[int, ...]:
+        return tuple(self.tables[table].dim for table in self.features)
+
+    @functools.cached_property
+    def first_rows(self) -> tuple[int, ...]:
+        """The rows before each table, and then the total."""
+        return (0, *itertools.accumulate(table.rows for table in self.tables))
+
+    @functools.cached_property
+    def first_elements(self) -> tuple[int, ...]:
+        return (0, *itertools.accumulate(table.rows * table.dim for table in self.tables))
+
+    @functools.cached_property
+    def max_dim(self) -> int:
+        return max(self.feature_dims)
+
+    @functools.cached_property
+    def output_width(self) -> int:
+        return self.max_dim if self.pooling == "none" else sum(self.feature_dims)
+
+    def describe_table(self, table: int) -> str:
+        name = self.tables[table].name
+        return f"table {table}" if name is None else f"table {name!r}"
+
+    def describe_feature(self, feature: int) -> str:
+        return f"feature {feature} ({self.describe_table(self.features[feature])})"
+
+
+class Placement(NamedTuple):
+    """The fields of `Feature` that tell where a table's rows lie."""
+
+    rows: int
+    dim: int
+    first_weight: int
+    row_stride: int
+
+
+class KernelLayout(Layout, abc.ABC):
+    """Tables that one kernel serves."""
+
+    @property
+    def whole(self) -> Layout:
+        """The module's layout, under which a GPU keeps this kernel's faults."""
+        return self
+
+    @abc.abstractmethod
+    def placements(self, dtype: torch.dtype) -> Sequence[Placement]:
+        """For each table. A dim of 0 leaves it to another kernel."""
+
+    @abc.abstractmethod
+    def widest_pack(self, usage: Usage) -> int:
+        """The columns that a CUDA thread may move at once, if the tensors are aligned."""
+
+    @abc.abstractmethod
+    def variant(self, usage: Usage, width: int, pack: int) -> jit.Variant: ...

@@ -1,0 +1,32 @@
+"""FBGEMM's operators, under its names and schemas. Each is also in `torch.ops.fbgemm_jit`."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops import launch
+from fbgemm_jit.ops.declare import declared
+
+for _family in ("quantize", "pruning"):
+    importlib.import_module(f"{__name__}.{_family}")
+
+__all__ = ["synchronize", *declared]
+
+
+def synchronize(device: torch.device | str = "cuda") -> None:
+    """Waits for a GPU, and raises any bad input that an operator's kernel has met there."""
+    probe = torch.empty(0, device=device)
+    if gpu.runs_kernels_for(probe):
+        launch.raise_pending_fault(probe.device)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in declared:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(torch.ops.fbgemm_jit, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Pruning of quantized tables, and their update in place."""
