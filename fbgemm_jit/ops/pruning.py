@@ -1,1 +1,230 @@
-"""Pruning of quantized tables, and their update in place."""
+"""Prunes a table's rows, and maps the original ids to the rows that are left."""
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Field, Integers, Operation, run
+
+# How many ids a CPU thread takes at a time. A GPU thread takes one.
+_CPU_SPAN = 1024
+_CPU = torch.device("cpu")
+
+
+def _operation(name: str, ids: str, maps: str) -> Operation:
+    this_id = f"{ids}[{{0}}] is {{1}}"
+    messages = (
+        "offsets[{0}] is {1}, but offsets must rise from 0 to the number of indices, {2}",
+        f"{maps}_offsets[{{0}}] is {{1}}, but they must be in order, and between 0 and the "
+        f"length of {maps}, {{2}}",
+        f"{this_id}, but the only negative index is -1",
+        f"{this_id}, but {maps} has {{3}} entries for table {{2}}",
+        f"{this_id}, which {maps} maps to {{4}}: too large for int32 {ids}",
+        "update_table_indices[{0}] is {1}, but there are {2} tables",
+        f"{this_id}, which is negative or too large for the dtype of {maps}",
+        f"dense_indices[{{0}}] is {{4}}, which is below -1 or too large for the dtype of {maps}",
+        f"{this_id}, but all {{3}} slots that {maps} has for table {{2}} are full",
+    )
+    return Operation("map", "pruning", name, messages)
+
+
+ARRAY_LOOKUP = _operation("ArrayLookup", "indices", "index_remappings")
+ARRAY_LOOKUP_BY_TABLE = _operation("ArrayLookupByTable", "update_row_indices", "index_remappings")
+HASHMAP_LOOKUP = _operation("HashmapLookup", "indices", "hash_table")
+HASHMAP_INSERT = _operation("HashmapInsert", "indices", "hash_table")
+
+
+@operator(
+    "pruned_array_lookup(Tensor indices, Tensor offsets, Tensor index_remappings, "
+    "Tensor index_remappings_offsets) -> Tensor"
+)
+def pruned_array_lookup(
+    indices: Tensor, offsets: Tensor, index_remappings: Tensor, index_remappings_offsets: Tensor
+) -> Tensor:
+    """Gives each index's stored row from its table's array, or -1 if the row is pruned."""
+    entries = vector("index_remappings", index_remappings, indices.device)
+    map_offsets = _offsets("index_remappings_offsets", index_remappings_offsets, indices.device)
+    return _look_up_bags(ARRAY_LOOKUP, indices, offsets, entries, map_offsets)
+
+
+@operator(
+    "pruned_array_lookup_from_row_idx(Tensor update_row_indices, Tensor update_table_indices, "
+    "Tensor index_remappings, Tensor index_remappings_offsets) -> Tensor"
+)
+def pruned_array_lookup_from_row_idx(
+    update_row_indices: Tensor,
+    update_table_indices: Tensor,
+    index_remappings: Tensor,
+    index_remappings_offsets: Tensor,
+) -> Tensor:
+    """Does as `pruned_array_lookup`, given a table number for each index in place of offsets."""
+    device = update_row_indices.device
+    ids = vector("update_row_indices", update_row_indices, device)
+    tables = vector("update_table_indices", update_table_indices, device)
+    check_length("update_table_indices", tables, ids.numel(), "one for each row index")
+    entries = vector("index_remappings", index_remappings, device)
+    map_offsets = _offsets("index_remappings_offsets", index_remappings_offsets, device)
+    maps, no_bags, rows = _ranges(map_offsets, entries), (0, 0, 0, 0), ids.new_empty(ids.shape)
+    check = map_offsets.numel(), *maps, *no_bags
+    arrays = map(Integers, (entries, tables, ids, rows))
+    run(ARRAY_LOOKUP_BY_TABLE, rows, *check, ids.numel(), *maps, *arrays)
+    return rows
+
+
+@operator(
+    "pruned_hashmap_lookup(Tensor indices, Tensor offsets, Tensor hash_table, "
+    "Tensor hash_table_offsets) -> Tensor"
+)
+def pruned_hashmap_lookup(
+    indices: Tensor, offsets: Tensor, hash_table: Tensor, hash_table_offsets: Tensor
+) -> Tensor:
+    """Gives each index's stored row from its table's hash table, or -1 if it is not there."""
+    _check_hash_table(hash_table, indices.device)
+    map_offsets = _offsets("hash_table_offsets", hash_table_offsets, indices.device)
+    return _look_up_bags(HASHMAP_LOOKUP, indices, offsets, hash_table.contiguous(), map_offsets)
+
+
+@operator(
+    "pruned_hashmap_insert(Tensor indices, Tensor dense_indices, Tensor offsets, "
+    "Tensor(a!) hash_table, Tensor hash_table_offsets) -> ()"
+)
+def pruned_hashmap_insert(
+    indices: Tensor,
+    dense_indices: Tensor,
+    offsets: Tensor,
+    hash_table: Tensor,
+    hash_table_offsets: Tensor,
+) -> None:
+    """Stores each index with its dense index, unless that is -1, in tables that start as all -1."""
+    device = indices.device
+    ids = vector("indices", indices, device)
+    rows = vector("dense_indices", dense_indices, device)
+    check_length("dense_indices", rows, ids.numel(), "one for each index")
+    offsets = _offsets("offsets", offsets, device)
+    _check_hash_table(hash_table, device)
+    map_offsets = _offsets("hash_table_offsets", hash_table_offsets, device)
+    bags_per_table = _bags_per_table(ids, offsets, map_offsets)
+    # The work is serial, so it goes to the CPU.
+    host = device if indices.is_meta else _CPU
+    ids, rows, offsets, map_offsets = (
+        apart_from([hash_table], tensor.to(host)) for tensor in (ids, rows, offsets, map_offsets)
+    )
+    with writable("hash_table", hash_table, host) as pairs:
+        ranges = *_ranges(map_offsets, pairs), *_ranges(offsets, ids)
+        check = map_offsets.numel() + offsets.numel(), *ranges
+        replaced = ids.new_empty((ids.numel(), 2), dtype=pairs.dtype)
+        arrays = map(Integers, (pairs, ids, rows))
+        run(HASHMAP_INSERT, replaced, 1, bags_per_table, *check, *arrays, replaced)
+
+
+def _fake_prune(
+    weight: Tensor,
+    indicator: Tensor,
+    threshold: float,
+    dtype: torch.dtype,
+    abs: bool = True,
+    min_num_rows: int = 0,
+    min_save_ratio: float | None = 1.0,
+) -> tuple[Tensor, Tensor]:
+    _check_prune(weight, indicator, threshold, dtype)
+    if not _is_worth_pruning(weight, min_num_rows, min_save_ratio):
+        return _unpruned(weight, dtype)
+    kept = torch.library.get_ctx().new_dynamic_size()
+    return weight.new_empty(kept, weight.shape[1]), weight.new_empty(weight.shape[0], dtype=dtype)
+
+
+@operator(
+    "embedding_bag_rowwise_prune(Tensor weight, Tensor indicator, float threshold, "
+    "ScalarType compressed_indices_dtype, bool abs=True, SymInt min_num_rows=0, "
+    "float? min_save_ratio=1.) -> (Tensor, Tensor)",
+    fake=_fake_prune,
+)
+def embedding_bag_rowwise_prune(
+    weight: Tensor,
+    indicator: Tensor,
+    threshold: float,
+    compressed_indices_dtype: torch.dtype,
+    abs: bool = True,
+    min_num_rows: int = 0,
+    min_save_ratio: float | None = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Gives the rows whose indicator is above the threshold, and each row's new number or -1."""
+    dtype, row_count = compressed_indices_dtype, indicator.numel()
+    _check_prune(weight, indicator, threshold, dtype)
+    if not _is_worth_pruning(weight, min_num_rows, min_save_ratio):
+        return _unpruned(weight, dtype)
+    # In float32 the threshold would be rounded.
+    keep = (indicator.abs() if abs else indicator).double() > threshold
+    if min_num_rows > 0:
+        # A row stays if even all the rows after it would not make up the number.
+        rows_after = torch.arange(row_count - 1, -1, -1, device=keep.device)
+        keep |= keep.cumsum(0) + rows_after < min_num_rows
+    kept = keep.nonzero().squeeze(1)
+    if kept.numel() - 1 > torch.iinfo(dtype).max:
+        raise InputError(f"compressed_indices_dtype is {dtype}, too narrow for {len(kept)} rows")
+    numbers = keep.cumsum(0, dtype=dtype).mul_(keep).sub_(1)
+    return weight.index_select(0, kept), numbers.to(weight.device)
+
+
+def _check_prune(weight: Tensor, indicator: Tensor, threshold: float, dtype: torch.dtype) -> None:
+    check_tensor("weight", weight, 2, (weight.dtype,), indicator.device)
+    check_tensor("indicator", indicator, 1, (torch.float32,), indicator.device)
+    check_length("indicator", indicator, weight.shape[0], "one for each row of weight")
+    if not threshold >= 0:
+        raise InputError(f"threshold must be at least 0, but is {threshold}")
+    if dtype not in INTEGERS:
+        raise InputError(f"compressed_indices_dtype must be int32 or int64, but is {dtype}")
+
+
+def _is_worth_pruning(weight: Tensor, min_num_rows: int, min_save_ratio: float | None) -> bool:
+    """FBGEMM's rule, which counts the fewest rows that could stay and not those that do."""
+    rows, dim = weight.shape
+    return min_save_ratio is None or rows + min_num_rows * dim < min_save_ratio * (rows * dim)
+
+
+def _unpruned(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return weight.clone(memory_format=torch.contiguous_format), weight.new_zeros(1, dtype=dtype)
+
+
+def _look_up_bags(
+    operation: Operation, indices: Tensor, offsets: Tensor, entries: Tensor, map_offsets: Tensor
+) -> Tensor:
+    ids = vector("indices", indices, indices.device)
+    offsets = _offsets("offsets", offsets, ids.device)
+    bags_per_table = _bags_per_table(ids, offsets, map_offsets)
+    rows = ids.new_empty(ids.shape)
+    span = 1 if gpu.runs_kernels_for(ids) else _CPU_SPAN
+    ranges = *_ranges(map_offsets, entries), *_ranges(offsets, ids)
+    check = map_offsets.numel() + offsets.numel(), *ranges
+    items = (ids.numel() + span - 1) // span, span, bags_per_table
+    run(operation, rows, *check, *items, *ranges, *map(Integers, (entries, ids, rows)))
+    return rows
+
+
+def _offsets(name: str, offsets: Tensor, device: torch.device) -> Tensor:
+    if offsets.numel() == 0:
+        raise InputError(f"{name} has 0 entries, but needs at least 1")
+    return vector(name, offsets, device)
+
+
+def _ranges(offsets: Tensor, things: Tensor) -> tuple[Field, ...]:
+    return Integers(offsets), offsets.numel() - 1, things.shape[0]
+
+
+def _bags_per_table(ids: Tensor, offsets: Tensor, map_offsets: Tensor) -> int:
+    bags, tables = offsets.numel() - 1, map_offsets.numel() - 1
+    if bags % tables if tables else bags + ids.numel():
+        raise InputError(
+            f"offsets has {bags} bags of {ids.numel()} indices, which cannot be shared evenly "
+            f"among {tables} tables"
+        )
+    return bags // tables if tables else 0
+
+
+def _check_hash_table(hash_table: Tensor, device: torch.device) -> None:
+    check_tensor("hash_table", hash_table, 2, INTEGERS, device)
+    if hash_table.shape[1] != 2 and hash_table.shape[0]:
+        raise InputError(f"hash_table must have 2 columns, but has shape {list(hash_table.shape)}")

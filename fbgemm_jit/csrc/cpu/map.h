@@ -5,10 +5,13 @@
 //     FJ_INLINE int64_t work() const;  // about how many numbers all the items move
 //     FJ_INLINE Problem operator()(int64_t i) const;  // {} if all is well
 //   };
+//
+// If its work is 0, the CPU takes the items in order, on one thread.
 #pragma once
 
 #include "common/operator.h"
 #include "cpu/team.h"
+#include "ops/then.h"
 
 namespace fj::cpu {
 
@@ -34,6 +37,13 @@ Status map(const Request<Team, Operation>& request, Problem& problem) {
   }
   problem = found[0].problem;
   return problem.check ? kBadArgument : kOk;
+}
+
+template <class First, class Second>
+Status map(const Request<Team, ops::Then<First, Second>>& request, Problem& problem) {
+  const auto& [runtime, both] = request;
+  const Status status = map(Request<Team, First>{runtime, both.first}, problem);
+  return status ? status : map(Request<Team, Second>{runtime, both.second}, problem);
 }
 
 }  // namespace fj::cpu

@@ -3,6 +3,7 @@
 
 #include "common/operator.h"
 #include "cuda/launcher.h"
+#include "ops/then.h"
 
 namespace fj::cuda {
 
@@ -19,6 +20,13 @@ Status map(const Request<Stream, Operation>& request, Problem& problem) {
   launcher.launch(map_items<Operation>, request.operation.count, request.runtime,
                   request.operation);
   return launcher.finish(problem);
+}
+
+template <class First, class Second>
+Status map(const Request<Stream, ops::Then<First, Second>>& request, Problem& problem) {
+  const auto& [runtime, both] = request;
+  const Status status = map(Request<Stream, First>{runtime, both.first}, problem);
+  return status ? status : map(Request<Stream, Second>{runtime, both.second}, problem);
 }
 
 }  // namespace fj::cuda
