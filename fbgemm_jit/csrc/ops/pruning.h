@@ -6,7 +6,7 @@
 
 namespace fj::ops {
 
-// ops/pruning.py has their messages.
+// ops/pruning/maps.py has their messages.
 enum PruningCheck : int64_t {
   kBagOffset = 1,
   kMapOffset,

@@ -1,4 +1,4 @@
-"""Prunes a table's rows, and maps the original ids to the rows that are left."""
+"""Maps the original ids of pruned tables to the rows that are left."""
 
 import torch
 from torch import Tensor
@@ -118,75 +118,6 @@ def pruned_hashmap_insert(
         replaced = ids.new_empty((ids.numel(), 2), dtype=pairs.dtype)
         arrays = map(Integers, (pairs, ids, rows))
         run(HASHMAP_INSERT, replaced, 1, bags_per_table, *check, *arrays, replaced)
-
-
-def _fake_prune(
-    weight: Tensor,
-    indicator: Tensor,
-    threshold: float,
-    dtype: torch.dtype,
-    abs: bool = True,
-    min_num_rows: int = 0,
-    min_save_ratio: float | None = 1.0,
-) -> tuple[Tensor, Tensor]:
-    _check_prune(weight, indicator, threshold, dtype)
-    if not _is_worth_pruning(weight, min_num_rows, min_save_ratio):
-        return _unpruned(weight, dtype)
-    kept = torch.library.get_ctx().new_dynamic_size()
-    return weight.new_empty(kept, weight.shape[1]), weight.new_empty(weight.shape[0], dtype=dtype)
-
-
-@operator(
-    "embedding_bag_rowwise_prune(Tensor weight, Tensor indicator, float threshold, "
-    "ScalarType compressed_indices_dtype, bool abs=True, SymInt min_num_rows=0, "
-    "float? min_save_ratio=1.) -> (Tensor, Tensor)",
-    fake=_fake_prune,
-)
-def embedding_bag_rowwise_prune(
-    weight: Tensor,
-    indicator: Tensor,
-    threshold: float,
-    compressed_indices_dtype: torch.dtype,
-    abs: bool = True,
-    min_num_rows: int = 0,
-    min_save_ratio: float | None = 1.0,
-) -> tuple[Tensor, Tensor]:
-    """Gives the rows whose indicator is above the threshold, and each row's new number or -1."""
-    dtype, row_count = compressed_indices_dtype, indicator.numel()
-    _check_prune(weight, indicator, threshold, dtype)
-    if not _is_worth_pruning(weight, min_num_rows, min_save_ratio):
-        return _unpruned(weight, dtype)
-    # In float32 the threshold would be rounded.
-    keep = (indicator.abs() if abs else indicator).double() > threshold
-    if min_num_rows > 0:
-        # A row stays if even all the rows after it would not make up the number.
-        rows_after = torch.arange(row_count - 1, -1, -1, device=keep.device)
-        keep |= keep.cumsum(0) + rows_after < min_num_rows
-    kept = keep.nonzero().squeeze(1)
-    if kept.numel() - 1 > torch.iinfo(dtype).max:
-        raise InputError(f"compressed_indices_dtype is {dtype}, too narrow for {len(kept)} rows")
-    numbers = keep.cumsum(0, dtype=dtype).mul_(keep).sub_(1)
-    return weight.index_select(0, kept), numbers.to(weight.device)
-
-
-def _check_prune(weight: Tensor, indicator: Tensor, threshold: float, dtype: torch.dtype) -> None:
-    check_tensor("weight", weight, 2, (weight.dtype,), indicator.device)
-    check_tensor("indicator", indicator, 1, (torch.float32,), indicator.device)
-    check_length("indicator", indicator, weight.shape[0], "one for each row of weight")
-    if not threshold >= 0:
-        raise InputError(f"threshold must be at least 0, but is {threshold}")
-    if dtype not in INTEGERS:
-        raise InputError(f"compressed_indices_dtype must be int32 or int64, but is {dtype}")
-
-
-def _is_worth_pruning(weight: Tensor, min_num_rows: int, min_save_ratio: float | None) -> bool:
-    """FBGEMM's rule, which counts the fewest rows that could stay and not those that do."""
-    rows, dim = weight.shape
-    return min_save_ratio is None or rows + min_num_rows * dim < min_save_ratio * (rows * dim)
-
-
-def _unpruned(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return weight.clone(memory_format=torch.contiguous_format), weight.new_zeros(1, dtype=dtype)
 
 
 def _look_up_bags(
