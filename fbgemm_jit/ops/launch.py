@@ -53,12 +53,16 @@ _pack_team = struct.Struct("3q").pack
 _senders: list[Operation] = []
 
 
+def has_no_data(tensor: Tensor) -> bool:
+    return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
+
+
 def run(operation: Operation, result: Tensor, *fields: Field) -> None:
     """Runs on the device of `result`. A tensor is passed as its address, and a float as a double.
 
     With fake tensors it does nothing, so that an operator can be its own fake kernel.
     """
-    if result.is_meta or (type(result) is not Tensor and is_fake(result)):
+    if has_no_data(result):
         return
     packed, fault = b"".join(_pack(fields)), status.Fault()
     if gpu.runs_kernels_for(result):

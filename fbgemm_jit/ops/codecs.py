@@ -1,0 +1,245 @@
+"""Encodes and decodes rows. Each codec is a struct of `csrc/ops/block_codecs.h`."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops.launch import Field, Operation, has_no_data, run
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+# Where nothing else decides it, a long row is shared out in blocks of this many columns.
+_CPU_PIECE, _GPU_PIECE = 8192, 1024
+# From this width, too few rows to keep a device busy have their ranges found beforehand.
+_LONG_ROW, _ROWS_TO_FILL_A_GPU = 1 << 14, 2048
+
+
+class Codec:
+    bits: int
+    scaling_bytes: ClassVar[int] = 0
+
+    @property
+    def struct(self) -> str:
+        return type(self).__name__
+
+    def fields(self) -> tuple[Field, ...]:
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused8(Codec):
+    """8-bit codes, with a scale and a bias in float32. `epsilon` is added to a row's range."""
+
+    bits = 8
+    scaling_bytes = 8
+    epsilon: float = 1e-20
+
+    def fields(self) -> tuple[Field, ...]:
+        return (float(self.epsilon),)
+
+
+@dataclasses.dataclass(frozen=True)
+class NBit(Codec):
+    """Codes of 2, 4 or 8 bits, with a scale and a bias in float16."""
+
+    scaling_bytes = 4
+    bits: int
+
+    def __post_init__(self) -> None:
+        if self.bits not in (2, 4, 8):
+            raise InputError(f"the bit rate must be 2, 4 or 8, but is {self.bits}")
+
+    @property
+    def struct(self) -> str:
+        return f"NBit<{int(self.bits)}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Minifloat(Codec):
+    """A byte of sign, exponent and fraction. Magnitudes past `largest` are encoded as it."""
+
+    bits = 8
+    struct = "Hfp8"
+    exponent_bits: int
+    bias: int
+    largest: float
+
+    def __post_init__(self) -> None:
+        limit = self.limit(self.exponent_bits, self.bias)
+        if not 0 < self.largest <= limit:
+            raise InputError(
+                f"the largest magnitude must be above 0 and at most {limit}, which is all that "
+                f"{self.exponent_bits} exponent bits with bias {self.bias} can hold, but is "
+                f"{self.largest}"
+            )
+
+    @staticmethod
+    def limit(exponent_bits: int, bias: int) -> float:
+        """The magnitude of the highest code."""
+        if not 1 <= exponent_bits <= 7:
+            raise InputError(f"FP8 needs 1 to 7 exponent bits, but has {exponent_bits}")
+        # The kernel needs every code, and the number that it rounds subnormals by, to be normal.
+        top = 2**exponent_bits - 1
+        least, most = max(top, 17 + exponent_bits) - 127, 120 + exponent_bits
+        if not least <= bias <= most:
+            raise InputError(
+                f"with {exponent_bits} exponent bits the exponent bias must be from {least} to "
+                f"{most}, but is {bias}"
+            )
+        return 2.0 ** (top - bias) * (2 - 2.0 ** (exponent_bits - 7))
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.exponent_bits, self.bias, float(self.largest)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledFp8(Codec):
+    """Minifloats times a float32 factor, which an int32 marker follows."""
+
+    bits = 8
+    scaling_bytes = 8
+    format: Minifloat
+    least_magnitude: float = 0.0
+    last_block: int = 0
+    padding: int = 0
+    marker_origin: int = 0
+
+    def fields(self) -> tuple[Field, ...]:
+        markers = self.last_block, self.padding, self.marker_origin
+        return *self.format.fields(), self.least_magnitude, *markers
+
+
+@dataclasses.dataclass(frozen=True)
+class Mx4(Codec):
+    """4-bit floats that share a power of two."""
+
+    bits = 4
+    scaling_bytes = 1
+    high_first: bool
+    nudge: int = 0
+    seed: Tensor | None = None
+
+    @property
+    def struct(self) -> str:
+        return f"Mx4<{'true' if self.high_first else 'false'}>"
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.nudge, self.seed
+
+
+class Bfloat16Away(Codec):
+    """bfloat16, rounded with ties away from zero."""
+
+    bits = 16
+
+
+def encode_rows(
+    codec: Codec,
+    values: Tensor,
+    codes: Tensor,
+    scaling: Tensor | None,
+    ranges: Tensor | None = None,
+) -> None:
+    """Fills uint8 `codes` and `scaling` from [rows, columns] of `values`.
+
+    Both are [rows, bytes], or [rows, blocks, bytes] if each block has its own scaling. Only the
+    last stride has to be 1. Spare codes are zero. A block that holds NaN or infinity gets a scaling
+    that decodes nothing finite. `ranges` is [rows, 2], and replaces each row's own extremes.
+    """
+    if has_no_data(values):
+        return
+    _check(codec, values, codes, scaling)
+    if values.numel() == 0:
+        if scaling is not None:
+            scaling.zero_()
+        return
+    if ranges is None and scaling is not None and codes.dim() == 2 and _are_few_and_long(values):
+        ranges = torch.stack((values.amin(1), values.amax(1)), 1)
+    if ranges is not None:
+        ranges = ranges.float().contiguous()
+    padded_dim = codes.numel() // len(codes) * 8 // codec.bits
+    may_split = scaling is None or ranges is not None
+    _run_even("encode_rows", codec, values, codes, scaling, padded_dim, may_split, ranges)
+
+
+def decode_rows(codec: Codec, codes: Tensor, scaling: Tensor | None, values: Tensor) -> None:
+    """Fills `values`. The arguments are as for `encode_rows`."""
+    if has_no_data(values):
+        return
+    _check(codec, values, codes, scaling)
+    dim = values.shape[1]
+    if dim * codec.bits % 8:
+        raise InputError(f"{dim} codes of {codec.bits} bits do not fill whole bytes")
+    if values.numel():
+        _run_even("decode_rows", codec, values, codes, scaling, dim, True, None)
+
+
+@functools.cache
+def operation(
+    primitive: str, struct: str, dtype: torch.dtype, layout: str, messages: tuple[str, ...] = ()
+) -> Operation:
+    rows = f"Rows<ops::{struct}, {str(dtype).removeprefix('torch.')}, ops::{layout}>"
+    return Operation(primitive, "block_codecs", rows, messages)
+
+
+def _are_few_and_long(values: Tensor) -> bool:
+    rows, dim = values.shape
+    enough = _ROWS_TO_FILL_A_GPU if gpu.runs_kernels_for(values) else torch.get_num_threads()
+    return dim >= _LONG_ROW and rows < enough
+
+
+def _run_even(
+    primitive: str,
+    codec: Codec,
+    values: Tensor,
+    codes: Tensor,
+    scaling: Tensor | None,
+    padded_dim: int,
+    may_split: bool,
+    ranges: Tensor | None,
+) -> None:
+    rows, dim = values.shape
+    if codes.dim() == 3:
+        block_dim, code_strides = codes.shape[2] * 8 // codec.bits, codes.stride()[:2]
+    else:
+        piece = _GPU_PIECE if gpu.runs_kernels_for(values) else _CPU_PIECE
+        block_dim = min(piece, padded_dim) if may_split else padded_dim
+        code_strides = codes.stride(0), block_dim * codec.bits // 8
+    scaling_strides = (0, 0) if scaling is None else (*scaling.stride()[:-1], 0)[:2]
+    blocks = rows, -(-padded_dim // block_dim), block_dim, values, values.stride(0), ranges
+    layout = dim, padded_dim, codes, *code_strides, scaling, *scaling_strides
+    kernel = operation(primitive, codec.struct, values.dtype, "Even")
+    run(kernel, values, *blocks, *layout, *codec.fields())
+
+
+def _check(codec: Codec, values: Tensor, codes: Tensor, scaling: Tensor | None) -> None:
+    """All that keeps a kernel within its tensors."""
+    if values.dim() != 2 or values.dtype not in FLOATS or values.is_neg():
+        raise InputError(f"values must be a matrix of floats, but are {_describe(values)}")
+    rows, dim = values.shape
+    *outer, width = codes.shape
+    room = width * 8 // codec.bits
+    if len(outer) == 2:
+        fits = room > 0 and outer == [rows, -(-dim // room)]
+    else:
+        fits = outer == [rows] and 0 <= room - dim < 4
+    parts = [codes] if scaling is None else [codes, scaling]
+    if scaling is None:
+        fits = fits and not codec.scaling_bytes
+    else:
+        fits = fits and scaling.shape == (*outer, codec.scaling_bytes)
+    if not fits or any(p.dtype is not torch.uint8 or p.device != values.device for p in parts):
+        given = " and ".join(map(_describe, parts))
+        raise InputError(f"{given} cannot hold {_describe(values)} as {codec.struct}")
+    for tensor in (values, *parts):
+        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
+            raise InputError(f"columns must be adjacent, but the strides are {tensor.stride()}")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
