@@ -1,7 +1,13 @@
 """Table-batched embeddings with fused optimizers for PyTorch, compiled on first use."""
 
 from fbgemm_jit import ops, optim
-from fbgemm_jit.embedding import Table, TableBatchedEmbedding
+from fbgemm_jit.embedding import (
+    QuantizedTable,
+    QuantizedTableBatchedEmbedding,
+    Table,
+    TableBatchedEmbedding,
+    quantize,
+)
 from fbgemm_jit.errors import BuildError, Error, InputError, TraceError
 
 __version__ = "0.1.0"
@@ -9,9 +15,12 @@ __all__ = [
     "BuildError",
     "Error",
     "InputError",
+    "QuantizedTable",
+    "QuantizedTableBatchedEmbedding",
     "Table",
     "TableBatchedEmbedding",
     "TraceError",
     "ops",
     "optim",
+    "quantize",
 ]

@@ -1,6 +1,13 @@
-"""Embedding tables that are looked up, and trained, in one call."""
+"""Embedding tables that are looked up in one call: to be trained, or quantized to be served."""
 
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
+from fbgemm_jit.embedding.quantized import QuantizedTable, QuantizedTableBatchedEmbedding, quantize
 from fbgemm_jit.embedding.table import Table
 
-__all__ = ["Table", "TableBatchedEmbedding"]
+__all__ = [
+    "QuantizedTable",
+    "QuantizedTableBatchedEmbedding",
+    "Table",
+    "TableBatchedEmbedding",
+    "quantize",
+]

@@ -49,7 +49,7 @@ def list_features(plan: KernelLayout, dtype: torch.dtype, device: torch.device |
     next_features = [0] * len(plan.features)
     for feature, table in reversed(list(enumerate(plan.features))):
         next_features[feature], following[table] = following.get(table, -1), feature
-    placements = plan.placements(dtype)
+    placements = [plan.placement(table, dtype) for table in range(len(plan.tables))]
     dims = [placements[table].dim for table in plan.features]
     columns, own_columns = ([0, *itertools.accumulate(d)] for d in (plan.feature_dims, dims))
     rows = [
@@ -140,20 +140,18 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
 
 
 def weights_address(weights: Tensor, plan: Plan) -> int:
-    address, size = plain_address(weights), plan.first_weight(-1, weights.dtype)
-    if address and weights.numel() == size:
-        return address
-    raise _unusable(weights, "weights", weights.dtype, size, weights.device)
+    return address_of(weights, "weights", weights.dtype, plan.first_weight(-1, weights.dtype))
 
 
 def address_of(
-    tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device
+    tensor: Tensor, name: str, dtype: torch.dtype, size: int, device: torch.device | None = None
 ) -> int:
     """Users may replace any of the module's tensors, so each is checked at each call."""
     address = plain_address(tensor)
-    if address and tensor.numel() == size and tensor.dtype is dtype and tensor.device == device:
+    is_in_place = device is None or tensor.device == device
+    if address and tensor.numel() == size and tensor.dtype is dtype and is_in_place:
         return address
-    raise _unusable(tensor, name, dtype, size, device)
+    raise _unusable(tensor, name, dtype, size, device or tensor.device)
 
 
 def _unusable(

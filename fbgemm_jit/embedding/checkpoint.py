@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.hyperparameters import checked_value
-from fbgemm_jit.embedding.plan import Plan, dtype_name
+from fbgemm_jit.embedding.layout import Layout
+from fbgemm_jit.embedding.plan import dtype_name
 from fbgemm_jit.errors import InputError
 
 
-def layout(plan: Plan) -> dict[str, Tensor]:
+def layout(plan: Layout) -> dict[str, Tensor]:
     """The entries that are saved only to be checked. A table with no name has the hash 0."""
     shapes = [(table.rows, table.dim) for table in plan.tables]
     names = [
@@ -26,7 +27,7 @@ def layout(plan: Plan) -> dict[str, Tensor]:
     }
 
 
-def check_layout(state_dict: Mapping[str, Any], prefix: str, plan: Plan) -> None:
+def check_layout(state_dict: Mapping[str, Any], prefix: str, plan: Layout) -> None:
     """Flat tensors of the right size can still hold other tables, or these in another order."""
 
     def saved_or(key: str, ours: Tensor) -> list[Any]:
@@ -62,11 +63,18 @@ def check_entries(
         if saved.shape != ours.shape:
             raise InputError(
                 f"{owner} has shape {list(saved.shape)}, not {list(ours.shape)}: it is for "
-                "other tables or another optimizer"
+                "other tables or another optimizer, or only one of the two has uint8 rows"
             )
         if key.startswith("hyperparameter_") and not saved.is_meta:
             checked_value(key.removeprefix("hyperparameter_"), saved.item())
-        elif assign and key in ("weights", "anchor"):
-            dtype_name(saved.dtype, owner)
-        elif assign and saved.dtype != ours.dtype:
-            raise InputError(f"{owner} must be {ours.dtype} to be assigned, not {saved.dtype}")
+        elif saved.dtype == ours.dtype:
+            continue
+        elif (
+            assign and key in ("weights", "anchor") and torch.uint8 not in (saved.dtype, ours.dtype)
+        ):
+            if saved.dtype != torch.float8_e4m3fn or "anchor" not in current:
+                dtype_name(saved.dtype, owner)
+        elif assign or (key == "weights" and torch.uint8 in (saved.dtype, ours.dtype)):
+            raise InputError(
+                f"{owner} must be {ours.dtype}{' to be assigned' * assign}, not {saved.dtype}"
+            )

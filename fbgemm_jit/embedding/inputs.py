@@ -46,7 +46,7 @@ class AnyInputs(Protocol):
     def training(self) -> bool: ...
 
 
-def check_integers(tensor: object, name: str, device: torch.device) -> None:
+def check_integers(tensor: object, name: str, device: torch.device | None) -> None:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from fbgemm_jit import jit
-from fbgemm_jit.embedding.table import Table
+from fbgemm_jit.embedding.table import Table, find_table
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.errors import InputError
 
@@ -84,6 +84,50 @@ class Layout:
         return f"feature {feature} ({self.describe_table(self.features[feature])})"
 
 
+def layout_fields(
+    tables: Sequence[Table],
+    kind: type[Table],
+    features: Sequence[int | str] | None,
+    pooling: Pooling,
+    bad_ids: str,
+) -> dict[str, Any]:
+    """From the arguments that every module's constructor has."""
+    if not (isinstance(tables, Sequence) and tables and all(type(t) is kind for t in tables)):
+        raise InputError(
+            f"tables must be a list of one or more {kind.__name__}, not {tables!r:.200}"
+        )
+    if bad_ids not in ("raise", "skip"):
+        raise InputError(f"bad_ids must be 'raise' or 'skip', not {bad_ids!r}")
+    chosen = range(len(tables)) if features is None else features
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        raise InputError(f"features must be a list of positions or names, not {features!r}")
+    return {
+        "tables": tuple(tables),
+        "features": tuple(find_table(tables, table) for table in chosen),
+        "pooling": pooling,
+        "skip_bad_ids": bad_ids == "skip",
+    }
+
+
+def summarize(layout: Layout, notes: Sequence[str], **options: object) -> str:
+    """For a module's repr, with a note for each table. An option that is false is left out."""
+    shapes = [
+        f"{table.name + ': ' if table.name else ''}{table.rows} x {table.dim}{note}"
+        for table, note in zip(layout.tables, notes, strict=True)
+    ]
+    if len(shapes) > 8:
+        shapes[6:] = [f"and {len(shapes) - 6} more"]
+    shown = {
+        "pooling": repr(layout.pooling),
+        "optimizer": options.pop("optimizer", None),
+        "features": layout.features != tuple(range(len(layout.tables))) and list(layout.features),
+        **options,
+        "bad_ids": layout.skip_bad_ids and "'skip'",
+    }
+    words = (f"{name}={value}" for name, value in shown.items() if value)
+    return ", ".join([f"[{', '.join(shapes)}]", *words])
+
+
 class Placement(NamedTuple):
     """The fields of `Feature` that tell where a table's rows lie."""
 
@@ -102,8 +146,8 @@ class KernelLayout(Layout, abc.ABC):
         return self
 
     @abc.abstractmethod
-    def placements(self, dtype: torch.dtype) -> Sequence[Placement]:
-        """For each table. A dim of 0 leaves it to another kernel."""
+    def placement(self, table: int, dtype: torch.dtype) -> Placement:
+        """A dim of 0 leaves the table to another kernel."""
 
     @abc.abstractmethod
     def widest_pack(self, usage: Usage) -> int:

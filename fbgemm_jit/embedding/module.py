@@ -1,19 +1,20 @@
 """`TableBatchedEmbedding`, the training module."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding import convert, launch, operators
+from fbgemm_jit.embedding import batch, convert, launch, operators
 from fbgemm_jit.embedding.hyperparameters import OptimizerView, checked_value
 from fbgemm_jit.embedding.inputs import Inputs
-from fbgemm_jit.embedding.layout import Pooling
+from fbgemm_jit.embedding.layout import Pooling, layout_fields, summarize
 from fbgemm_jit.embedding.plan import Plan, dtype_name
 from fbgemm_jit.embedding.stored import StoredTables
-from fbgemm_jit.embedding.table import Table, find_table, integer_or_none
+from fbgemm_jit.embedding.table import Table, integer_or_none, row_chunks
+from fbgemm_jit.embedding.values import encode_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 from fbgemm_jit.optim.trace import trace
@@ -28,10 +29,11 @@ class TableBatchedEmbedding(StoredTables):
             a parameter that gets a gradient, for any optimizer of torch's.
         features: the table of each feature, by position or name. By default, each table in turn.
         pooling: "sum" or "mean" over each bag, or "none" for a row per id.
-        dtype: of the rows: float32, float16 or bfloat16. Sums and states are always float32.
-        output_dtype: by default, that of the rows.
+        dtype: of the rows: float32, float16 or bfloat16; or, with a fused optimizer, float8_e4m3fn
+            or uint8, which gives each row a scale and a bias. Sums and states are always float32.
+        output_dtype: by default that of the rows, or float32 for 8-bit rows.
         sparse: with no optimizer, whether the gradient is a sparse tensor.
-        stochastic_rounding: whether a fused update rounds 16-bit rows at random, without bias.
+        stochastic_rounding: whether a fused update rounds small rows at random, without bias.
         max_gradient: clips each element of the output's gradient to this magnitude.
         bad_ids: "raise" on an id outside its table, or "skip" it as if its row were zeros.
         seed: for the first rows and the rounding. By default, drawn from torch's generator.
@@ -53,26 +55,17 @@ class TableBatchedEmbedding(StoredTables):
         seed: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if not (isinstance(tables, Sequence) and tables and all(type(t) is Table for t in tables)):
-            raise InputError(f"tables must be a list of one or more Table, not {tables!r:.200}")
-        if bad_ids not in ("raise", "skip"):
-            raise InputError(f"bad_ids must be 'raise' or 'skip', not {bad_ids!r}")
+        fields = layout_fields(tables, Table, features, pooling, bad_ids)
         rule, hyperparameters = (None, {}) if optimizer is None else trace(optimizer)
         if "max_gradient" in hyperparameters:
             raise InputError("max_gradient is the module's hyperparameter; rename the optimizer's")
         bound = checked_value("max_gradient", max_gradient)
-        chosen = range(len(tables)) if features is None else features
-        if isinstance(chosen, str) or not isinstance(chosen, Iterable):
-            raise InputError(f"features must be a list of positions or names, not {features!r}")
         plan = Plan(
-            tables=tuple(tables),
-            features=tuple(find_table(tables, table) for table in chosen),
-            pooling=pooling,
+            **fields,
             output_dtype=None if output_dtype is None else dtype_name(output_dtype, "output_dtype"),
             rule=rule,
             sparse=bool(sparse),
             stochastic_rounding=bool(stochastic_rounding),
-            skip_bad_ids=bad_ids == "skip",
         )
         plan.check_row_dtype(dtype, "dtype")
         super().__init__(
@@ -98,7 +91,8 @@ class TableBatchedEmbedding(StoredTables):
         device, trains = options.pop("device", None), options.pop("requires_grad", True)
         result = cls(tables, optimizer, **options, device="meta").to_empty(device=device)
         for table, source in enumerate(rows):
-            result.table_weights(table).copy_(source)
+            for chunk in row_chunks(len(source), source[0].nbytes):
+                encode_rows(source[chunk], result.table_weights(table)[chunk])
         return result.requires_grad_(trains)
 
     def forward(
@@ -127,15 +121,9 @@ class TableBatchedEmbedding(StoredTables):
         buffers: Any = self._buffers
         anchor = self._parameters["anchor"]
         weights = self.weights if anchor is None else buffers["weights"]
-        if (offsets is None) == (lengths is None):
-            if offsets is not None or not self._needs_no_bags or not isinstance(indices, Tensor):
-                raise InputError("pass either offsets or lengths")
-            offsets = torch.arange(2, device=weights.device) * indices.numel()
-        if lengths is not None:
-            offsets = operators.offsets_from(lengths, weights.device)
-        if per_sample_weights is not None:
-            per_sample_weights = _in_float32(per_sample_weights)
-        assert offsets is not None
+        bags = batch.read(
+            weights, indices, offsets, per_sample_weights, lengths, batch_sizes, self._needs_no_bags
+        )
         inputs = Inputs(
             weights,
             [buffers[key] for key in self._state_keys],
@@ -143,9 +131,7 @@ class TableBatchedEmbedding(StoredTables):
             buffers["step"],
             buffers["seed"],
             indices,
-            offsets,
-            per_sample_weights,
-            None if batch_sizes is None else _as_sizes(batch_sizes),
+            *bags,
             self._plan_text,
             self.training,
         )
@@ -166,25 +152,22 @@ class TableBatchedEmbedding(StoredTables):
 
     def extra_repr(self) -> str:
         plan, bound = self._plan, self.hyperparameters["max_gradient"]
-        shapes = [f"{t.name + ': ' if t.name else ''}{t.rows} x {t.dim}" for t in plan.tables]
-        if len(shapes) > 8:
-            shapes[6:] = [f"and {len(shapes) - 6} more"]
-        parts = [f"[{', '.join(shapes)}]", f"pooling={plan.pooling!r}"]
+        optimizer = None
         if plan.rule:
             values = (
                 f"{name}={self.hyperparameters[name]:g}" for name in plan.rule.hyperparameters
             )
-            parts.append(f"optimizer={plan.rule.name}({', '.join(values)})")
-        unusual = {
-            "features": plan.features != tuple(range(len(plan.tables))) and list(plan.features),
-            "dtype": self.weights.dtype != torch.float32 and self.weights.dtype,
-            "output_dtype": plan.output_dtype and f"torch.{plan.output_dtype}",
-            "sparse": plan.sparse,
-            "stochastic_rounding": not plan.stochastic_rounding and "False",
-            "max_gradient": bound < math.inf and bound,
-            "bad_ids": plan.skip_bad_ids and "'skip'",
-        }
-        return ", ".join([*parts, *(f"{name}={value}" for name, value in unusual.items() if value)])
+            optimizer = f"{plan.rule.name}({', '.join(values)})"
+        return summarize(
+            plan,
+            [""] * len(plan.tables),
+            optimizer=optimizer,
+            dtype=self.weights.dtype != torch.float32 and self.weights.dtype,
+            output_dtype=plan.output_dtype and f"torch.{plan.output_dtype}",
+            sparse=plan.sparse,
+            stochastic_rounding=not plan.stochastic_rounding and "False",
+            max_gradient=bound < math.inf and bound,
+        )
 
 
 def _seed(seed: int | None) -> int:
@@ -194,21 +177,3 @@ def _seed(seed: int | None) -> int:
     if value is None or not 0 <= value < 2**63:
         raise InputError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
     return value
-
-
-def _in_float32(per_sample_weights: Tensor) -> Tensor:
-    if not isinstance(per_sample_weights, Tensor):
-        kind = type(per_sample_weights).__name__
-        raise InputError(f"per_sample_weights must be a tensor, not {kind}")
-    dtype = per_sample_weights.dtype
-    is_other_float = dtype is not torch.float32 and dtype.is_floating_point
-    return per_sample_weights.float() if is_other_float else per_sample_weights
-
-
-def _as_sizes(batch_sizes: Any) -> list[int]:
-    sizes = batch_sizes.tolist() if hasattr(batch_sizes, "tolist") else batch_sizes
-    if isinstance(sizes, (list, tuple)):  # older torch.compile cannot trace a union
-        sizes = [s if isinstance(s, (int, torch.SymInt)) else integer_or_none(s) for s in sizes]
-        if all(size is not None for size in sizes):
-            return sizes
-    raise InputError(f"batch_sizes must be a list of integers, not {batch_sizes!r:.200}")

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import faults, launch
-from fbgemm_jit.embedding.inputs import Inputs, check_integers, output_shape
+from fbgemm_jit.embedding.inputs import AnyInputs, Inputs, check_integers, output_shape
 from fbgemm_jit.embedding.plan import plan_from_text
-from fbgemm_jit.jit.memory import checked_address
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 
@@ -71,7 +70,7 @@ _weight_gradient_op = _define(
 )
 
 
-def _may_skip_dispatcher(tensor: Tensor, inputs: Inputs) -> bool:
+def may_skip_dispatcher(tensor: Tensor, inputs: AnyInputs) -> bool:
     """Whether these are real tensors, and nothing is recording or intercepting operators."""
     return (
         not torch.compiler.is_compiling()
@@ -119,7 +118,7 @@ class _Lookup(torch.autograd.Function):
 def _backward(ctx: Any, grad: Tensor) -> Any:
     before, after = ctx.around_batch
     inputs = Inputs._make(before + ctx.saved_tensors + after)
-    direct = _may_skip_dispatcher(grad, inputs)
+    direct = may_skip_dispatcher(grad, inputs)
 
     def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
         return function(*args, inputs) if direct else op(*args, *inputs)
@@ -135,7 +134,7 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     elif wants_weights:
         weights_grad = call(launch.weight_gradient, _weight_gradient_op, grad)
     # Older releases of torch.compile detach an input that gets no gradient, and so lose the update.
-    anchor_grad = inputs.weights.new_zeros(0) if is_fused and ctx.is_operator else None
+    anchor_grad = grad.new_zeros(0) if is_fused and ctx.is_operator else None
     return anchor_grad, weights_grad, sample_grad, None, None
 
 
@@ -166,20 +165,18 @@ def _lookup_with_autograd(anchor: Tensor | None, *args: Any) -> Any:
 _library.impl("embedding_lookup", _lookup_with_autograd, "Autograd")
 
 
-def offsets_from(lengths: Tensor, device: torch.device) -> Tensor:
-    check_integers(lengths, "lengths", device)
-    if not torch.compiler.is_compiling() and type(lengths) is Tensor and not lengths.is_meta:
-        checked_address(lengths, "lengths")
-    return torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
+def check_are_tensors(inputs: AnyInputs) -> None:
+    """Gives the error in our words, and not in the schema's."""
+    for name, value in (("indices", inputs.indices), ("offsets", inputs.offsets)):
+        if not isinstance(value, (Tensor, torch.fx.Proxy)):
+            check_integers(value, name, inputs.weights.device)
 
 
 def lookup(anchor: Tensor | None, inputs: Inputs) -> Tensor:
     """Eager calls go straight to the launch code, which halves the cost of a small one."""
     output: Tensor
-    if not _may_skip_dispatcher(inputs.indices, inputs):
-        for name, value in (("indices", inputs.indices), ("offsets", inputs.offsets)):
-            if not isinstance(value, (Tensor, torch.fx.Proxy)):  # in our words, not the schema's
-                check_integers(value, name, inputs.weights.device)
+    if not may_skip_dispatcher(inputs.indices, inputs):
+        check_are_tensors(inputs)
         output, _ = torch.ops.fbgemm_jit.embedding_lookup(anchor, *inputs)
     elif _needs_backward(anchor, inputs):
         output = _Lookup.apply(anchor, inputs.weights, inputs.per_sample_weights, inputs, True)

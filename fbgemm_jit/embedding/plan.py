@@ -53,7 +53,7 @@ class Plan(KernelLayout):
 
     def weights_shape(self, dtype: torch.dtype) -> tuple[int, int]:
         """The tables end to end, as the widest matrix in which each starts and ends on a row."""
-        width = math.gcd(*(placement.row_stride for placement in self.placements(dtype)))
+        width = math.gcd(*(self.placement(t, dtype).row_stride for t in range(len(self.tables))))
         return self.first_weight(-1, dtype) // width, width
 
     def state_size(self, kind: StateKind) -> int:
@@ -74,12 +74,10 @@ class Plan(KernelLayout):
             dtype = torch.float32
         return getattr(torch, self.output_dtype) if self.output_dtype else dtype
 
-    def placements(self, dtype: torch.dtype) -> list[Placement]:
-        extra = SCALING_BYTES if dtype is torch.uint8 else 0
-        return [
-            Placement(table.rows, table.dim, self.first_weight(i, dtype), table.dim + extra)
-            for i, table in enumerate(self.tables)
-        ]
+    def placement(self, table: int, dtype: torch.dtype) -> Placement:
+        rows, dim = self.tables[table].rows, self.tables[table].dim
+        stride = dim + SCALING_BYTES if dtype is torch.uint8 else dim
+        return Placement(rows, dim, self.first_weight(table, dtype), stride)
 
     def widest_pack(self, usage: Usage) -> int:
         # The backward pass keeps several fp32 values for each column, so its packs stay at four.

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fbgemm_jit.embedding import checkpoint
 from fbgemm_jit.embedding.hyperparameters import Hyperparameters
-from fbgemm_jit.embedding.plan import Plan, dtype_name, plan_from_text
-from fbgemm_jit.embedding.table import Table, find_table
+from fbgemm_jit.embedding.plan import Plan, plan_from_text
+from fbgemm_jit.embedding.table import Table, find_table, row_chunks
+from fbgemm_jit.embedding.values import decode_rows, encode_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
@@ -49,7 +50,9 @@ class StoredTables(nn.Module):
         else:
             # Not a parameter, or torch's optimizers and DDP would allocate a table's worth for it.
             self.register_buffer("weights", weights)
-            self.anchor = nn.Parameter(weights.new_empty(0))
+            self.anchor = nn.Parameter(
+                weights.new_empty(0, dtype=dtype if dtype.itemsize > 1 else torch.float32)
+            )
         slots = plan.rule.states if plan.rule else ()
         self._state_keys = [f"state_{slot.name}" for slot in slots]
         for key, slot in zip(self._state_keys, slots, strict=True):
@@ -72,8 +75,18 @@ class StoredTables(nn.Module):
         return Hyperparameters(self._hyperparameter_values, self._current_hyperparameter_tensor)
 
     def table_weights(self, table: int | str) -> Tensor:
-        """A table's rows, as a `[rows, dim]` view. Writing to it changes the table."""
-        return self._elements_of(self.weights.detach(), find_table(self.tables, table))
+        """A table's rows, as a view that may be written to.
+
+        It is `[rows, dim]`, and uint8 rows end with 8 more bytes: their scale and bias.
+        """
+        weights, position = self.weights.detach(), find_table(self.tables, table)
+        rows, _, first, stride = self._plan.placement(position, weights.dtype)
+        return weights.view(-1)[first : first + rows * stride].view(rows, stride)
+
+    def table_values(self, table: int | str) -> Tensor:
+        """A table's rows, decoded into a new float32 tensor."""
+        rows = self.table_weights(table)
+        return rows.clone() if rows.dtype is torch.float32 else decode_rows(rows)
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A table's optimizer states by name, as `[rows, dim]` or `[rows]` views."""
@@ -96,8 +109,15 @@ class StoredTables(nn.Module):
         seed = self._initial_seed ^ self._initial_seed >> 32
         generator = torch.Generator(self.weights.device).manual_seed(seed)
         for position, table in enumerate(self.tables):
-            bound = 1 / math.sqrt(table.rows)
-            self.table_weights(position).uniform_(-bound, bound, generator=generator)
+            bound, rows = 1 / math.sqrt(table.rows), self.table_weights(position)
+            if rows.itemsize > 1:
+                rows.uniform_(-bound, bound, generator=generator)
+                continue
+            if rows.is_floating_point():  # or a large table would round to zeros
+                bound = max(bound, torch.finfo(rows.dtype).smallest_normal)
+            for chunk in row_chunks(table.rows, 4 * table.dim):
+                values = rows.new_empty(len(rows[chunk]), table.dim, dtype=torch.float32)
+                encode_rows(values.uniform_(-bound, bound, generator=generator), rows[chunk])
 
     def _reset_optimizer(self) -> None:
         for key in (*self._state_keys, "step"):
@@ -123,9 +143,14 @@ class StoredTables(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Behind `.to`, `.half` and the like. Only the rows change their dtype."""
-        dtype_name(fn(self.weights.new_empty(0)).dtype, "the tables")
+        old, new = self.weights.dtype, fn(self.weights.new_empty(0)).dtype
+        self._plan.check_row_dtype(new, "the tables")
+        if old != new and torch.uint8 in (old, new):
+            raise InputError(f"rows cannot be cast from {old} to {new}: uint8 rows have a scaling")
         was_meta = self.weights.is_meta
         fixed = [buffer for key, buffer in self._buffers.items() if key != "weights"]
+        if new.itemsize == 1:  # autograd has few operations on such an anchor
+            fixed.append(self.anchor)
 
         def keeping_dtypes(tensor: Tensor) -> Tensor:
             if any(tensor is buffer for buffer in fixed):

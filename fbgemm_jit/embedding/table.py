@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fbgemm_jit.errors import InputError
@@ -10,6 +10,7 @@ from fbgemm_jit.errors import InputError
 # The backward pass sorts rows as 32-bit numbers, and keeps one for ids that it skips.
 MAX_ROWS = 2**32 - 1
 MAX_DIM = 2**24
+_CHUNK_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,12 @@ def find_table(tables: Sequence[Table], table: int | str) -> int:
         named = "".join(f", {name!r}" for name in names if name is not None)
         raise InputError(f"there is no table {table!r}; there are 0 to {len(tables) - 1}{named}")
     return position
+
+
+def row_chunks(rows: int, row_bytes: int) -> Iterator[slice]:
+    """Parts of a table that are small enough to copy."""
+    step = max(_CHUNK_BYTES // row_bytes, 1)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def integer_or_none(value: Any) -> int | None:

@@ -1,0 +1,131 @@
+"""Everything about a set of quantized tables that stays the same from call to call."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.layout import Layout
+from fbgemm_jit.embedding.plan import DTYPE_NAMES
+from fbgemm_jit.embedding.quantized.table import QuantizedTable, row_bytes, stored_rows
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.ops.codecs import Minifloat
+
+Remapping = Literal["array", "hash"]
+
+OUTPUT_NAMES: dict[object, str] = dict(
+    [*DTYPE_NAMES.items(), (torch.uint8, "uint8"), ("stored", "stored")]
+)
+# These are FBGEMM's.
+_TABLE_ALIGNMENT = 128
+_SLOTS_PER_ROW, _SLOT_ALIGNMENT = 2, 32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ServingPlan(Layout):
+    tables: tuple[QuantizedTable, ...]
+    output: str
+    row_alignment: int
+    remapping: Remapping
+    fp8_exponent_bits: int
+    fp8_exponent_bias: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output not in OUTPUT_NAMES.values():
+            raise InputError(f"the output cannot be {self.output!r}")
+        if self.output == "stored" and (self.pooling != "none" or len(self.formats) > 1):
+            raise InputError(
+                "output_dtype='stored' needs pooling='none', and one format for all features"
+            )
+        if self.remapping not in ("array", "hash"):
+            raise InputError(f"remapping must be 'array' or 'hash', not {self.remapping!r}")
+        for name in ("row_alignment", "fp8_exponent_bits", "fp8_exponent_bias"):
+            if type(getattr(self, name)) is not int:
+                raise InputError(f"{name} must be an integer, not {getattr(self, name)!r}")
+        if self.row_alignment not in [2**i for i in range(8)]:
+            raise InputError(
+                f"row_alignment must be a power of two up to 128, not {self.row_alignment}"
+            )
+        _ = self.fp8  # which checks its parameters
+
+    @functools.cached_property
+    def fp8(self) -> Minifloat:
+        """It saturates at its largest code."""
+        bits, bias = self.fp8_exponent_bits, self.fp8_exponent_bias
+        return Minifloat(bits, bias, Minifloat.limit(bits, bias))
+
+    @functools.cached_property
+    def formats(self) -> tuple[str, ...]:
+        """Those that some feature reads."""
+        return tuple(dict.fromkeys(self.tables[table].format for table in self.features))
+
+    @functools.cached_property
+    def row_strides(self) -> tuple[int, ...]:
+        return tuple(_round_up(row_bytes(table), self.row_alignment) for table in self.tables)
+
+    @functools.cached_property
+    def first_bytes(self) -> tuple[int, ...]:
+        """Of each table, and then the total."""
+        # On a GPU a pruned id fetches row 0, so there has to be one.
+        sizes = (
+            _round_up(max(stored_rows(table), 1) * stride, _TABLE_ALIGNMENT)
+            for table, stride in zip(self.tables, self.row_strides, strict=True)
+        )
+        return (0, *itertools.accumulate(sizes))
+
+    @functools.cached_property
+    def first_slots(self) -> tuple[int, ...]:
+        """Where each table's part of the remapping starts, and then the total."""
+
+        def slots(table: QuantizedTable) -> int:
+            if table.kept_rows is None:
+                return 0
+            if self.remapping == "array":
+                return table.rows
+            return _round_up(_SLOTS_PER_ROW * max(table.kept_rows, 1), _SLOT_ALIGNMENT)
+
+        return (0, *itertools.accumulate(map(slots, self.tables)))
+
+    @functools.cached_property
+    def remapping_shape(self) -> tuple[int, ...]:
+        slots = self.first_slots[-1]
+        return (slots, 2) if self.remapping == "hash" and slots else (slots,)
+
+    @functools.cached_property
+    def remapping_dtype(self) -> torch.dtype:
+        most = max(max(table.rows, stored_rows(table)) for table in self.tables)
+        return torch.int32 if most <= 2**31 else torch.int64
+
+    def rows_in(self, weights: Tensor, table: int) -> Tensor:
+        """A view of one table's stored rows, with their padding."""
+        shape = stored_rows(self.tables[table]), self.row_strides[table]
+        return weights.narrow(0, self.first_bytes[table], math.prod(shape)).view(shape)
+
+    def map_in(self, remapping: Tensor, table: int) -> Tensor:
+        return remapping[self.first_slots[table] : self.first_slots[table + 1]]
+
+    def aligned_to(self, row_alignment: int) -> "ServingPlan":
+        return plan_from_text(dataclasses.replace(self, row_alignment=row_alignment).to_text())
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+_plans: dict[str, ServingPlan] = {}
+
+
+def plan_from_text(text: str) -> ServingPlan:
+    """Always the same object for the same text, even for racing threads: plans are used as keys."""
+    return _plans.get(text) or _plans.setdefault(text, _parse(text))
+
+
+def _parse(text: str) -> ServingPlan:
+    fields = ServingPlan.fields_from(text)
+    fields["tables"] = tuple(QuantizedTable(**table) for table in fields["tables"])
+    return ServingPlan(**fields)

@@ -1,0 +1,69 @@
+"""Turns values into a quantized table's rows, and back."""
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.plan import DTYPE_NAMES
+from fbgemm_jit.embedding.quantized.plan import ServingPlan
+from fbgemm_jit.embedding.quantized.table import FORMATS, row_bytes
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.ops import codecs
+
+_FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+def encode(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> Tensor:
+    """Gives rows with no padding. `ids` are for the error, if some row cannot be stored."""
+    spec = plan.tables[table]
+    _check_range(plan, table, values, ids)
+    if spec.format in _FLOATS:
+        return values.to(_FLOATS[spec.format]).contiguous().view(torch.uint8)
+    rows = values.new_empty(len(values), row_bytes(spec), dtype=torch.uint8)
+    codec, codes, scaling = _parts(plan, table, rows)
+    values = values if values.dtype in DTYPE_NAMES else values.float()
+    codecs.encode_rows(codec, values.contiguous(), codes, scaling)
+    return rows
+
+
+def decode(plan: ServingPlan, table: int, rows: Tensor) -> Tensor:
+    spec = plan.tables[table]
+    if spec.format in _FLOATS:
+        floats = rows[:, : row_bytes(spec)].clone(memory_format=torch.contiguous_format)
+        return floats.view(_FLOATS[spec.format]).float()
+    values = rows.new_empty(len(rows), spec.dim, dtype=torch.float32)
+    codecs.decode_rows(*_parts(plan, table, rows), values)
+    return values
+
+
+def _parts(
+    plan: ServingPlan, table: int, rows: Tensor
+) -> tuple[codecs.NBit | codecs.Minifloat, Tensor, Tensor | None]:
+    spec = plan.tables[table]
+    _, bits, head = FORMATS[spec.format]
+    codes = rows[:, head : row_bytes(spec)]
+    return (codecs.NBit(bits), codes, rows[:, :head]) if head else (plan.fp8, codes, None)
+
+
+def _check_range(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> None:
+    name = plan.tables[table].format
+    lowest, highest = values.amin(1).float(), values.amax(1).float()
+    if name == "fp8":
+        fits = torch.maximum(-lowest, highest) <= plan.fp8.largest
+        limit = f"values within ±{plan.fp8.largest:g}, with this exponent"
+    elif name in _FLOATS:
+        fits = torch.maximum(-lowest, highest).to(_FLOATS[name]).isfinite()
+        limit = f"values within ±{torch.finfo(_FLOATS[name]).max:g}"
+    else:
+        # An infinite bias gives an infinite scale.
+        fits = ((highest - lowest.half()) / (2 ** FORMATS[name].bits - 1)).half().isfinite()
+        limit = "a row's least value, and the step between its codes, in fp16"
+    if fits.all():
+        return
+    position = int((~fits).nonzero()[0])
+    row, where = values[position], f"row {int(ids[position])} of {plan.describe_table(table)}"
+    if not row.isfinite().all():
+        raise InputError(f"{where} holds {'NaN' if row.isnan().any() else 'infinity'}")
+    raise InputError(
+        f"{where} ranges from {float(row.min()):g} to {float(row.max()):g}, but {name} "
+        f"stores {limit}"
+    )
