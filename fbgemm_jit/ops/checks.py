@@ -38,7 +38,8 @@ def vector(
 
 def apart_from(written: list[Tensor], tensor: Tensor) -> Tensor:
     """Gives a copy if a kernel's writes could change it after it has been checked."""
-    return tensor.clone() if any(torch._C._is_alias_of(tensor, w) for w in written) else tensor
+    storage = tensor.untyped_storage()
+    return tensor.clone() if any(w.untyped_storage() is storage for w in written) else tensor
 
 
 @contextlib.contextmanager

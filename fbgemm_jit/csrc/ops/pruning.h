@@ -4,6 +4,14 @@
 #include "common/hashmap.h"
 #include "ops/then.h"
 
+#define FJ_RARELY(condition) __builtin_expect(bool(condition), 0)
+// Inlined among the rare paths, a short loop loses its registers to them under GCC.
+#ifdef __CUDACC__
+#define FJ_HOT_LOOP FJ_INLINE
+#else
+#define FJ_HOT_LOOP __attribute__((noinline))
+#endif
+
 namespace fj::ops {
 
 // ops/pruning/maps.py has their messages.
@@ -19,8 +27,9 @@ enum PruningCheck : int64_t {
   kMapIsFull,
 };
 
-FJ_INLINE bool fits(int64_t value, const Integers& array) {
-  return array.wide || value == int32_t(value);
+template <class T>
+FJ_INLINE T* typed(const Integers& array) {
+  return static_cast<T*>(const_cast<void*>(array.data));
 }
 
 // Cuts `total` things into `count` ranges.
@@ -30,16 +39,14 @@ struct Ranges {
 
   // Only if they must `cover` the things do the offsets have to start at 0 and end at the total.
   FJ_INLINE Problem check(int64_t i, bool cover, PruningCheck kind) const {
-    const int64_t offset = offsets[i];
-    const int64_t least = cover && i == count ? total : i ? greater(offsets[i - 1], 0) : 0;
-    const int64_t most = cover && i == 0 ? 0 : total;
-    if (least <= offset && offset <= most) return {};
-    // Blames an offset that is too large, and not the good one after it.
-    const int64_t blamed = i && offsets[i - 1] > total ? i - 1 : i;
-    return {kind, {blamed, offsets[blamed], total}};
+    const auto most = [&](int64_t i) { return cover && i == 0 ? 0 : total; };
+    const int64_t offset = offsets[i], before = i ? greater(offsets[i - 1], 0) : 0;
+    if (!FJ_RARELY(i == 0 || i == count || offset < before || offset > total)) return {};
+    // An offset that is too large takes the blame, and not the good one after it.
+    const int64_t least = cover && i == count ? total : before > most(i - 1) ? 0 : before;
+    if (least <= offset && offset <= most(i)) return {};
+    return {kind, {i, offset, total}};
   }
-
-  FJ_INLINE int64_t clamped(int64_t i) const { return lesser(greater(offsets[i], 0), total); }
 };
 
 struct CheckOffsets {
@@ -54,81 +61,89 @@ struct CheckOffsets {
 };
 
 // One table's map. With no entries, it keeps every id.
-template <bool kHashed>
+template <class Entry, bool kHashed>
 struct Map {
-  Integers entries;
-  int64_t table, start, size;
+  Entry* entries;
+  int64_t size;
 
-  FJ_INLINE Map(const Integers& entries, const Ranges& maps, int64_t table)
-      : entries(entries),
-        table(table),
-        start(maps.clamped(table)),
-        size(greater(maps.clamped(table + 1) - start, 0)) {}
-
-  template <class Entry>
-  FJ_INLINE Hashmap<Entry> hashmap() const {
-    return {static_cast<Entry*>(const_cast<void*>(entries.data)) + 2 * start, size};
+  // Bad offsets, which are reported elsewhere, give an empty map.
+  FJ_INLINE Map(const Integers& all, const Ranges& maps, int64_t table) {
+    const uint64_t start = maps.offsets[table], end = maps.offsets[table + 1];
+    const bool is_valid = start <= end && end <= uint64_t(maps.total);
+    entries = typed<Entry>(all) + (is_valid ? start << kHashed : 0);
+    size = is_valid ? end - start : 0;
   }
 
-  // Writes rows[p], which is -1 if there is a problem.
-  FJ_INLINE void look_up(const Integers& ids, int64_t p, const Integers& rows,
-                         Problem& first) const {
-    const int64_t id = ids[p];
-    int64_t row = id, failed = 0;
-    if (id < 0) {
-      if (id != kNoRow) failed = kNegativeId;
-    } else if (size && kHashed) {
-      row = entries.wide ? hashmap<int64_t>().row_of(id) : hashmap<int32_t>().row_of(id);
-    } else if (id < size) {
-      row = entries[start + id];
-    } else if (size) {
-      failed = kIdPastMap;
+  FJ_INLINE Hashmap<Entry> hashmap() const { return {entries, size}; }
+
+  // Gives the check that fails, or 0.
+  template <class Id>
+  FJ_INLINE int64_t look_up(Id id, int64_t& row) const {
+    row = id;
+    if (FJ_RARELY(kHashed ? id < 0 || !size : uint64_t(id) >= uint64_t(size))) {
+      return id < kNoRow ? kNegativeId : id >= 0 && size ? kIdPastMap : int64_t(0);
     }
-    if (!failed && !fits(row, rows)) failed = kRowTooWide;
-    if (failed && !first.check) first = {failed, {p, id, table, size, row}};
-    rows.set(p, failed ? kNoRow : row);
+    row = kHashed ? hashmap().row_of(id) : entries[id];
+    return row == Id(row) ? int64_t(0) : kRowTooWide;
   }
 };
 
-// An item is `span` neighbouring ids, which share the search for their table.
-template <bool kHashed>
-struct LookUpBags {
-  int64_t count, span, bags_per_table;
-  Ranges maps, bags;
-  Integers entries, ids, rows;
-
-  FJ_INLINE int64_t work() const { return 8 * bags.total; }
-  FJ_INLINE Problem operator()(int64_t i) const {
-    Problem problem{};
-    int64_t p = i * span;
-    const int64_t end = lesser(p + span, bags.total);
-    const auto start_of = [&](int64_t table) { return bags.offsets[table * bags_per_table]; };
-    for (int64_t t = last_where(maps.count, [&](int64_t t) { return start_of(t) <= p; }); p < end;
-         ++t) {
-      const Map<kHashed> map(entries, maps, t);
-      const int64_t stop = t + 1 == maps.count ? end : lesser(start_of(t + 1), end);
-      for (; p < stop; ++p) map.look_up(ids, p, rows, problem);
-    }
-    return problem;
-  }
-};
-
-struct LookUpRows {
-  int64_t count;
+// An item is `span` neighbouring ids.
+template <bool kHashed, bool kByTable>
+struct LookUp {
+  int64_t count, span, id_count;
   Ranges maps;
-  Integers entries, tables, ids, rows;
+  Integers entries, ids, rows;
+  Integers owners;  // each id's table if kByTable, or else the offsets of the bags
+  int64_t bags_per_table;
 
-  FJ_INLINE int64_t work() const { return 8 * count; }
-  FJ_INLINE Problem operator()(int64_t p) const {
-    const int64_t table = tables[p];
-    if (uint64_t(table) >= uint64_t(maps.count)) {
-      rows.set(p, kNoRow);
-      return {kTableNumber, {p, table, maps.count}};
-    }
-    Problem problem{};
-    Map<false>(entries, maps, table).look_up(ids, p, rows, problem);
-    return problem;
+  FJ_INLINE int64_t work() const { return (kHashed ? 16 : 2) * id_count; }
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const int64_t begin = i * span, end = lesser(begin + span, id_count);
+    const auto by_entry = [&](auto id) {
+      using Id = decltype(id);
+      return entries.wide ? look_up<Id, int64_t>(begin, end) : look_up<Id, int32_t>(begin, end);
+    };
+    return ids.wide ? by_entry(int64_t()) : by_entry(int32_t());
   }
+
+  // Stops at a problem. Only a GPU's caller sees the rows then, and there an item is one id.
+  template <class Id, class Entry>
+  FJ_INLINE Problem look_up(int64_t begin, int64_t end) const {
+    const int64_t p = look_up_until_bad<Id, Entry>(begin, end);
+    if (p == end) return {};
+    rows.set(p, kNoRow);
+    const int64_t t = table_of(p);
+    if (uint64_t(t) >= uint64_t(maps.count)) return {kTableNumber, {p, t, maps.count}};
+    const Map<Entry, kHashed> map(entries, maps, t);
+    int64_t row;
+    const int64_t failed = map.look_up(Id(ids[p]), row);
+    return {failed, {p, ids[p], t, map.size, row}};
+  }
+
+  template <class Id, class Entry>
+  FJ_HOT_LOOP int64_t look_up_until_bad(int64_t p, int64_t end) const {
+    const LookUp self = *this;  // a copy, which no store can alias
+    while (p < end) {
+      const int64_t t = self.table_of(p);
+      if (FJ_RARELY(uint64_t(t) >= uint64_t(self.maps.count))) return p;
+      const Map<Entry, kHashed> map(self.entries, self.maps, t);
+      const int64_t stop = kByTable || t + 1 == maps.count ? end : lesser(start_of(t + 1), end);
+      do {
+        int64_t row;
+        if (FJ_RARELY(map.look_up(typed<Id>(self.ids)[p], row))) return p;
+        typed<Id>(self.rows)[p] = Id(row);
+      } while (++p < stop && (!kByTable || self.owners[p] == t));
+    }
+    return end;
+  }
+
+  FJ_INLINE int64_t table_of(int64_t p) const {
+    return kByTable ? owners[p]
+                    : last_where(maps.count, [&](int64_t t) { return start_of(t) <= p; });
+  }
+
+  FJ_INLINE int64_t start_of(int64_t table) const { return owners[table * bags_per_table]; }
 };
 
 // One item, since where a pair lands depends on those before it.
@@ -153,7 +168,7 @@ struct HashmapInsert {
   template <class Entry>
   FJ_INLINE Problem insert_all() const {
     for (int64_t t = 0; t < offsets.maps.count; ++t) {
-      const auto map = Map<true>(entries, offsets.maps, t).hashmap<Entry>();
+      const auto map = Map<Entry, true>(entries, offsets.maps, t).hashmap();
       for (int64_t p = start_of(t), end = start_of(t + 1); map.capacity && p < end; ++p) {
         const int64_t id = ids[p], row = rows[p];
         if (row == kNoRow) continue;
@@ -177,7 +192,7 @@ struct HashmapInsert {
   template <class Entry>
   FJ_INLINE void undo(int64_t table, int64_t end) const {
     for (; table >= 0; end = start_of(table--)) {
-      const auto map = Map<true>(entries, offsets.maps, table).hashmap<Entry>();
+      const auto map = Map<Entry, true>(entries, offsets.maps, table).hashmap();
       for (int64_t p = end - 1; map.capacity && p >= start_of(table); --p) {
         if (rows[p] == kNoRow) continue;
         memcpy(map.find(ids[p]), static_cast<Entry*>(replaced) + 2 * p, 2 * sizeof(Entry));
@@ -186,8 +201,8 @@ struct HashmapInsert {
   }
 };
 
-using ArrayLookup = Then<CheckOffsets, LookUpBags<false>>;
-using HashmapLookup = Then<CheckOffsets, LookUpBags<true>>;
-using ArrayLookupByTable = Then<CheckOffsets, LookUpRows>;
+using ArrayLookup = Then<CheckOffsets, LookUp<false, false>>;
+using HashmapLookup = Then<CheckOffsets, LookUp<true, false>>;
+using ArrayLookupByTable = Then<CheckOffsets, LookUp<false, true>>;
 
 }  // namespace fj::ops

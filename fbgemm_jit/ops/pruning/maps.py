@@ -67,11 +67,7 @@ def pruned_array_lookup_from_row_idx(
     check_length("update_table_indices", tables, ids.numel(), "one for each row index")
     entries = vector("index_remappings", index_remappings, device)
     map_offsets = _offsets("index_remappings_offsets", index_remappings_offsets, device)
-    maps, no_bags, rows = _ranges(map_offsets, entries), (0, 0, 0, 0), ids.new_empty(ids.shape)
-    check = map_offsets.numel(), *maps, *no_bags
-    arrays = map(Integers, (entries, tables, ids, rows))
-    run(ARRAY_LOOKUP_BY_TABLE, rows, *check, ids.numel(), *maps, *arrays)
-    return rows
+    return _look_up(ARRAY_LOOKUP_BY_TABLE, ids, entries, map_offsets, tables)
 
 
 @operator(
@@ -126,12 +122,25 @@ def _look_up_bags(
     ids = vector("indices", indices, indices.device)
     offsets = _offsets("offsets", offsets, ids.device)
     bags_per_table = _bags_per_table(ids, offsets, map_offsets)
-    rows = ids.new_empty(ids.shape)
+    return _look_up(operation, ids, entries, map_offsets, offsets, bags_per_table)
+
+
+def _look_up(
+    operation: Operation,
+    ids: Tensor,
+    entries: Tensor,
+    map_offsets: Tensor,
+    owners: Tensor,
+    bags_per_table: int | None = None,
+) -> Tensor:
+    """`owners` has the offsets of the bags, or with no bags each id's table."""
+    count, rows, maps = ids.numel(), torch.empty_like(ids), _ranges(map_offsets, entries)
+    offset_count = map_offsets.numel() + (0 if bags_per_table is None else owners.numel())
+    check = offset_count, *maps, *_ranges(owners, ids)
     span = 1 if gpu.runs_kernels_for(ids) else _CPU_SPAN
-    ranges = *_ranges(map_offsets, entries), *_ranges(offsets, ids)
-    check = map_offsets.numel() + offsets.numel(), *ranges
-    items = (ids.numel() + span - 1) // span, span, bags_per_table
-    run(operation, rows, *check, *items, *ranges, *map(Integers, (entries, ids, rows)))
+    items = (count + span - 1) // span, span, count
+    arrays = map(Integers, (entries, ids, rows, owners))
+    run(operation, rows, *check, *items, *maps, *arrays, bags_per_table)
     return rows
 
 

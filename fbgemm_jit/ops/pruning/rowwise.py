@@ -54,7 +54,7 @@ def embedding_bag_rowwise_prune(
     if kept.numel() - 1 > torch.iinfo(dtype).max:
         raise InputError(f"compressed_indices_dtype is {dtype}, too narrow for {len(kept)} rows")
     numbers = keep.cumsum(0, dtype=dtype).mul_(keep).sub_(1)
-    return weight.index_select(0, kept), numbers.to(weight.device)
+    return weight.index_select(0, kept), numbers
 
 
 def _check_prune(weight: Tensor, indicator: Tensor, threshold: float, dtype: torch.dtype) -> None:

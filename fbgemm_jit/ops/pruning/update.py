@@ -103,14 +103,15 @@ def emb_inplace_update(
         writable("uvm_weights", uvm_weights, device) as uvm,
         writable("lxu_cache_weights", cache, device) as cache,
     ):
-        describe_tables = (
+        describe_tables: tuple[Field, ...] = (
             *(table_count, *plan(destinations), offsets.argsort()),
             *map(Integers, (placements, offsets, types, dim_offsets)),
             *(row_alignment, _DEVICE if on_gpu else _HOST, dev, dev.numel(), uvm, uvm.numel()),
         )
-        place_updates = (
+        slot_count, slot_bytes = cache.shape if cache.numel() else (0, 0)
+        place_updates: tuple[Field, ...] = (
             *(count, *plan(destinations), table_count, source.numel()),
-            *(Integers(rows), Integers(slots), cache, *(cache.shape if cache.numel() else (0, 0))),
+            *(Integers(rows), Integers(slots), cache, slot_count, slot_bytes),
         )
         run(PLAN_UPDATES, rows, *describe_tables, *place_updates)
         lanes, order = 1, None
