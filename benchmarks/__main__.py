@@ -1,17 +1,24 @@
 import argparse
 import logging
+from collections.abc import Callable
 
 import torch
 
-from benchmarks import gpu, scaling, shapes, startup, throughput
+from benchmarks import codecs, gpu, scaling, serving, shapes, startup, throughput
 
-PARTS = ("main", "further", "scaling", "startup")
+PARTS = ("main", "further", "serving", "serving-further", "codecs", "scaling", "startup")
+GPU_PARTS: dict[str, Callable[[], None]] = {
+    "gpu": gpu.run,
+    "gpu-serving": gpu.run_serving,
+    "gpu-codecs": codecs.run_on_gpu,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "gpu"), default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, *GPU_PARTS), default=PARTS)
     parser.add_argument("--shapes", nargs="+", help="only the shapes with these names")
+    parser.add_argument("--formats", nargs="+", default=serving.FORMATS, help="for serving")
     every_thread = torch.get_num_threads()
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({every_thread, 1})[::-1])
     options = parser.parse_args()
@@ -22,14 +29,19 @@ def main() -> None:
         torch.set_num_threads(every_thread)
         if part == "scaling":
             scaling.run()
-        elif part == "gpu":
-            gpu.run()
+        elif part in GPU_PARTS:
+            GPU_PARTS[part]()
+        elif part == "codecs":
+            codecs.run(options.threads)
         elif part == "startup":
             startup.run()
         else:
-            group = shapes.MAIN if part == "main" else shapes.FURTHER
+            group = shapes.FURTHER if part.endswith("further") else shapes.MAIN
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
-            throughput.run(chosen, options.threads)
+            if part.startswith("serving"):
+                serving.run(chosen, options.threads, options.formats)
+            else:
+                throughput.run(chosen, options.threads)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import importlib.util
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,12 @@ from benchmarks.shapes import Batch, Shape
 LEARNING_RATE = 0.01
 
 
+def has_wheel() -> bool:
+    return importlib.util.find_spec("fbgemm_gpu") is not None
+
+
 class Contender(abc.ABC):
     """Everything but the lookup and the update is prepared before the clock starts."""
-
-    @abc.abstractmethod
-    def tables(self) -> list[Tensor]:
-        """A view of each table's rows."""
 
     @abc.abstractmethod
     def forward(self, batch: Batch) -> Callable[[], Any]: ...
@@ -30,16 +31,22 @@ class Contender(abc.ABC):
         output: Tensor = self.forward(batch)()
         return output
 
+
+class Trainer(Contender):
+    @abc.abstractmethod
+    def tables(self) -> list[Tensor]:
+        """A view of each table's rows."""
+
     def step(self, batch: Batch, grad: Tensor) -> Callable[[], Any]:
         forward = self.forward(batch)
         return lambda: forward().backward(grad)
 
-    def copy_rows(self, source: "Contender") -> None:
+    def copy_rows(self, source: "Trainer") -> None:
         for ours, theirs in zip(self.tables(), source.tables(), strict=True):
             ours.copy_(theirs)
 
 
-class Ours(Contender):
+class Ours(Trainer):
     def __init__(self, shape: Shape, optimizer: str, device: str = "cpu") -> None:
         rules = {"sgd": fj.optim.SGD, "adagrad": fj.optim.RowwiseAdagrad}
         self.module = fj.TableBatchedEmbedding(
@@ -57,7 +64,7 @@ class Ours(Contender):
         return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
 
 
-class Wheel(Contender):
+class Wheel(Trainer):
     def __init__(self, shape: Shape, optimizer: str) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
@@ -77,13 +84,41 @@ class Wheel(Contender):
         return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
 
 
-class EmbeddingBag(Contender):
+class MergedBags(Contender):
     """torch at its best: tables of one width are merged, and its output is not rearranged."""
 
-    def __init__(self, shape: Shape, optimizer: str, device: str = "cpu") -> None:
+    def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.counts = [len(list(group)) for _, group in itertools.groupby(shape.dims)]
         self.firsts = [0, *itertools.accumulate(self.counts)][:-1]
+        self.modules: list[Any] = []
+        self.weights_dtype = torch.float32
+
+    def forward(self, batch: Batch) -> Callable[[], Any]:
+        shifted = batch.indices.clone()
+        calls = []
+        for module, first, count in zip(self.modules, self.firsts, self.counts, strict=True):
+            bounds = batch.bounds[first : first + count + 1]
+            for table, (start, end) in enumerate(itertools.pairwise(bounds)):
+                shifted[start:end] += table * self.shape.rows
+            ids = slice(bounds[0], bounds[-1])
+            bags = slice(first * self.shape.batch, (first + count) * self.shape.batch + 1)
+            weights = None if batch.weights is None else batch.weights[ids].to(self.weights_dtype)
+            calls.append((module, (shifted[ids], batch.offsets[bags] - bounds[0], weights)))
+        if len(calls) == 1:
+            return functools.partial(calls[0][0], *calls[0][1])
+        return lambda: [module(*arguments) for module, arguments in calls]
+
+    def output(self, batch: Batch) -> Tensor:
+        outputs = self.forward(batch)()
+        outputs = outputs if isinstance(outputs, list) else [outputs]
+        blocks = [block for output in outputs for block in output.split(self.shape.batch)]
+        return torch.cat(blocks, dim=1).float()
+
+
+class EmbeddingBag(MergedBags, Trainer):
+    def __init__(self, shape: Shape, optimizer: str, device: str = "cpu") -> None:
+        super().__init__(shape)
         self.modules = [
             nn.EmbeddingBag.from_pretrained(
                 torch.empty(
@@ -101,27 +136,6 @@ class EmbeddingBag(Contender):
 
     def tables(self) -> list[Tensor]:
         return [rows for m in self.modules for rows in m.weight.detach().split(self.shape.rows)]
-
-    def forward(self, batch: Batch) -> Callable[[], Any]:
-        shifted = batch.indices.clone()
-        calls = []
-        for module, first, count in zip(self.modules, self.firsts, self.counts, strict=True):
-            bounds = batch.bounds[first : first + count + 1]
-            for table, (start, end) in enumerate(itertools.pairwise(bounds)):
-                shifted[start:end] += table * self.shape.rows
-            ids = slice(bounds[0], bounds[-1])
-            bags = slice(first * self.shape.batch, (first + count) * self.shape.batch + 1)
-            weights = None if batch.weights is None else batch.weights[ids]
-            calls.append((module, (shifted[ids], batch.offsets[bags] - bounds[0], weights)))
-        if len(calls) == 1:
-            return functools.partial(calls[0][0], *calls[0][1])
-        return lambda: [module(*arguments) for module, arguments in calls]
-
-    def output(self, batch: Batch) -> Tensor:
-        outputs = self.forward(batch)()
-        outputs = outputs if isinstance(outputs, list) else [outputs]
-        blocks = [block for output in outputs for block in output.split(self.shape.batch)]
-        return torch.cat(blocks, dim=1).float()
 
     def step(self, batch: Batch, grad: Tensor) -> Callable[[], Any]:
         forward, blocks = self.forward(batch), grad.to(self.shape.dtype).split(self.shape.dims, 1)

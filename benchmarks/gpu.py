@@ -1,14 +1,15 @@
 """Speed on a GPU, against its copy bandwidth and against `nn.EmbeddingBag` with torch's Adagrad."""
 
 import dataclasses
+import functools
 import statistics
 import tempfile
 from collections.abc import Sequence
 
 import torch
 
-from benchmarks import startup
-from benchmarks.contenders import EmbeddingBag, Ours
+from benchmarks import serving, startup
+from benchmarks.contenders import EmbeddingBag, Ours, Trainer
 from benchmarks.shapes import LARGE, SKEWED, Batch, Shape, make_batches
 from benchmarks.throughput import check_agreement
 from benchmarks.timing import race, speedup
@@ -26,10 +27,34 @@ def run(shapes: Sequence[Shape] = SHAPES, device: str = "cuda") -> None:
         print(f"\nFirst step, cold: {startup.seconds(startup.FIRST_STEP, folder, device):.1f} s")
 
 
+def run_serving(shapes: Sequence[Shape] = SHAPES, device: str = "cuda") -> None:
+    print("| Shape | Format | ms | Of the copy | x fp32 rows |\n|---|---|--:|--:|--:|")
+    for shape in shapes:
+        batches = make_batches(shape, 4, device)
+        sides = {
+            name: serving.Ours(shape, name, device) for name in ("fp32", "fp8", *serving.FORMATS)
+        }
+        source = sides["fp32"].module.weights
+        calls = {name: [*map(side.forward, batches)] for name, side in sides.items()}
+        calls["copy"] = [functools.partial(torch.empty_like(source).copy_, source)]
+        seconds = race(calls, wait=getattr(torch, device).synchronize)
+        bandwidth = 2 * source.nbytes / statistics.median(seconds["copy"])
+        for name, side in sides.items():
+            time, ids = statistics.median(seconds[name]), batches[0].indices
+            row_bytes = side.module.table_weights(0).shape[1]
+            moved = ids.nbytes + len(ids) * row_bytes + side.output(batches[0]).nbytes
+            ratio = speedup(seconds[name], seconds["fp32"])
+            cells = f"{1e3 * time:.3f} | {moved / time / bandwidth:.0%} | {ratio:.1f}"
+            print(f"| {shape.name} | {name} | {cells} |", flush=True)
+
+
 def _measure(shape: Shape, device: str) -> None:
     batches = make_batches(shape, 4, device)
     grad = torch.randn(shape.batch, sum(shape.dims), device=device)
-    sides = {"ours": Ours(shape, "sgd", device), "torch": EmbeddingBag(shape, "sgd", device)}
+    sides: dict[str, Trainer] = {
+        "ours": Ours(shape, "sgd", device),
+        "torch": EmbeddingBag(shape, "sgd", device),
+    }
     check_agreement(shape, sides, batches[0], grad)
     sides.clear()
 

@@ -1,13 +1,12 @@
 """Forward and training-step speed on the CPU, beside the FBGEMM wheel and `nn.EmbeddingBag`."""
 
-import importlib.util
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from benchmarks.contenders import Contender, EmbeddingBag, Ours, Wheel
+from benchmarks.contenders import Contender, EmbeddingBag, Ours, Trainer, Wheel, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
 
@@ -15,16 +14,23 @@ PEERS = ("wheel", "torch")
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
-    has_wheel = importlib.util.find_spec("fbgemm_gpu") is not None
-    if not has_wheel:
+    compare(shapes, thread_counts, _passes)
+
+
+def compare(
+    shapes: Sequence[Shape],
+    thread_counts: Sequence[int],
+    passes: Callable[[Shape], Iterator[tuple[str, dict[str, Calls]]]],
+) -> None:
+    if not has_wheel():
         print("fbgemm-gpu-cpu is not installed, so its column stays empty.")
     print("| Shape | Pass | Threads | Ours, ms | x wheel | x torch |\n|---|---|--:|--:|--:|--:|")
     ratios: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for shape in shapes:
-        for name, calls in _passes(shape, has_wheel):
+        for name, calls in passes(shape):
             for threads in thread_counts:
                 torch.set_num_threads(threads)
-                with torch.set_grad_enabled(name != "forward"):
+                with torch.set_grad_enabled(not name.endswith("forward")):
                     seconds = race(calls)
                 found = {p: speedup(seconds["ours"], seconds[p]) for p in PEERS if p in seconds}
                 for peer, ratio in found.items():
@@ -42,12 +48,12 @@ def _print_row(shape: str, name: str, threads: int, time: str, ratios: dict[str,
     print(f"| {shape} | {name} | {threads} | {time} | {' | '.join(cells)} |", flush=True)
 
 
-def _passes(shape: Shape, has_wheel: bool) -> Iterator[tuple[str, dict[str, Calls]]]:
+def _passes(shape: Shape) -> Iterator[tuple[str, dict[str, Calls]]]:
     batches = make_batches(shape, 8)
     grad = torch.randn(shape.batch, sum(shape.dims))
     for optimizer, label in (("sgd", "SGD step"), ("adagrad", "rowwise Adagrad step")):
-        sides: dict[str, Contender] = {"ours": Ours(shape, optimizer)}
-        if has_wheel:
+        sides: dict[str, Trainer] = {"ours": Ours(shape, optimizer)}
+        if has_wheel():
             sides["wheel"] = Wheel(shape, optimizer)
         if optimizer == "sgd":  # torch has no rowwise Adagrad
             sides["torch"] = EmbeddingBag(shape, optimizer)
@@ -57,18 +63,23 @@ def _passes(shape: Shape, has_wheel: bool) -> Iterator[tuple[str, dict[str, Call
         yield label, {name: [s.step(b, grad) for b in batches] for name, s in sides.items()}
 
 
+@torch.no_grad()
+def check_outputs(sides: Mapping[str, Contender], batch: Batch, tolerance: float) -> None:
+    expected, *others = (side.output(batch) for side in sides.values())
+    for output in others:
+        atol = tolerance * float(expected.abs().max())
+        torch.testing.assert_close(output, expected, rtol=0, atol=atol)
+
+
 def check_agreement(
-    shape: Shape, sides: dict[str, Contender], batch: Batch, grad: torch.Tensor
+    shape: Shape, sides: dict[str, Trainer], batch: Batch, grad: torch.Tensor
 ) -> None:
     """From the same rows, every side gives our output, and after one step has our rows."""
     ours, *peers = sides.values()
     tolerance = 1e-4 if shape.dtype == torch.float32 else 2e-3
     for peer in peers:
         peer.copy_rows(ours)
-        with torch.no_grad():
-            expected = ours.output(batch)
-            atol = tolerance * float(expected.abs().max())
-            torch.testing.assert_close(peer.output(batch), expected, rtol=0, atol=atol)
+    check_outputs(sides, batch, tolerance)
     for side in sides.values():
         side.step(batch, grad)()
     for table, ids in enumerate(batch.indices.tensor_split(batch.bounds[1:-1])):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding import arguments, cpu, cuda
+from fbgemm_jit.embedding import arguments, cpu, cuda, shortcut
 from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.embedding.layout import Layout
@@ -15,14 +15,19 @@ from fbgemm_jit.jit.memory import checked_address, prefer_huge_pages
 
 def lookup(inputs: Inputs) -> Tensor:
     plan = plan_from_text(inputs.plan)
-    output = inputs.weights.new_empty(
-        *checked_shape(inputs, plan), dtype=plan.output_for(inputs.weights.dtype)
-    )
-    prefer_huge_pages(output)
-    if inputs.training and plan.rule and plan.rule.lookup_scale is not None:
+    weights, _, _, _, _, indices, offsets, factors, batch_sizes, _, training = inputs
+    dtype = plan.output_for(weights.dtype)
+    reads_state = training and plan.rule and plan.rule.lookup_scale is not None
+    if batch_sizes is None and not reads_state:
+        size = plan.first_weight(-1, weights.dtype)
+        output = shortcut.try_lookup(plan, weights, size, indices, offsets, factors, dtype)
+        if output is not None:
+            return output
+    output = prefer_huge_pages(weights.new_empty(*checked_shape(inputs, plan), dtype=dtype))
+    if reads_state:
         storage = arguments.pack_storage(inputs, plan)
     else:
-        storage = arguments.pack_weights_only(arguments.weights_address(inputs.weights, plan))
+        storage = arguments.pack_weights_only(arguments.weights_address(weights, plan))
     run(Call("lookup", inputs, plan, storage, output))
     return output
 

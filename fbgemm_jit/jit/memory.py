@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fbgemm_jit.errors import InputError
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 
 
@@ -45,9 +45,9 @@ def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return tensor
-    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE:
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu and _ADVICE:
+        start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        length = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _ADVICE)
     return tensor
 

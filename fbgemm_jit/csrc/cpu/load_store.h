@@ -41,6 +41,7 @@ FJ_INLINE Words spread_codes(const uint8_t* from, int count) {
     words[0] = read[0], words[1] = read[1];
   }
   const Words bit = lane_numbers() * kBits;
+  if constexpr (kLanes * kBits <= 32) return (Words{} + words[0]) >> bit;
   return (bit < 32u ? Words{} + words[0] : Words{} + words[1]) >> bit % 32;
 }
 
@@ -102,7 +103,16 @@ class RowReader {
  public:
   FJ_INLINE RowReader(const typename Format::Stored* row, int64_t dim) : row_(row) {
     if constexpr (Format::kIsScaled) {
-      scaling = Format::read_scaling(row + Format::scaling_offset(dim));
+      const uint8_t* from = row + Format::scaling_offset(dim);
+      if constexpr (Format::kScalingBytes == 4) {
+        uint32_t halves;
+        memcpy(&halves, from, sizeof halves);
+        scaling = from_float16(HalfWords(Vector<uint32_t, kLanes / 2>{} + halves));
+      } else {
+        uint64_t floats;
+        memcpy(&floats, from, sizeof floats);
+        scaling = Floats(Vector<uint64_t, kLanes / 2>{} + floats);
+      }
     }
   }
 
@@ -112,10 +122,12 @@ class RowReader {
 
   FJ_INLINE Floats operator()(int64_t column, int count) const {
     if constexpr (!Format::kIsScaled) return unscaled(column, count);
-    return multiply_add(spread(scaling.scale), unscaled(column, count), spread(scaling.bias));
+    return multiply_add(spread(scaling[kScale]), unscaled(column, count), spread(scaling[kBias]));
   }
 
-  Scaling scaling{1, 0};
+  // As a vector, the two are converted, weighted and summed together.
+  static constexpr int kScale = 0, kBias = 1;
+  Floats scaling{};
 
  private:
   const typename Format::Stored* row_;

@@ -11,6 +11,7 @@ template <class Config>
 struct Pooler {
   using Rule = typename Config::Rule;
   using Weights = typename Config::Weights;
+  using Reader = RowReader<Weights>;
   using Weight = typename Weights::Stored;
   using Output = typename Config::Output::Stored;
 
@@ -66,7 +67,7 @@ struct Pooler {
   FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
     // In integers, since the id is not checked yet.
     const Weight* first_row = RowAddress{storage, feature, 0}.weights<Weight>();
-    const uintptr_t row = id(lesser(p, batch.id_count - 1));
+    const uintptr_t row = id(p);
     prefetch_columns<Weights, Config::kWidth>(
         uintptr_t(first_row) + row * feature.row_stride * sizeof(Weight), feature.dim, tile.column,
         tile.width());
@@ -80,7 +81,8 @@ struct Pooler {
     out += tile.column;
     prefetch(uintptr_t(out) + output_ahead * sizeof(Output), tile.width() * sizeof(Output));
     Floats sums[Tile::kVectors] = {};
-    float biases = 0;
+    Floats scalings{};
+    ids_ahead = lesser(ids_ahead, batch.id_count - stop);
     for (; p < stop; ++p) {
       prefetch_row(feature, p + ids_ahead, tile);
       const RowAddress address{storage, feature, id(p)};
@@ -88,10 +90,13 @@ struct Pooler {
         saw_bad_id = true;
         continue;
       }
-      const RowReader<Weights> row(address.weights<Weight>(), feature.dim);
+      const Reader row(address.weights<Weight>(), feature.dim);
       float scale = Rule::lookup_scale(step, address);
       if (Config::kWeighted) scale *= batch.sample_weights[p];
-      if (Weights::kIsScaled) biases += scale * row.scaling.bias, scale *= row.scaling.scale;
+      if constexpr (Weights::kIsScaled) {
+        const Floats scaling = row.scaling * scale;
+        scalings += scaling, scale = scaling[Reader::kScale];
+      }
       FJ_UNROLL
       for (int v = 0; v < Tile::kVectors; ++v) {
         const Floats value = row.unscaled(tile.column + v * kLanes, tile.lanes(v));
@@ -102,7 +107,7 @@ struct Pooler {
     }
     FJ_UNROLL
     for (int v = 0; v < Tile::kVectors; ++v) {
-      if (Weights::kIsScaled) sums[v] += biases;
+      if (Weights::kIsScaled) sums[v] += scalings[Reader::kBias];
       store<typename Config::Output>(out + v * kLanes, sums[v] * share, tile.lanes(v));
     }
   }

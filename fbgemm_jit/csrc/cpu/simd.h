@@ -90,7 +90,8 @@ FJ_INLINE Bytes narrow(Words v) { return Bytes(_mm512_maskz_cvtepi32_epi8(-1, __
 // One permutation both masks the low bits and converts them.
 template <int kBits>
 FJ_INLINE Floats low_bits(Words v) {
-  const Floats values = __builtin_convertvector(lane_numbers() % (1u << kBits), Floats);
+  const Floats values =
+      __builtin_convertvector(Vector<int32_t>(lane_numbers() % (1u << kBits)), Floats);
   return _mm512_maskz_permutexvar_ps(-1, __m512i(v), values);
 }
 FJ_INLINE Floats from_float16(HalfWords v) { return _mm512_maskz_cvtph_ps(-1, __m256i(v)); }

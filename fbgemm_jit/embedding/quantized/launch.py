@@ -16,6 +16,7 @@ from fbgemm_jit.embedding.plan import SCALING_BYTES
 from fbgemm_jit.embedding.quantized import passes
 from fbgemm_jit.embedding.quantized.plan import plan_from_text
 from fbgemm_jit.embedding.quantized.table import row_bytes
+from fbgemm_jit.embedding.shortcut import try_lookup
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.memory import prefer_huge_pages
@@ -49,6 +50,7 @@ class _Server:
     def __init__(self, text: str) -> None:
         self.plan = plan_from_text(text)
         self.remap, self.formats = passes.divide(self.plan)
+        self.is_one_pass = not self.remap and len(self.formats) == 1
         names = {"stored": "uint8", "uint8": "float32"}
         self.kernel_dtype = getattr(torch, names.get(self.plan.output, self.plan.output))
         self.lock = threading.Lock()
@@ -76,9 +78,14 @@ class _Server:
         return shape[0], shape[1] + SCALING_BYTES * blocks
 
     def _run_kernels(self, inputs: Inputs) -> Tensor:
-        plan, weights = self.plan, inputs.weights
-        shape = checked_shape(inputs, self.formats[0])
-        address = arguments.address_of(weights, "weights", torch.uint8, plan.first_bytes[-1])
+        weights, _, indices, offsets, factors, batch_sizes, _ = inputs
+        first, size = self.formats[0], self.plan.first_bytes[-1]
+        if self.is_one_pass and batch_sizes is None and weights.dtype is torch.uint8:
+            output = try_lookup(first, weights, size, indices, offsets, factors, self.kernel_dtype)
+            if output is not None:
+                return output
+        shape = checked_shape(inputs, first)
+        address = arguments.address_of(weights, "weights", torch.uint8, size)
         if address % _GPU_ALIGNMENT and gpu.runs_kernels_for(weights):
             raise InputError(f"on a GPU the tables' weights must be {_GPU_ALIGNMENT}-byte aligned")
         if self.remap:

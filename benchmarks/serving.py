@@ -1,0 +1,105 @@
+"""Quantized lookups on the CPU, beside the FBGEMM wheel and torch's quantized embedding bag."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fbgemm_jit as fj
+from benchmarks.contenders import Contender, MergedBags, has_wheel
+from benchmarks.shapes import Batch, Shape, make_batches
+from benchmarks.throughput import check_outputs, compare
+from benchmarks.timing import Calls
+
+FORMATS = ("int8", "int4", "int2", "fp16")
+_DISTINCT_ROWS = 10_007
+
+
+def run(shapes: Sequence[Shape], threads: Sequence[int], formats: Sequence[str] = FORMATS) -> None:
+    # A shape's dtype is that of trained rows, and plays no part here.
+    distinct = [shape for shape in shapes if shape.dtype == torch.float32]
+    compare(distinct, threads, lambda shape: _passes(shape, formats))
+
+
+def _passes(shape: Shape, formats: Sequence[str]) -> Iterator[tuple[str, dict[str, Calls]]]:
+    batches = make_batches(shape, 8)
+    for name in formats:
+        ours = Ours(shape, name)
+        sides: dict[str, Contender] = {"ours": ours, "torch": Torch(shape, ours.module)}
+        if has_wheel():
+            sides["wheel"] = Wheel(ours.module)
+        check_outputs(sides, batches[0], 2e-3 if name == "fp16" else 1e-4)
+        yield f"{name} forward", {k: [*map(side.forward, batches)] for k, side in sides.items()}
+        del ours, sides
+
+
+class Ours(Contender):
+    def __init__(self, shape: Shape, format: str, device: str = "cpu") -> None:
+        tables = [fj.QuantizedTable(shape.rows, dim, format=format) for dim in shape.dims]
+        self.module = fj.QuantizedTableBatchedEmbedding(tables, device=device)
+        # Drawing every row would take longer than the benchmark, so the first ones are repeated.
+        count = min(_DISTINCT_ROWS, shape.rows)
+        for table, dim in enumerate(shape.dims):
+            self.module.update_rows(table, torch.arange(count), torch.randn(count, dim))
+            first, *others = self.module.table_weights(table).split(count)
+            for rows in others:
+                rows.copy_(first[: len(rows)])
+
+    def forward(self, batch: Batch) -> Callable[[], Any]:
+        return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
+
+
+class Wheel(Contender):
+    def __init__(self, like: fj.QuantizedTableBatchedEmbedding) -> None:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
+
+        host = fbgemm.EmbeddingLocation.HOST
+        self.module = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("", t.rows, t.dim, fbgemm.SparseType(t.format), host) for t in like.tables],
+            device="cpu",
+            output_dtype=fbgemm.SparseType.FP32,
+        )
+        self.module.initialize_weights()
+        self.module.weights_host.copy_(like.weights)
+
+    def forward(self, batch: Batch) -> Callable[[], Any]:
+        return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
+
+
+class Torch(MergedBags):
+    """For fp16, which torch does not count as quantized, this is `nn.EmbeddingBag`."""
+
+    def __init__(self, shape: Shape, like: fj.QuantizedTableBatchedEmbedding) -> None:
+        super().__init__(shape)
+        format = like.tables[0].format
+        self.weights_dtype = torch.float16 if format == "fp16" else torch.float32
+        for first, count in zip(self.firsts, self.counts, strict=True):
+            tables = [like.table_weights(table) for table in range(first, first + count)]
+            self.modules.append(_torch_module(tables, format))
+
+
+def _torch_module(tables: list[Tensor], format: str) -> nn.Module:
+    if format == "fp16":
+        rows = torch.cat(tables).view(torch.float16)
+        bag: nn.Module = nn.EmbeddingBag.from_pretrained(rows, mode="sum", include_last_offset=True)
+        return bag
+    # torch keeps a row's scale and bias after its codes, and for 8 bits in float32.
+    scaling = torch.cat([table[:, :4] for table in tables])
+    if format == "int8":
+        scaling = scaling.view(torch.float16).float().view(torch.uint8)
+    return _QuantizedBag(torch.cat([torch.cat([t[:, 4:] for t in tables]), scaling], 1), format)
+
+
+class _QuantizedBag(nn.Module):
+    """Calls the operator under `torch.ao.nn.quantized.EmbeddingBag`, which lacks 2 bits."""
+
+    def __init__(self, rows: Tensor, format: str) -> None:
+        super().__init__()
+        self.rows = rows
+        kind = {"int8": "byte", "int4": "4bit", "int2": "2bit"}[format]
+        self.lookup = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+
+    def forward(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
+        return self.lookup(self.rows, indices, offsets, False, 0, False, weights, None, True)
