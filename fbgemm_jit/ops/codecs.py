@@ -138,6 +138,21 @@ class Bfloat16Away(Codec):
     bits = 16
 
 
+@dataclasses.dataclass(frozen=True)
+class Msfp(Codec):
+    """float32, rounded to `fraction_bits` below the largest exponent in each `box` of columns."""
+
+    bits = 32
+    box: int
+    fraction_bits: int
+    bias: int
+    largest: float
+
+    def fields(self) -> tuple[Field, ...]:
+        # Past these bounds the bias makes no further difference.
+        return self.fraction_bits, min(max(self.bias, -512), 150), float(self.largest)
+
+
 def encode_rows(
     codec: Codec,
     values: Tensor,
@@ -208,7 +223,8 @@ def _run_even(
         block_dim, code_strides = codes.shape[2] * 8 // codec.bits, codes.stride()[:2]
     else:
         piece = _GPU_PIECE if gpu.runs_kernels_for(values) else _CPU_PIECE
-        block_dim = min(piece, padded_dim) if may_split else padded_dim
+        most = codec.box if isinstance(codec, Msfp) else piece if may_split else padded_dim
+        block_dim = min(most, padded_dim)
         code_strides = codes.stride(0), block_dim * codec.bits // 8
     scaling_strides = (0, 0) if scaling is None else (*scaling.stride()[:-1], 0)[:2]
     blocks = rows, -(-padded_dim // block_dim), block_dim, values, values.stride(0), ranges

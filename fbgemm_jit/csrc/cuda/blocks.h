@@ -16,9 +16,10 @@ constexpr int kValuesPerPack = 128 / Rows::Format::kBits;
 // The lanes of a warp that share a block.
 template <int kPack>
 struct BlockGroup {
-  int lane_bits = 0;
+  int lane_bits;
 
-  explicit BlockGroup(int64_t block_dim) {
+  // It takes two lanes to fill a 32-byte sector of memory.
+  explicit BlockGroup(int64_t block_dim) : lane_bits(block_dim > kPack) {
     while (lanes() < kWarp && span() < block_dim) ++lane_bits;
   }
 

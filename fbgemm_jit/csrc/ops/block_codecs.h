@@ -194,4 +194,36 @@ struct Bfloat16Away : BlockCodec<16, 0, Needs::kNothing> {
   }
 };
 
+// The codes are floats again, rounded to a step that the block's largest exponent sets. A value
+// below 2^(1 - bias) loses one more bit for each binade by which it is.
+struct Msfp : BlockCodec<32, 0, Needs::kMagnitude> {
+  int64_t fraction_bits, bias;
+  double largest;
+
+  // Gives the exponent field of the floats whose last bit is worth a step.
+  FJ_INLINE uint32_t fit(Range range, const Block&, uint8_t*) const {
+    return (bit_cast<uint32_t>(range.highest) >> 23) + 23 - uint32_t(fraction_bits);
+  }
+
+  template <class U, class F>
+  FJ_INLINE U encode(uint32_t step_field, F value) const {
+    const U bits = bit_cast<U>(value), magnitude = bits & ~kSignBit;
+    const U field = magnitude >> 23, own_field = field == 0u ? U{} + 1u : field;
+    const U significand = magnitude - ((own_field - 1u) << 23);
+    // Binades count from that of the smallest subnormal.
+    const U subnormal_binade = (bit_cast<U>(Codes<8>::decode<F>(significand)) >> 23) - 127u;
+    const U binade = field == 0u ? subnormal_binade : field + 22u;
+    const uint32_t first_full = uint32_t(150 - bias);
+    const U coarse_field = (binade < first_full ? first_full - binade : U{}) + step_field;
+    const U wanted = coarse_field > own_field ? coarse_field - own_field : U{};
+    const U dropped = wanted < 25u ? wanted : U{} + 25u;
+    const U to_even = (((U{} + 1u) << dropped) - 1u + ((significand >> dropped) & 1u)) >> 1;
+    const U kept = (significand + to_even) >> dropped << dropped;
+    const U rounded = kept == 0u ? U{} : magnitude - significand + kept;
+    const uint32_t limit = bit_cast<uint32_t>(float(largest));
+    const U capped = (rounded < limit ? rounded : U{} + limit) | (bits & kSignBit);
+    return magnitude > kInfinityBits ? bits : capped;
+  }
+};
+
 }  // namespace fj::ops

@@ -1,0 +1,259 @@
+"""Rows of whole-number codes, stored together with their scale and bias."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.jit.memory import prefer_huge_pages
+from fbgemm_jit.ops import codecs
+from fbgemm_jit.ops.checks import apart_from, vector, writable
+from fbgemm_jit.ops.codecs import FLOATS, Fused8, NBit
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, has_no_data, run
+from fbgemm_jit.ops.quantize import rows
+
+_CPU_FUSED8, _CUDA_FUSED8 = Fused8(1e-8), Fused8(1e-20)
+_CODES_PER_BYTE = {torch.quint8: 1, torch.quint4x2: 2, torch.quint2x4: 4}
+_BAD_SEGMENT = (
+    "D_offsets[{0}] is {1} and the next is {2}, but they must rise from 0 to input's width, {3}, "
+    "by at least 8 each time"
+)
+
+
+def _fused8_layout(values: Tensor) -> tuple[Fused8, int]:
+    """Gives the codec, and the bytes of a row."""
+    dim = rows.width_of(values)
+    if gpu.runs_kernels_for(values):
+        return _CUDA_FUSED8, rows.round_up(dim, 4) + 8
+    return _CPU_FUSED8, dim + 8
+
+
+def _fused8_decoder(scale_bias_last: bool, is_float: bool) -> Fused8 | NBit:
+    if scale_bias_last and not is_float:
+        raise InputError("quant_padding_float_type=False needs scale_bias_last=False")
+    return _CPU_FUSED8 if is_float else NBit(8)
+
+
+@operator("FloatToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
+@operator("HalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
+@operator("FloatOrHalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
+def to_fused8(t: Tensor) -> Tensor:
+    """Encodes each row as 8-bit codes, followed by a scale and a bias in float32."""
+    codec, width = _fused8_layout(t)
+    return rows.encode(codec, t, rows.new_like(t, torch.uint8, width))
+
+
+@operator(
+    "Fused8BitRowwiseQuantizedToFloatOrHalf(Tensor input, int output_dtype=0, "
+    "bool scale_bias_last=True, bool quant_padding_float_type=True) -> Tensor"
+)
+def from_fused8(
+    input: Tensor,
+    output_dtype: int = 0,
+    scale_bias_last: bool = True,
+    quant_padding_float_type: bool = True,
+) -> Tensor:
+    """Decodes 8-bit rows, whose scale and bias may come first, and may then be float16."""
+    codec = _fused8_decoder(scale_bias_last, quant_padding_float_type)
+    return rows.decode_to(codec, input, rows.float_dtype(output_dtype), scale_bias_last)
+
+
+@operator("Fused8BitRowwiseQuantizedToFloat(Tensor input) -> Tensor")
+def fused8_to_float(input: Tensor) -> Tensor:
+    """Decodes 8-bit rows to float32."""
+    return rows.decode_to(_CPU_FUSED8, input, torch.float32)
+
+
+@operator("Fused8BitRowwiseQuantizedToHalf(Tensor input) -> Tensor")
+def fused8_to_half(input: Tensor) -> Tensor:
+    """Decodes 8-bit rows to float16."""
+    return rows.decode_to(_CPU_FUSED8, input, torch.float16)
+
+
+@operator("Fused8BitRowwiseQuantizedToBfloat16(Tensor input) -> Tensor")
+def fused8_to_bfloat16(input: Tensor) -> Tensor:
+    """Decodes 8-bit rows to bfloat16."""
+    return rows.decode_to(_CPU_FUSED8, input, torch.bfloat16)
+
+
+@operator(
+    "FloatToFused8BitRowwiseQuantizedOut(Tensor(a!) output, Tensor input) -> Tensor(a!)",
+    composite=True,
+)
+def to_fused8_out(output: Tensor, input: Tensor) -> Tensor:
+    """Resizes `output`, and fills it as `FloatToFused8BitRowwiseQuantized` does its result."""
+    codec, width = _fused8_layout(input)
+    _check_output(output, rows.BYTES, input)
+    if _is_traced(output, input):
+        return _copy(output, torch.ops.fbgemm_jit.FloatToFused8BitRowwiseQuantized(input))
+    return _fill(output, input, width, lambda source, to: rows.encode(codec, source, to))
+
+
+@operator(
+    "Fused8BitRowwiseQuantizedToFloatOut(Tensor(a!) output, Tensor input, "
+    "bool scale_bias_last=True, bool quant_padding_float_type=True) -> Tensor(a!)",
+    composite=True,
+)
+def from_fused8_out(
+    output: Tensor,
+    input: Tensor,
+    scale_bias_last: bool = True,
+    quant_padding_float_type: bool = True,
+) -> Tensor:
+    """Resizes `output`, and decodes 8-bit rows into it."""
+    codec = _fused8_decoder(scale_bias_last, quant_padding_float_type)
+    _check_output(output, FLOATS, input)
+    if _is_traced(output, input):
+        options = rows.dtype_number(output.dtype), scale_bias_last, quant_padding_float_type
+        decoded = torch.ops.fbgemm_jit.Fused8BitRowwiseQuantizedToFloatOrHalf(input, *options)
+        return _copy(output, decoded)
+    width = rows.decoded_width(codec, input)
+    return _fill(
+        output,
+        input,
+        width,
+        lambda source, to: rows.decode(codec, source, to, None, scale_bias_last),
+    )
+
+
+def _check_output(output: Tensor, dtypes: tuple[torch.dtype, ...], input: Tensor) -> None:
+    if output.dtype not in dtypes or output.device != input.device:
+        raise InputError(
+            f"output must be {' or '.join(map(str, dtypes))} on {input.device}, but is "
+            f"{output.dtype} on {output.device}"
+        )
+    if output.requires_grad and torch.is_grad_enabled():
+        raise InputError("output requires a gradient, which no quantize operator has")
+
+
+def _is_traced(*tensors: Tensor) -> bool:
+    """A tracer cannot see a kernel's writes, so it is shown another operator and a copy."""
+    return _get_current_dispatch_mode() is not None or any(type(t) is not Tensor for t in tensors)
+
+
+def _resized(output: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return output if output.shape == shape else prefer_huge_pages(output.resize_(shape))
+
+
+def _copy(output: Tensor, result: Tensor) -> Tensor:
+    return _resized(output, result.shape).copy_(result)
+
+
+def _fill(
+    output: Tensor, input: Tensor, width: int, convert: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    rows.check_storage("output", output)
+    input = apart_from([output], input.detach())
+    with writable("output", _resized(output, (*input.shape[:-1], width)), input.device) as plain:
+        convert(input, plain)
+    torch.autograd.graph.increment_version(output)
+    return output
+
+
+@operator(
+    "Fused8BitRowwiseQuantizedToFloatMixedDim(Tensor input, Tensor D_offsets, int output_dtype) "
+    "-> Tensor"
+)
+def from_fused8_segments(input: Tensor, D_offsets: Tensor, output_dtype: int) -> Tensor:
+    """Decodes rows that are several 8-bit rows side by side, which start at `D_offsets`."""
+    width, dtype = rows.width_of(input, rows.BYTES), rows.float_dtype(output_dtype)
+    rows.check_storage("D_offsets", D_offsets)
+    offsets = vector("D_offsets", D_offsets, input.device)
+    segments = offsets.numel() - 1
+    if segments < 0 or width < 8 * segments or (segments == 0 and width > 0):
+        raise InputError(f"D_offsets has {segments + 1} entries, for rows of {width} bytes")
+    dim = width - 8 * segments
+    values = rows.new_like(input, dtype, dim)
+    if has_no_data(input) or input.numel() == 0:
+        return values
+    if gpu.runs_kernels_for(input):
+        values.zero_()  # bad offsets leave gaps, and are raised only later
+    kernel = codecs.operation("decode_rows", "Fused8", dtype, "Segments", (_BAD_SEGMENT,))
+    blocks = input.numel() // width, segments, -(-dim // segments), values, dim, None
+    run(kernel, values, *blocks, Integers(offsets), input.contiguous(), width, *Fused8().fields())
+    return values
+
+
+def _to_nbit(values: Tensor, bit_rate: int, ranges: Tensor | None) -> Tensor:
+    codec, dim = NBit(bit_rate), rows.width_of(values)
+    if dim * bit_rate % 8:
+        raise InputError(f"rows of {dim} codes of {bit_rate} bits do not fill whole bytes")
+    encoded = rows.new_like(values, torch.uint8, dim // (8 // bit_rate) + codec.scaling_bytes)
+    return rows.encode(codec, values, encoded, None, ranges)
+
+
+@operator("FloatToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
+@operator("HalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
+@operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
+def to_nbit(input: Tensor, bit_rate: int) -> Tensor:
+    """Encodes each row as codes of 2, 4 or 8 bits, followed by a scale and a bias in float16."""
+    return _to_nbit(input, bit_rate, None)
+
+
+@operator(
+    "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax(Tensor input, int bit_rate, "
+    "Tensor rowwise_min_max) -> Tensor"
+)
+def to_nbit_in_range(input: Tensor, bit_rate: int, rowwise_min_max: Tensor) -> Tensor:
+    """Encodes n-bit rows whose values are clipped to a given range for each."""
+    ranges, shape = rowwise_min_max, (math.prod(input.shape[:-1]), 2)
+    if ranges.shape != shape or ranges.dtype not in FLOATS or ranges.device != input.device:
+        raise InputError(
+            f"rowwise_min_max must be {list(shape)} of floats on {input.device}, but is "
+            f"{list(ranges.shape)} of {ranges.dtype} on {ranges.device}"
+        )
+    rows.check_storage("rowwise_min_max", ranges)
+    return _to_nbit(input, bit_rate, ranges)
+
+
+@operator(
+    "FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(Tensor input, int bit_rate, int output_dtype=0, "
+    "bool scale_bias_last=True) -> Tensor"
+)
+def from_nbit(
+    input: Tensor, bit_rate: int, output_dtype: int = 0, scale_bias_last: bool = True
+) -> Tensor:
+    """Decodes n-bit rows, whose scale and bias may come first."""
+    return rows.decode_to(NBit(bit_rate), input, rows.float_dtype(output_dtype), scale_bias_last)
+
+
+@operator("FusedNBitRowwiseQuantizedSBHalfToFloat(Tensor input, int bit_rate) -> Tensor")
+def nbit_to_float(input: Tensor, bit_rate: int) -> Tensor:
+    """Decodes n-bit rows to float32."""
+    return rows.decode_to(NBit(bit_rate), input, torch.float32)
+
+
+@operator("FusedNBitRowwiseQuantizedSBHalfToHalf(Tensor input, int bit_rate) -> Tensor")
+def nbit_to_half(input: Tensor, bit_rate: int) -> Tensor:
+    """Decodes n-bit rows to float16."""
+    return rows.decode_to(NBit(bit_rate), input, torch.float16)
+
+
+@operator(
+    "FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf(Tensor input, int bit_rate, "
+    "int output_dtype) -> Tensor"
+)
+def from_nbit_front(input: Tensor, bit_rate: int, output_dtype: int) -> Tensor:
+    """Decodes n-bit rows whose scale and bias come first, from uint8 or a quantized tensor."""
+    return from_nbit(_stored_bytes(input), bit_rate, output_dtype, scale_bias_last=False)
+
+
+def _stored_bytes(tensor: Tensor) -> Tensor:
+    per_byte = _CODES_PER_BYTE.get(tensor.dtype)
+    if per_byte is None:
+        return tensor
+    if per_byte == 1:
+        return tensor.int_repr()
+    # torch counts a view's strides and offset in bytes, as if each code had its own.
+    if tensor.dim() != 2 or tensor.storage_offset() or not tensor.is_contiguous():
+        raise InputError(f"input of {tensor.dtype} must be a whole matrix, and not a view into one")
+    count, width = tensor.shape[0], -(-tensor.shape[1] // per_byte)
+    stored = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    if len(stored) < count * width:
+        raise InputError(f"input has {len(stored)} bytes, too few for {count} rows of {width}")
+    return stored[: count * width].view(count, width)
