@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import gpu, throughput, timing
+from benchmarks import codecs, gpu, serving, throughput, timing
 from benchmarks.contenders import EmbeddingBag, Ours
 from benchmarks.shapes import Shape, make_batches
 
@@ -23,10 +23,24 @@ def test_every_pass_is_reported(capsys):
     assert passes == ["forward", "SGD step", "rowwise Adagrad step"]
 
 
+def test_every_format_is_served(capsys):
+    serving.run([SHAPE], [torch.get_num_threads()])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
+    passes = [row[1] for row in rows if row[0] == "| small"]
+    assert passes == ["int8 forward", "int4 forward", "int2 forward", "fp16 forward"]
+
+
+def test_conversions_are_reported_both_ways(capsys):
+    codecs.run([torch.get_num_threads()], [(8, 32)])
+    output = capsys.readouterr().out
+    assert output.count("| to ") >= 8 and output.count("| from ") >= 8
+
+
 def test_the_gpu_benchmarks_own_code_runs_on_the_cpu(capsys):
     gpu.run([SHAPE], "cpu")
+    gpu.run_serving([SHAPE], "cpu")
     output = capsys.readouterr().out
-    assert all(word in output for word in ("| forward |", "| backward |", "| step |", "cold"))
+    assert all(w in output for w in ("| forward |", "| backward |", "| step |", "cold", "| int4 |"))
 
 
 def test_disagreement_is_noticed():
