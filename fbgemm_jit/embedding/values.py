@@ -9,7 +9,7 @@ from fbgemm_jit.ops import codecs
 
 def encode_rows(values: Tensor, rows: Tensor) -> None:
     if rows.dtype is torch.uint8:
-        values = values.to(rows.device, torch.float32).contiguous()
+        values = values.to(rows.device, torch.float32).resolve_neg().contiguous()
         codecs.encode_rows(codecs.Fused8(), values, *_codes_and_scaling(rows))
     elif rows.dtype is torch.float8_e4m3fn:
         # Saturating, as an update does. torch's cast would give NaN.

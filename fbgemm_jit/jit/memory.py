@@ -23,6 +23,8 @@ def checked_address(tensor: Tensor, name: str) -> int:
     if span and not tensor.is_contiguous():
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     if span and not (address and (tensor.storage_offset() + span) * tensor.itemsize <= room):
+        if tensor.is_meta:
+            raise InputError(f"{name} is on the meta device, where tensors have no contents")
         raise InputError(f"the storage of {name} has been freed, or is too small for its shape")
     return address
 

@@ -104,6 +104,8 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
             ids, targets, values = ids[chosen], targets[chosen], values[chosen]
         if values.is_floating_point():
             values = rows.encode(plan, position, values, ids)
+        else:
+            values = values.clone()  # they may be rows of this table
         with launch.writing(self._plan_text, self.weights), torch.inference_mode():
             self.table_weights(position)[:, : values.shape[1]].index_copy_(0, targets, values)
 

@@ -13,15 +13,16 @@ _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 
 
 def encode(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> Tensor:
-    """Gives rows with no padding. `ids` are for the error, if some row cannot be stored."""
+    """Gives new rows with no padding. `ids` are for the error, if some row cannot be stored."""
     spec = plan.tables[table]
     _check_range(plan, table, values, ids)
     if spec.format in _FLOATS:
-        return values.to(_FLOATS[spec.format]).contiguous().view(torch.uint8)
+        floats = values.new_empty(values.shape, dtype=_FLOATS[spec.format])
+        return floats.copy_(values).view(torch.uint8)
     rows = values.new_empty(len(values), row_bytes(spec), dtype=torch.uint8)
     codec, codes, scaling = _parts(plan, table, rows)
     values = values if values.dtype in DTYPE_NAMES else values.float()
-    codecs.encode_rows(codec, values.contiguous(), codes, scaling)
+    codecs.encode_rows(codec, values.resolve_neg().contiguous(), codes, scaling)
     return rows
 
 
