@@ -49,7 +49,7 @@ def writable(name: str, tensor: Tensor, device: torch.device) -> Iterator[Tensor
         step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise InputError(f"{name} is written to, so cannot have strides {tensor.stride()}")
-    plain = tensor.to(device).contiguous() if tensor.numel() else tensor
+    plain = tensor.to(device).resolve_neg().contiguous() if tensor.numel() else tensor
     yield plain
     if plain is not tensor:
         tensor.copy_(plain)

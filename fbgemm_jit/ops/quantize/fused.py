@@ -136,20 +136,20 @@ def _is_traced(*tensors: Tensor) -> bool:
     return _get_current_dispatch_mode() is not None or any(type(t) is not Tensor for t in tensors)
 
 
-def _resized(output: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return output if output.shape == shape else prefer_huge_pages(output.resize_(shape))
-
-
 def _copy(output: Tensor, result: Tensor) -> Tensor:
-    return _resized(output, result.shape).copy_(result)
+    # torch cannot trace `resize_` to a symbolic shape.
+    return output.copy_(result) if output.shape == result.shape else output.set_(result)
 
 
 def _fill(
     output: Tensor, input: Tensor, width: int, convert: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     rows.check_storage("output", output)
-    input = apart_from([output], input.detach())
-    with writable("output", _resized(output, (*input.shape[:-1], width)), input.device) as plain:
+    # torch resolves a lazy negation for every operator but a composite one.
+    input, shape = apart_from([output], input.detach().resolve_neg()), (*input.shape[:-1], width)
+    if output.shape != shape:
+        prefer_huge_pages(output.resize_(shape))
+    with writable("output", output, input.device) as plain:
         convert(input, plain)
     torch.autograd.graph.increment_version(output)
     return output
