@@ -178,10 +178,16 @@ class StoredTables(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The plan's text is the one stored form of the tables.
-        return {key: value for key, value in super().__getstate__().items() if key != "tables"}
+        state = {key: value for key, value in super().__getstate__().items() if key != "tables"}
+        if self.weights.dtype is torch.float8_e4m3fn:  # whose storage plain pickle cannot load
+            state["_buffers"] = self._buffers | {"weights": self.weights.view(torch.uint8)}
+            state["_weights_dtype"] = self.weights.dtype
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_weights_dtype" in state:
+            self.weights = self.weights.view(self.__dict__.pop("_weights_dtype"))
         self.tables = self._plan.tables
         self._advise_memory()
 

@@ -8,8 +8,10 @@ from fbgemm_jit.ops import codecs
 
 
 def encode_rows(values: Tensor, rows: Tensor) -> None:
+    # Kernels ignore a lazy negation, and so does torch's `copy_` between float32 and float16.
+    values = values.resolve_neg()
     if rows.dtype is torch.uint8:
-        values = values.to(rows.device, torch.float32).resolve_neg().contiguous()
+        values = values.to(rows.device, torch.float32).contiguous()
         codecs.encode_rows(codecs.Fused8(), values, *_codes_and_scaling(rows))
     elif rows.dtype is torch.float8_e4m3fn:
         # Saturating, as an update does. torch's cast would give NaN.

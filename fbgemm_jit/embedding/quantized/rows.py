@@ -15,6 +15,8 @@ _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 def encode(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> Tensor:
     """Gives new rows with no padding. `ids` are for the error, if some row cannot be stored."""
     spec = plan.tables[table]
+    # Kernels ignore a lazy negation, and so does torch's `copy_` between float32 and float16.
+    values = values.resolve_neg()
     _check_range(plan, table, values, ids)
     if spec.format in _FLOATS:
         floats = values.new_empty(values.shape, dtype=_FLOATS[spec.format])
@@ -22,7 +24,7 @@ def encode(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> Tensor
     rows = values.new_empty(len(values), row_bytes(spec), dtype=torch.uint8)
     codec, codes, scaling = _parts(plan, table, rows)
     values = values if values.dtype in DTYPE_NAMES else values.float()
-    codecs.encode_rows(codec, values.resolve_neg().contiguous(), codes, scaling)
+    codecs.encode_rows(codec, values.contiguous(), codes, scaling)
     return rows
 
 
