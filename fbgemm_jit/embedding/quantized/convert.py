@@ -17,6 +17,7 @@ from fbgemm_jit.embedding.quantized.table import QuantizedTable
 from fbgemm_jit.embedding.table import Table, row_chunks
 from fbgemm_jit.embedding.values import decode_rows
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import checked_address
 
 
 def quantize(
@@ -155,34 +156,34 @@ def _convert(
         _spec(*each) for each in zip(range(len(masks)), source.tables, formats, masks, strict=True)
     ]
     given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(source.module, nn.EmbeddingBag) and (
+        given.keys() & {"features", "pooling"}
+        or given.get("output_dtype") in (torch.uint8, "stored")
+    ):
+        raise InputError("an nn.EmbeddingBag keeps its pooling, and has a floating-point output")
     served = QuantizedTableBatchedEmbedding(specs, **(source.options | given))
     for position, (table, mask) in enumerate(zip(source.tables, masks, strict=True)):
         if mask is not None:
             rows = mask.cumsum(0, dtype=served.remapping.dtype).sub_(1)
             served.set_remapping(position, rows.masked_fill_(~mask, PRUNED))
-        for chunk in row_chunks(table.rows, 4 * table.dim):
+        # A narrow row takes less room than its id and its range do.
+        for chunk in row_chunks(table.rows, 4 * table.dim + 32):
             ids = torch.arange(chunk.start, chunk.stop, device=served.weights.device)
             served.update_rows(position, ids, source.read(position, chunk))
     result: nn.Module = served
     if isinstance(source.module, nn.EmbeddingBag):
-        if given.get("output_dtype") in (torch.uint8, "stored") or given.keys() & {
-            "features",
-            "pooling",
-        }:
-            raise InputError(
-                "an nn.EmbeddingBag keeps its pooling, and has a floating-point output"
-            )
         result = QuantizedEmbeddingBag(served, source.module)
     return result.train(source.module.training)
 
 
 def _spec(position: int, table: Table, format: str, mask: Tensor | None) -> QuantizedTable:
     owner = f"table {position if table.name is None else repr(table.name)}"
-    if mask is not None and not (
-        isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == (table.rows,)
-    ):
-        raise InputError(f"keep must give {owner} a torch.bool tensor of shape [{table.rows}]")
-    kept = None if mask is None else int(mask.count_nonzero())
+    kept = None
+    if mask is not None:
+        if not isinstance(mask, Tensor) or (mask.dtype, mask.shape) != (torch.bool, (table.rows,)):
+            raise InputError(f"keep must give {owner} a torch.bool tensor of shape [{table.rows}]")
+        checked_address(mask, f"the mask of {owner}")
+        kept = int(mask.count_nonzero())
     try:
         return QuantizedTable(table.rows, table.dim, table.name, format=format, kept_rows=kept)
     except InputError as error:

@@ -14,7 +14,7 @@ from fbgemm_jit.embedding.quantized.table import FORMATS, QuantizedTable, row_by
 from fbgemm_jit.embedding.table import find_table, row_chunks
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
-from fbgemm_jit.jit.memory import prefer_huge_pages
+from fbgemm_jit.jit.memory import checked_address, prefer_huge_pages
 
 
 def default_alignment(probe: Tensor) -> int:
@@ -93,6 +93,16 @@ class StoredQuantizedTables(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(
+                state_dict,
+                prefix,
+                local_metadata,
+                strict,
+                missing_keys,
+                unexpected_keys,
+                error_msgs,
+            )
         keys = [prefix + key for key in ("weights", "remapping", *_layout(self._plan))]
         unexpected_keys.extend(k for k in state_dict if k.startswith(prefix) and k not in keys)
         missing = [key for key in keys if key not in state_dict]
@@ -106,7 +116,10 @@ class StoredQuantizedTables(nn.Module):
         if local_metadata.get("assign_to_params_buffers", False):
             self.weights, self.remapping = weights, remapping
             self._plan_text = saved_plan.to_text()
-        elif not weights.is_meta:
+        elif not self.weights.is_meta:
+            # Or the rows could change, and the remapping then fail to follow.
+            for key in keys[:2]:
+                checked_address(state_dict[key], f"the checkpoint's {key}")
             with launch.writing(self._plan_text, self.weights), torch.inference_mode():
                 _copy_rows(saved_plan, weights, self._plan, self.weights)
                 self.remapping.copy_(remapping)
