@@ -88,8 +88,12 @@ def run(thread_counts: Sequence[int], shapes: Sequence[tuple[int, int]] = SHAPES
                 side: [functools.partial(getattr(space, name), *arguments)]
                 for side, space in sides.items()
             }
-            if "wheel" in calls and not calls["ours"][0]().equal(calls["wheel"][0]()):
-                raise AssertionError(f"{name} does not give what the wheel does")
+            if "wheel" in calls:
+                # Which way the wheel rounds a tie in this operator depends on the CPU.
+                rtol = 2**-7 if name == "Fused8BitRowwiseQuantizedToBfloat16" else 0
+                ours, theirs = (call() for [call] in calls.values())
+                if not (ours.allclose(theirs, rtol, 0) if rtol else ours.equal(theirs)):
+                    raise AssertionError(f"{name} does not give what the wheel does")
             for threads in thread_counts:
                 torch.set_num_threads(threads)
                 seconds = race(calls)
@@ -119,11 +123,11 @@ def _gpu_seconds(call: Callable[[], object]) -> float:
         call()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / 1e3
+    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) / 1e3
 
 
 def _values(rows: int, dim: int, device: str) -> Tensor:
-    """No magnitude is just under a power of two, or at 1.75 times one: the wheel's MX4 errs there."""
+    """The wheel's MX4 errs just under a power of two and at 1.75 times one, so none is there."""
     x = torch.randn(rows, dim, device=device, generator=torch.Generator(device).manual_seed(0))
     x.view(torch.int32).bitwise_and_(~0x180).bitwise_or_(0x80)
     return x

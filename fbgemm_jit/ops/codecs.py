@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import ClassVar
 
 import torch
@@ -91,7 +92,7 @@ class Minifloat(Codec):
                 f"with {exponent_bits} exponent bits the exponent bias must be from {least} to "
                 f"{most}, but is {bias}"
             )
-        return 2.0 ** (top - bias) * (2 - 2.0 ** (exponent_bits - 7))
+        return math.ldexp(2 - 2.0 ** (exponent_bits - 7), top - bias)
 
     def fields(self) -> tuple[Field, ...]:
         return self.exponent_bits, self.bias, float(self.largest)

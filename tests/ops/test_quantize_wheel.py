@@ -52,11 +52,13 @@ def test_fused8_decoders(both, dim):
 
 @pytest.mark.parametrize("dim", WIDTHS)
 def test_fused8_to_bfloat16(device, dim):
-    encoded = wheel().FloatToFused8BitRowwiseQuantized(hard_rows(dim))
+    x = torch.cat([hard_rows(dim), torch.full((1, dim), 1 + 2**-8)])
+    encoded = wheel().FloatToFused8BitRowwiseQuantized(x)
     exact = wheel().Fused8BitRowwiseQuantizedToFloat(encoded)
     ours = ops.Fused8BitRowwiseQuantizedToBfloat16(encoded.to(device)).cpu()
     assert_same(ours, exact.bfloat16())
-    # With AVX-512 the wheel flushes subnormals, and in a row's last columns rounds ties away.
+    # The wheel rounds ties away from zero, except in the columns that it narrows with AVX-512.
+    # There they go to even, and subnormals are flushed.
     theirs, bits = wheel().Fused8BitRowwiseQuantizedToBfloat16(encoded), exact.view(torch.int32)
     flushed = (exact.abs() < 2**-126) & (theirs == 0)
     away = (bits % 2**16 == 2**15) & (theirs.float().view(torch.int32) == bits + 2**15)

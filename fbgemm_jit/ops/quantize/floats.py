@@ -10,7 +10,7 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 from fbgemm_jit.ops.codecs import Bfloat16Away, Minifloat, Msfp, ScaledFp8
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import has_no_data, run
+from fbgemm_jit.ops.launch import Field, has_no_data, run
 from fbgemm_jit.ops.quantize import rows
 
 # By the operators' `forward`.
@@ -115,8 +115,8 @@ def from_fp8_blocks(
     codec, dtype, dim = _SCALED_FP8[forward], rows.float_dtype(output_dtype), output_last_dim
     blocks = rows.block_count(input, row_dim + 8)
     if has_no_data(input):
-        dim = torch.library.get_ctx().new_dynamic_size() if dim < 0 else dim
-        return rows.new_like(input, dtype, dim)
+        width = torch.library.get_ctx().new_dynamic_size() if dim < 0 else dim
+        return input.new_empty((*input.shape[:-1], width), dtype=dtype)
     if dim > blocks * row_dim:
         raise InputError(f"output_last_dim is {dim}, but a row has only {blocks * row_dim} codes")
     if input.numel() == 0:
@@ -127,7 +127,14 @@ def from_fp8_blocks(
         dim = max(int(ends[0, -1]), 0)
     values = rows.new_like(input, dtype, dim)
     kernel = codecs.operation("decode_rows", codec.struct, dtype, "Joined", _BAD_MARKERS)
-    layout = dim, ends, codes, *codes.stride()[:2], scaling, *scaling.stride()[:2]
+    layout: tuple[Field, ...] = (
+        dim,
+        ends,
+        codes,
+        *codes.stride()[:2],
+        scaling,
+        *scaling.stride()[:2],
+    )
     run(kernel, values, len(codes), blocks, row_dim, values, dim, None, *layout, *codec.fields())
     return values
 

@@ -138,7 +138,9 @@ def _is_traced(*tensors: Tensor) -> bool:
 
 def _copy(output: Tensor, result: Tensor) -> Tensor:
     # torch cannot trace `resize_` to a symbolic shape.
-    return output.copy_(result) if output.shape == result.shape else output.set_(result)
+    if output.shape != result.shape:
+        return output.set_(result)  # type: ignore[call-overload, no-any-return]
+    return output.copy_(result)
 
 
 def _fill(
