@@ -66,6 +66,20 @@ def test_an_exported_program_holds_its_rows(device, strict):
         assert_same_bits(loaded(*call), model(*call))
 
 
+def test_symbolic_tracing(device):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = make(device, PRUNED_TABLES)
+
+        def forward(self, indices, offsets):
+            return self.tables(indices, offsets)
+
+    model = Wrapper()
+    call = arguments(model.tables)
+    assert_same_bits(torch.fx.symbolic_trace(model)(*call), model(*call))
+
+
 @pytest.mark.parametrize(
     ("specs", "options", "bags"),
     [

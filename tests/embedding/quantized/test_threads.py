@@ -57,7 +57,8 @@ def test_a_bad_id_is_raised_only_in_its_own_thread(device):
 
 @pytest.mark.parametrize("write", ["update_rows", "set_remapping", "load_state_dict"])
 def test_a_lookup_sees_all_of_a_write_or_none(device, write):
-    rows, dim = 2000, 133
+    # Large enough for the write and a lookup to overlap.
+    rows, dim = (100_000, 3) if write == "set_remapping" else (2000, 133)
     specs = [fj.QuantizedTable(rows, dim, kept_rows=None if write == "update_rows" else 2 * rows)]
     ids, values = torch.arange(rows), torch.randn(2, rows, dim)
     tables, *sources = (make(device, specs, row_alignment=1) for _ in range(3))
