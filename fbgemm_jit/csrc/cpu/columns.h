@@ -57,17 +57,16 @@ FJ_INLINE void visit_tile(int64_t column, int64_t width, const Visit& visit) {
 }
 
 // An unknown width compiles `visit` once for each size of tile, up to kMaxVectors.
-template <int kWidth, int kMaxVectors, class Visit>
+template <int kWidth, int kMaxVectors, int kMaxFixedVectors = 16, class Visit>
 FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
+  constexpr int kSpan = kWidth ? lesser(kWidth, kMaxFixedVectors * kLanes) : kMaxVectors * kLanes;
   if constexpr (kWidth > 0) {
-    constexpr int kSpan = lesser(kWidth, 16 * kLanes);
     static_assert((kWidth & (kWidth - 1)) == 0, "a fixed width is a power of two");
     FJ_UNROLL
     for (int column = 0; column < kWidth; column += kSpan) {
       visit(Tile<divide_up(kSpan, kLanes)>{column, int(lesser(kLanes, kWidth))});
     }
   } else {
-    constexpr int kSpan = kMaxVectors * kLanes;
     for (int64_t column = 0; column < dim; column += kSpan) {
       visit_tile<kMaxVectors>(column, lesser(kSpan, dim - column), visit);
     }

@@ -33,6 +33,12 @@ FJ_INLINE Words spread_codes(const uint8_t* from, int count) {
   if constexpr (kBits == 8) return widen(read_codes<8>(from, count));
   uint32_t words[2] = {};
   if (is_whole(count)) {
+    if constexpr (kLanes * kBits == 16) {
+      // Both halves of each lane get it, as that too can be spread straight from memory.
+      uint16_t half;
+      memcpy(&half, from, sizeof half);
+      return Words(Vector<uint16_t, 2 * kLanes>{} + half) >> lane_numbers() * kBits;
+    }
     // Word by word, so that each is spread straight from memory.
     memcpy(words, from, lesser(4, kLanes * kBits / 8));
     if constexpr (kLanes * kBits == 64) memcpy(words + 1, from + 4, 4);

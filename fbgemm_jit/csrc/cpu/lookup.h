@@ -15,6 +15,9 @@ struct Pooler {
   using Weight = typename Weights::Stored;
   using Output = typename Config::Output::Stored;
 
+  // How many vectors are summed at once. Decoding needs registers too, and only AVX-512 has 32.
+  static constexpr int kVectors = Config::kWidth && (Weights::kBits > 8 || kLanes == 16) ? 16 : 8;
+
   const Batch batch;
   const Storage storage;
   const Matrix matrix;
@@ -27,18 +30,23 @@ struct Pooler {
     const Items<Config::kPooling> items{batch};
     const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
     const Block<Output> output = items.template block<Output>(matrix, f);
-    for_each_tile<Config::kWidth, 8>(feature.dim, [&](auto tile) {
-      const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
-      int64_t p = items.first_id(begin);
-      for (int64_t i = p; i < lesser(p + ahead, items.first_id(end)); ++i) {
-        prefetch_row(feature, i, tile);
-      }
-      for (int64_t item = begin; item < end; ++item) {
-        const int64_t stop = items.first_id(item + 1);
-        pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
-        p = stop;
-      }
-    });
+    const int64_t ids = items.first_id(end) - items.first_id(begin);
+    // Rows of several tiles go a bag at a time, so that they stay in the cache between tiles.
+    const int64_t group = feature.dim <= kVectors * kLanes ? end - begin : 1;
+    for (int64_t first = begin; first < end; first += group) {
+      for_each_tile<Config::kWidth, kVectors, kVectors>(feature.dim, [&](auto tile) {
+        const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
+        int64_t p = items.first_id(first);
+        if (first == begin) {
+          for (int64_t i = p; i < p + lesser(ahead, ids); ++i) prefetch_row(feature, i, tile);
+        }
+        for (int64_t item = first; item < first + group; ++item) {
+          const int64_t stop = items.first_id(item + 1);
+          pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
+          p = stop;
+        }
+      });
+    }
   }
 
   // With one id in every bag, scattered writes would cost as much as the rows do. So this goes in

@@ -102,11 +102,27 @@ FJ_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(-1, v); }
 #else
 
 constexpr bool kMasksAreFree = false;
+// Up to 8 bytes, as pieces that overlap: a vector that is put together in memory stalls its load.
+FJ_INLINE uint64_t read_word(const uint8_t* from, int n) {
+  if (n >= 4) {
+    uint32_t first, last;
+    memcpy(&first, from, 4), memcpy(&last, from + n - 4, 4);
+    return first | uint64_t(last) << 8 * (n - 4);
+  }
+  return n > 0 ? from[0] | from[n / 2] << 8 * (n / 2) | from[n - 1] << 8 * (n - 1) : 0;
+}
+FJ_INLINE Bytes read_part(const uint8_t* from, int n) {
+  return Bytes(Vector<uint64_t, 2>{read_word(from, n)});
+}
 FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
-  return read_lanes<HalfWords>(from, n);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(from);
+  const Vector<uint64_t, 2> words{read_word(bytes, 2 * int(lesser(n, 4))),
+                                  n > 4 ? read_word(bytes + 8, 2 * n - 8) : 0};
+  HalfWords halves;
+  memcpy(&halves, &words, sizeof halves);
+  return halves;
 }
 FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) { write_lanes(to, v, n); }
-FJ_INLINE Bytes read_part(const uint8_t* from, int n) { return read_lanes<Bytes>(from, n); }
 FJ_INLINE void write_part(uint8_t* to, Bytes v, int n) { write_lanes(to, v, n); }
 template <int kBits>
 FJ_INLINE Floats low_bits(Words v) {
