@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.quantized import EmbeddingBag
 
 import fbgemm_jit as fj
 from benchmarks.contenders import Contender, MergedBags, has_wheel
@@ -14,20 +15,24 @@ from benchmarks.throughput import check_outputs, compare
 from benchmarks.timing import Calls
 
 FORMATS = ("int8", "int4", "int2", "fp16")
+PEERS = ("wheel", "torch operator", "torch module")
 _DISTINCT_ROWS = 10_007
 
 
 def run(shapes: Sequence[Shape], threads: Sequence[int], formats: Sequence[str] = FORMATS) -> None:
     # A shape's dtype is that of trained rows, and plays no part here.
     distinct = [shape for shape in shapes if shape.dtype == torch.float32]
-    compare(distinct, threads, lambda shape: _passes(shape, formats))
+    compare(distinct, threads, lambda shape: _passes(shape, formats), PEERS)
 
 
 def _passes(shape: Shape, formats: Sequence[str]) -> Iterator[tuple[str, dict[str, Calls]]]:
     batches = make_batches(shape, 8)
     for name in formats:
         ours = Ours(shape, name)
-        sides: dict[str, Contender] = {"ours": ours, "torch": Torch(shape, ours.module)}
+        sides: dict[str, Contender] = {"ours": ours, "torch operator": Torch(shape, ours.module)}
+        # The module runs the same kernel, so only a short call can tell them apart.
+        if name in TorchModule.FORMATS and len(batches[0].indices) < 10_000:
+            sides["torch module"] = TorchModule(shape, ours.module)
         if has_wheel():
             sides["wheel"] = Wheel(ours.module)
         check_outputs(sides, batches[0], 2e-3 if name == "fp16" else 1e-4)
@@ -78,6 +83,23 @@ class Torch(MergedBags):
         for first, count in zip(self.firsts, self.counts, strict=True):
             tables = [like.table_weights(table) for table in range(first, first + count)]
             self.modules.append(_torch_module(tables, format))
+
+
+class TorchModule(MergedBags):
+    """`torch.ao.nn.quantized.EmbeddingBag`, which takes only floats and quantizes them again."""
+
+    FORMATS: ClassVar = {"int8": torch.quint8, "int4": torch.quint4x2}
+
+    def __init__(self, shape: Shape, like: fj.QuantizedTableBatchedEmbedding) -> None:
+        super().__init__(shape)
+        dtype = self.FORMATS[like.tables[0].format]
+        for first, count in zip(self.firsts, self.counts, strict=True):
+            values = torch.cat([like.table_values(table) for table in range(first, first + count)])
+            least, most = values.aminmax(dim=1)
+            scales = (most - least) / (255 if dtype is torch.quint8 else 15)
+            rows = torch.quantize_per_channel(values, scales, -least / scales, 0, dtype)
+            bag = EmbeddingBag(*rows.shape, include_last_offset=True, _weight=rows, dtype=dtype)
+            self.modules.append(bag)
 
 
 def _torch_module(tables: list[Tensor], format: str) -> nn.Module:

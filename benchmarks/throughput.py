@@ -21,10 +21,17 @@ def compare(
     shapes: Sequence[Shape],
     thread_counts: Sequence[int],
     passes: Callable[[Shape], Iterator[tuple[str, dict[str, Calls]]]],
+    peers: Sequence[str] = PEERS,
 ) -> None:
     if not has_wheel():
         print("fbgemm-gpu-cpu is not installed, so its column stays empty.")
-    print("| Shape | Pass | Threads | Ours, ms | x wheel | x torch |\n|---|---|--:|--:|--:|--:|")
+    print("| Shape | Pass | Threads | Ours, ms |", *(f"x {peer} |" for peer in peers))
+    print("|---|---|--:|--:|" + "--:|" * len(peers))
+
+    def print_row(shape: str, name: str, threads: int, time: str, found: dict[str, float]) -> None:
+        cells = [f"{found[peer]:.2f}" if peer in found else "" for peer in peers]
+        print(f"| {shape} | {name} | {threads} | {time} | {' | '.join(cells)} |", flush=True)
+
     ratios: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for shape in shapes:
         for name, calls in passes(shape):
@@ -32,20 +39,15 @@ def compare(
                 torch.set_num_threads(threads)
                 with torch.set_grad_enabled(not name.endswith("forward")):
                     seconds = race(calls)
-                found = {p: speedup(seconds["ours"], seconds[p]) for p in PEERS if p in seconds}
+                found = {p: speedup(seconds["ours"], seconds[p]) for p in peers if p in seconds}
                 for peer, ratio in found.items():
                     ratios[name, threads][peer].append(ratio)
                 milliseconds = f"{1e3 * statistics.median(seconds['ours']):.3f}"
-                _print_row(shape.name, name, threads, milliseconds, found)
+                print_row(shape.name, name, threads, milliseconds, found)
             calls.clear()  # frees the tables before the next are made
-    for (name, threads), peers in ratios.items():
-        means = {peer: statistics.geometric_mean(values) for peer, values in peers.items()}
-        _print_row("**geometric mean**", name, threads, "", means)
-
-
-def _print_row(shape: str, name: str, threads: int, time: str, ratios: dict[str, float]) -> None:
-    cells = [f"{ratios[peer]:.2f}" if peer in ratios else "" for peer in PEERS]
-    print(f"| {shape} | {name} | {threads} | {time} | {' | '.join(cells)} |", flush=True)
+    for (name, threads), all_found in ratios.items():
+        means = {peer: statistics.geometric_mean(values) for peer, values in all_found.items()}
+        print_row("**geometric mean**", name, threads, "", means)
 
 
 def _passes(shape: Shape) -> Iterator[tuple[str, dict[str, Calls]]]:
