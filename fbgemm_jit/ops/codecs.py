@@ -10,9 +10,13 @@ from torch import Tensor
 
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
+from fbgemm_jit.jit.memory import checked_address
 from fbgemm_jit.ops.launch import Field, Operation, has_no_data, run
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# An address, and the bytes from one row to the next and from one block to the next.
+Place = tuple[int, int, int]
+NOWHERE: Place = 0, 0, 0
 
 # Where nothing else decides it, a long row is shared out in blocks of this many columns.
 _CPU_PIECE, _GPU_PIECE = 8192, 1024
@@ -170,17 +174,10 @@ def encode_rows(
     if has_no_data(values):
         return
     _check(codec, values, codes, scaling)
-    if values.numel() == 0:
-        if scaling is not None:
-            scaling.zero_()
-        return
-    if ranges is None and scaling is not None and codes.dim() == 2 and _are_few_and_long(values):
-        ranges = torch.stack((values.amin(1), values.amax(1)), 1)
-    if ranges is not None:
-        ranges = ranges.float().contiguous()
-    padded_dim = codes.numel() // len(codes) * 8 // codec.bits
-    may_split = scaling is None or ranges is not None
-    _run_even("encode_rows", codec, values, codes, scaling, padded_dim, may_split, ranges)
+    if values.numel():
+        convert("encode_rows", codec, values, *_places(codes, scaling), ranges)
+    elif scaling is not None:
+        scaling.zero_()
 
 
 def decode_rows(codec: Codec, codes: Tensor, scaling: Tensor | None, values: Tensor) -> None:
@@ -192,7 +189,41 @@ def decode_rows(codec: Codec, codes: Tensor, scaling: Tensor | None, values: Ten
     if dim * codec.bits % 8:
         raise InputError(f"{dim} codes of {codec.bits} bits do not fill whole bytes")
     if values.numel():
-        _run_even("decode_rows", codec, values, codes, scaling, dim, True, None)
+        convert("decode_rows", codec, values, *_places(codes, scaling))
+
+
+def convert(
+    primitive: str,
+    codec: Codec,
+    values: Tensor,
+    code_bytes: int,
+    is_blocked: bool,
+    codes: Place,
+    scaling: Place,
+    ranges: Tensor | None = None,
+) -> None:
+    """Encodes or decodes a matrix that is not empty, and trusts that the places have room for it.
+
+    `code_bytes` counts those of a block if `is_blocked`, or else of a row.
+    """
+    (rows, dim), on_gpu = values.shape, gpu.runs_kernels_for(values)
+    block_dim = padded_dim = code_bytes * 8 // codec.bits
+    if is_blocked:
+        padded_dim = -(-dim // block_dim) * block_dim
+    if primitive == "decode_rows":
+        padded_dim = dim
+    if not is_blocked:
+        lacks_ranges = primitive == "encode_rows" and codec.scaling_bytes > 0 and ranges is None
+        if lacks_ranges and dim >= _LONG_ROW and rows < _rows_to_fill(on_gpu):
+            ranges, lacks_ranges = torch.stack((values.amin(1), values.amax(1)), 1), False
+        piece = codec.box if isinstance(codec, Msfp) else _GPU_PIECE if on_gpu else _CPU_PIECE
+        block_dim = padded_dim if lacks_ranges else min(piece, padded_dim)
+        codes = codes[0], codes[1], block_dim * codec.bits // 8
+    if ranges is not None:
+        ranges = ranges.float().contiguous()
+    blocks = rows, -(-padded_dim // block_dim), block_dim, values.data_ptr(), values.stride(0)
+    kernel = operation(primitive, codec.struct, values.dtype, "Even")
+    run(kernel, values, *blocks, ranges, dim, padded_dim, *codes, *scaling, *codec.fields())
 
 
 @functools.cache
@@ -203,35 +234,20 @@ def operation(
     return Operation(primitive, "block_codecs", rows, messages)
 
 
-def _are_few_and_long(values: Tensor) -> bool:
-    rows, dim = values.shape
-    enough = _ROWS_TO_FILL_A_GPU if gpu.runs_kernels_for(values) else torch.get_num_threads()
-    return dim >= _LONG_ROW and rows < enough
+def _rows_to_fill(on_gpu: bool) -> int:
+    return _ROWS_TO_FILL_A_GPU if on_gpu else torch.get_num_threads()
 
 
-def _run_even(
-    primitive: str,
-    codec: Codec,
-    values: Tensor,
-    codes: Tensor,
-    scaling: Tensor | None,
-    padded_dim: int,
-    may_split: bool,
-    ranges: Tensor | None,
-) -> None:
-    rows, dim = values.shape
-    if codes.dim() == 3:
-        block_dim, code_strides = codes.shape[2] * 8 // codec.bits, codes.stride()[:2]
-    else:
-        piece = _GPU_PIECE if gpu.runs_kernels_for(values) else _CPU_PIECE
-        most = codec.box if isinstance(codec, Msfp) else piece if may_split else padded_dim
-        block_dim = min(most, padded_dim)
-        code_strides = codes.stride(0), block_dim * codec.bits // 8
-    scaling_strides = (0, 0) if scaling is None else (*scaling.stride()[:-1], 0)[:2]
-    blocks = rows, -(-padded_dim // block_dim), block_dim, values, values.stride(0), ranges
-    layout = dim, padded_dim, codes, *code_strides, scaling, *scaling_strides
-    kernel = operation(primitive, codec.struct, values.dtype, "Even")
-    run(kernel, values, *blocks, *layout, *codec.fields())
+def _places(codes: Tensor, scaling: Tensor | None) -> tuple[int, bool, Place, Place]:
+    def place(part: Tensor) -> Place:
+        return part.data_ptr(), part.stride(0), part.stride(1) if part.dim() == 3 else 0
+
+    return (
+        codes.shape[-1],
+        codes.dim() == 3,
+        place(codes),
+        NOWHERE if scaling is None else place(scaling),
+    )
 
 
 def _check(codec: Codec, values: Tensor, codes: Tensor, scaling: Tensor | None) -> None:
@@ -254,6 +270,7 @@ def _check(codec: Codec, values: Tensor, codes: Tensor, scaling: Tensor | None) 
         given = " and ".join(map(_describe, parts))
         raise InputError(f"{given} cannot hold {_describe(values)} as {codec.struct}")
     for tensor in (values, *parts):
+        checked_address(tensor, "a tensor")
         if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
             raise InputError(f"columns must be adjacent, but the strides are {tensor.stride()}")
 

@@ -322,6 +322,8 @@ def test_every_instruction_set(monkeypatch, request, isa):
         check_nbit(hard_rows(2 * dim, F16), "cpu", 4)
         check_nbit(hard_rows(4 * dim, BF16), "cpu", 2)
         check_mx_cuda(2 * dim, "cpu")
+    x = torch.randn(101).bfloat16()
+    assert_same(ops.FloatToBfloat16Quantized(x.float()), x)
 
 
 @pytest.mark.only_on("cpu", "cuda")

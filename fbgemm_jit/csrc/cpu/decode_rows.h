@@ -5,27 +5,52 @@
 
 namespace fj::cpu {
 
+// The codes of the vector numbered `i` in a run, each with later codes above it.
+template <int kBits>
+FJ_INLINE Words codes_in_run(const uint8_t* run, int i) {
+  constexpr int kVectorBits = kLanes * kBits;
+  if constexpr (kVectorBits >= 32) {
+    return spread_codes<kBits>(run + i * kVectorBits / 8, kLanes);
+  } else {  // several vectors share one load
+    uint32_t word;
+    memcpy(&word, run + i * kVectorBits / 32 * 4, sizeof word);
+    return (Words{} + word) >> (lane_numbers() * kBits + uint32_t(i * kVectorBits % 32));
+  }
+}
+
 template <class Rows>
 FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
   using Codec = typename Rows::Codec;
   auto* const values = rows.values_of(block);
   const auto scaling = rows.codec.read(block.scaling);
-  for_each_slice<0>(block.count, [&](Slice at) {
-    const uint8_t* from = block.codes + uint64_t(at.column) * Codec::kBits / 8;
-    Words codes = spread_codes<Codec::kBits>(from, at.count);
+  const auto codes_at = [&](uint64_t column)
+                            FJ_ALWAYS { return block.codes + column * Codec::kBits / 8; };
+  const auto write = [&](int64_t column, Words codes, int count) FJ_ALWAYS {
     if constexpr (Codec::kBits < 8) codes = reorder<Codec>(codes % (1u << Codec::kBits));
-    store<typename Rows::Format>(values + at.column,
-                                 rows.codec.template decode<Floats>(scaling, codes), at.count);
+    store<typename Rows::Format>(values + column,
+                                 rows.codec.template decode<Floats>(scaling, codes), count);
+  };
+  int64_t column = 0;
+  for (; column + kRun * kLanes <= block.count; column += kRun * kLanes) {
+    FJ_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      write(column + i * kLanes, codes_in_run<Codec::kBits>(codes_at(column), i), kLanes);
+    }
+  }
+  for_each_slice<0>(block.count - column, [&](Slice at) FJ_ALWAYS {
+    const int64_t first = column + at.column;
+    write(first, spread_codes<Codec::kBits>(codes_at(first), at.count), at.count);
   });
-  for (int64_t column = block.count; column < block.padded; ++column) values[column] = 0;
+  for (column = block.count; column < block.padded; ++column) values[column] = 0;
 }
 
 // Gives whether all was well.
 template <class Rows>
-bool decode_blocks(const Rows rows, int64_t begin, int64_t end) {
-  BlockWalk walk(rows, begin);
+bool decode_blocks(const Rows& shared, int64_t begin, int64_t end) {
+  const Rows rows = shared;  // a copy, which no store can alias
   Problem problem{};
-  for (int64_t i = begin; i < end; ++i) decode_block(rows, walk.next(rows, problem));
+  for_each_block(rows, begin, end, problem,
+                 [&](const ops::Block& block) FJ_ALWAYS { decode_block(rows, block); });
   return !problem.check;
 }
 
@@ -40,7 +65,9 @@ Status decode_rows(const Request<Team, Rows>& request, Problem& problem) {
       });
   if (!failed.raised) return kOk;
   problem = {};
-  for (BlockWalk walk(rows, 0); !problem.check && walk.row < rows.rows;) walk.next(rows, problem);
+  for (int64_t i = 0; !problem.check && i < rows.block_count(); ++i) {
+    rows.block(i / rows.blocks_per_row, i % rows.blocks_per_row, problem);
+  }
   return problem.check ? kBadArgument : kOk;
 }
 

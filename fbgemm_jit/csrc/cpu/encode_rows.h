@@ -1,6 +1,8 @@
 // Turns the values of an ops::Rows into codes and scalings.
 #pragma once
 
+#include <utility>
+
 #include "cpu/blocks.h"
 
 namespace fj::cpu {
@@ -24,8 +26,32 @@ FJ_INLINE ops::Range range_of(const Rows& rows, const ops::Block& block) {
   if (rows.ranges) return rows.given_range(block);
   const auto* values = rows.values_of(block);
   ops::Extremes<Rows::Codec::kNeeds, Words> extremes;
-  for_each_slice<0>(block.count, [&](Slice at) {
-    const Words bits = Words(load<typename Rows::Format>(values + at.column, at.count));
+  const auto bits_at = [&](int64_t column, int count) FJ_ALWAYS {
+    return Words(load<typename Rows::Format>(values + column, count));
+  };
+  int64_t column = 0;
+  if (block.count >= kRun * kLanes) {
+    // Whatever their signs, a lane's extremes are among these three, which need no keys.
+    using Signed = Vector<int32_t>;
+    Words least = ~Words{}, most = Words{};
+    Signed most_signed = Signed{} + INT32_MIN;
+    for (; column + kRun * kLanes <= block.count; column += kRun * kLanes) {
+      FJ_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        const Words bits = bits_at(column + i * kLanes, kLanes);
+        least = bits < least ? bits : least, most = bits > most ? bits : most;
+        most_signed = Signed(bits) > most_signed ? Signed(bits) : most_signed;
+      }
+    }
+    if constexpr (Rows::Codec::kNeeds == ops::Needs::kRange) {
+      extremes.lowest = extremes.key_of(Signed(most) < 0 ? most : least);
+      extremes.highest = extremes.key_of(most_signed < 0 ? least : Words(most_signed));
+    } else {
+      extremes.add(most), extremes.add(Words(most_signed));
+    }
+  }
+  for_each_slice<0>(block.count - column, [&](Slice at) FJ_ALWAYS {
+    const Words bits = bits_at(column + at.column, at.count);
     const uint32_t count = at.count;
     extremes.add(count == kLanes ? bits : lane_numbers() < count ? bits : Words{} + bits[0]);
   });
@@ -46,15 +72,67 @@ FJ_INLINE void write_block_codes(uint8_t* codes, Slice at, Words words) {
   }
 }
 
+template <class Source, size_t... kBytes>
+FJ_INLINE Words shuffle_bytes(Words words, std::index_sequence<kBytes...>) {
+  const auto bytes = Vector<uint8_t, sizeof(Words)>(words);
+#ifdef __clang__
+  return Words(__builtin_shufflevector(bytes, bytes, Source::of(kBytes)...));
+#else
+  return Words(__builtin_shuffle(bytes, decltype(bytes){Source::of(kBytes)...}));
+#endif
+}
+
+struct OtherPair {
+  static constexpr uint8_t of(size_t byte) { return uint8_t(byte ^ 8); }
+};
+
+// From vectors that lie side by side within each word, to one after another.
+template <int kBits>
+struct InColumnOrder {
+  static constexpr size_t kPerVector = kLanes * kBits / 8, kUnit = kBits == 16 ? 2 : 1;
+  static constexpr uint8_t of(size_t byte) {
+    const size_t vector = byte / kPerVector, within = byte % kUnit, at = byte % kPerVector - within;
+    return uint8_t((at * 32 / kBits + vector * kUnit + within) % sizeof(Words));
+  }
+};
+
+// Narrows as many vectors of codes as one can hold. codes(i) gives each.
+template <int kBits, int kVectors, class Encoded>
+FJ_INLINE void write_run(uint8_t* to, const Encoded& codes) {
+  Words words{};
+  FJ_UNROLL
+  for (int i = 0; i < kVectors; ++i) words |= codes(i) << (32 / kVectors * i);
+  // Neighbouring lanes join until their codes fill bytes.
+  using Pairs = Vector<uint64_t, kLanes / 2>;
+  if constexpr (kBits < 8) words |= Words(Pairs(words) >> (32 - kBits));
+  constexpr auto kEachByte = std::make_index_sequence<sizeof(Words)>();
+  if constexpr (kBits == 2) words |= shuffle_bytes<OtherPair>(words, kEachByte) << 4;
+  words = shuffle_bytes<InColumnOrder<kBits>>(words, kEachByte);
+  memcpy(to, &words, kVectors * kLanes * kBits / 8);
+}
+
+// The values that are to be encoded next lie `ahead` of these, if the rows have no gaps.
 template <class Rows, class Fitted>
-FJ_INLINE void encode_block(const Rows& rows, const ops::Block block, const Fitted fitted) {
+FJ_INLINE void encode_block(const Rows& rows, const ops::Block block, const Fitted fitted,
+                            int64_t ahead) {
   using Codec = typename Rows::Codec;
   const auto* values = rows.values_of(block);
-  const auto encoded = [&](int64_t column, int count) {
+  const auto encoded = [&](int64_t column, int count) FJ_ALWAYS {
     return rows.codec.template encode<Words>(fitted,
                                              load<typename Rows::Format>(values + column, count));
   };
   int64_t column = 0;
+  constexpr int kVectors = lesser(kRun, 32 / Codec::kBits);
+  for (; kVectors > 1 && column + kVectors * kLanes <= block.count; column += kVectors * kLanes) {
+    // Finding a range is too little work to hide the wait for its values.
+    if constexpr (Codec::kNeeds != ops::Needs::kNothing) {
+      prefetch(uintptr_t(values + column) + ahead * sizeof *values,
+               kVectors * kLanes * sizeof *values);
+    }
+    write_run<Codec::kBits, kVectors>(
+        block.codes + uint64_t(column) * Codec::kBits / 8,
+        [&](int i) FJ_ALWAYS { return reorder<Codec>(encoded(column + i * kLanes, kLanes)); });
+  }
   for (; column + kLanes <= block.count; column += kLanes) {
     write_block_codes<Codec>(block.codes, {column, kLanes}, encoded(column, kLanes));
   }
@@ -65,19 +143,35 @@ FJ_INLINE void encode_block(const Rows& rows, const ops::Block block, const Fitt
   }
 }
 
+// A fit is a long chain of dependent steps, so several are found before any is used.
 template <class Rows>
-void encode_blocks(const Rows rows, int64_t begin, int64_t end) {
+void encode_blocks(const Rows& shared, int64_t begin, int64_t end) {
   using Codec = typename Rows::Codec;
-  BlockWalk walk(rows, begin);
+  // So few values are still in the nearest cache when they are read again.
+  constexpr int64_t kMostAtOnce = 16, kValuesAtOnce = 2048;
+  const Rows rows = shared;  // a copy, which no store can alias
+  const int64_t at_once = lesser(kMostAtOnce, greater(kValuesAtOnce / rows.block_dim, 1));
   Problem none{};
-  for (int64_t i = begin; i < end; ++i) {
-    const ops::Block block = walk.next(rows, none);
-    uint8_t scaling[8];
-    const auto fitted = rows.codec.fit(range_of(rows, block), block, scaling);
-    if constexpr (Codec::kScalingBytes > 0) {
-      if (rows.writes_scaling(block)) memcpy(block.scaling, scaling, Codec::kScalingBytes);
-    }
-    encode_block(rows, block, fitted);
+  for (; begin < end; begin += at_once) {
+    const auto in_turn = [&](const auto& visit) FJ_ALWAYS {
+      int i = 0;
+      for_each_block(rows, begin, lesser(begin + at_once, end), none,
+                     [&](const ops::Block& block) FJ_ALWAYS { visit(block, i++); });
+    };
+    ops::Range ranges[kMostAtOnce];
+    decltype(rows.codec.fit({}, {}, nullptr)) fits[kMostAtOnce];
+    in_turn([&](const ops::Block& block, int i) FJ_ALWAYS { ranges[i] = range_of(rows, block); });
+    in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
+      uint8_t scaling[8];
+      fits[i] = rows.codec.fit(ranges[i], block, scaling);
+      if constexpr (Codec::kScalingBytes > 0) {
+        if (rows.writes_scaling(block)) memcpy(block.scaling, scaling, Codec::kScalingBytes);
+      }
+    });
+    in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
+      const int64_t ahead = at_once * rows.block_dim;
+      encode_block(rows, block, fits[i], ahead);
+    });
   }
 }
 

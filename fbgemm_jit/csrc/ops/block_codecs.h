@@ -190,7 +190,7 @@ struct Bfloat16Away : BlockCodec<16, 0, Needs::kNothing> {
   template <class U, class F>
   FJ_INLINE U encode(int, F value) const {
     const U bits = bit_cast<U>(value);
-    return ((bits & ~kSignBit) > kInfinityBits ? bits | 0x400000u : bits + 0x8000u) >> 16;
+    return (value != value ? bits | 0x400000u : bits + 0x8000u) >> 16;
   }
 };
 

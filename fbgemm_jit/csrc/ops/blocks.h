@@ -29,9 +29,12 @@ template <Needs kNeeds, class U>
 struct Extremes {
   U lowest = ~U{}, highest = U{};
 
+  static FJ_INLINE U key_of(U bits) {
+    return kNeeds == Needs::kRange ? bits ^ ((0u - (bits >> 31)) | kSignBit) : bits | kSignBit;
+  }
+
   FJ_INLINE void add(U bits) {
-    const U key =
-        kNeeds == Needs::kRange ? bits ^ ((0u - (bits >> 31)) | kSignBit) : bits | kSignBit;
+    const U key = key_of(bits);
     if constexpr (kNeeds == Needs::kRange) lowest = key < lowest ? key : lowest;
     highest = key > highest ? key : highest;
   }

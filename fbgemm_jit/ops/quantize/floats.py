@@ -27,8 +27,8 @@ def _encode_elements(codec: Bfloat16Away | Minifloat, values: Tensor, dtype: tor
     rows.check_input(values)
     encoded = rows.new_like(values, dtype)
     if not has_no_data(values) and values.numel():
-        codes = encoded.view(1, -1).view(torch.uint8)
-        codecs.encode_rows(codec, rows.one_row(values), codes, None)
+        row, codes = rows.one_row(values), (encoded.data_ptr(), 0, 0)
+        codecs.convert("encode_rows", codec, row, encoded.nbytes, False, codes, codecs.NOWHERE)
     return encoded
 
 
@@ -61,7 +61,7 @@ def from_hfp8(input: Tensor, ebits: int, exponent_bias: int) -> Tensor:
     rows.check_input(input, rows.BYTES)
     values = rows.new_like(input, torch.float32)
     if not has_no_data(input) and input.numel():
-        codecs.decode_rows(codec, rows.one_row(input), None, values.view(1, -1))
+        rows.decode(codec, rows.one_row(input), values.view(1, -1))
     return values
 
 
@@ -121,7 +121,7 @@ def from_fp8_blocks(
         raise InputError(f"output_last_dim is {dim}, but a row has only {blocks * row_dim} codes")
     if input.numel() == 0:
         return rows.new_like(input, dtype, blocks * row_dim if dim < 0 else dim)
-    codes, scaling = rows.codes_and_scaling(codec, input, row_dim + 8)
+    codes, scaling = rows.matrix(input).unflatten(1, (blocks, -1)).split_with_sizes((row_dim, 8), 2)
     ends = _block_ends(scaling, row_dim)
     if dim < 0:
         dim = max(int(ends[0, -1]), 0)
@@ -168,8 +168,7 @@ def to_msfp(
         raise InputError(f"0 < min_pos < max_pos must hold, but they are {min_pos} and {max_pos}")
     rounded = rows.new_like(input, torch.float32, rows.width_of(input))
     if not has_no_data(input) and input.numel():
-        codec, codes = Msfp(bounding_box_size, mbits, bias, max_pos), rows.matrix(rounded)
-        codecs.encode_rows(codec, rows.matrix(input), codes.view(torch.uint8), None)
+        rows.encode(Msfp(bounding_box_size, mbits, bias, max_pos), input, rounded.view(torch.uint8))
     return rounded
 
 

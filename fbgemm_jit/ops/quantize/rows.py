@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit.memory import checked_address, prefer_huge_pages
-from fbgemm_jit.ops.codecs import FLOATS, Codec, decode_rows, encode_rows
+from fbgemm_jit.jit.memory import checked_address, plain_address, prefer_huge_pages
+from fbgemm_jit.ops.codecs import FLOATS, Codec, Place, convert
 from fbgemm_jit.ops.launch import has_no_data
 
 BYTES = (torch.uint8,)
@@ -16,7 +16,7 @@ _OUTPUT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
 
 def check_storage(name: str, tensor: Tensor) -> None:
     """Before torch copies the tensor, which it would do even from freed memory."""
-    if not has_no_data(tensor):
+    if not has_no_data(tensor) and not plain_address(tensor):
         checked_address(tensor, name)
 
 
@@ -66,16 +66,18 @@ def one_row(tensor: Tensor) -> Tensor:
     return matrix(tensor.reshape(1, -1))
 
 
-def codes_and_scaling(
-    codec: Codec, encoded: Tensor, block_bytes: int | None = None, scaling_last: bool = True
-) -> tuple[Tensor, Tensor]:
-    """Of each row, or of each block if the rows are made of blocks."""
-    blocks, size = matrix(encoded), codec.scaling_bytes
-    if block_bytes is not None:
-        blocks = blocks.unflatten(1, (blocks.shape[1] // block_bytes, block_bytes))
-    rest = blocks.shape[-1] - size
-    first, second = blocks.split_with_sizes((rest, size) if scaling_last else (size, rest), -1)
-    return (first, second) if scaling_last else (second, first)
+def _places(
+    codec: Codec, encoded: Tensor, block_bytes: int | None, scaling_last: bool
+) -> tuple[int, bool, Place, Place]:
+    """As numbers, since views and their checks would cost more than a small conversion."""
+    start, strides, size = (
+        encoded.data_ptr(),
+        (encoded.stride(0), block_bytes or 0),
+        codec.scaling_bytes,
+    )
+    rest = (block_bytes or encoded.shape[1]) - size
+    codes, scaling = (start, start + rest) if scaling_last else (start + size, start)
+    return rest, block_bytes is not None, (codes, *strides), (scaling, *strides)
 
 
 def encode(
@@ -85,9 +87,13 @@ def encode(
     block_bytes: int | None = None,
     ranges: Tensor | None = None,
 ) -> Tensor:
-    if not has_no_data(values):
-        parts = codes_and_scaling(codec, encoded, block_bytes)
-        encode_rows(codec, matrix(values), *parts, ranges)
+    """`values` has been checked, and `encoded` is contiguous and made to fit it."""
+    if has_no_data(values):
+        return encoded
+    if values.numel() == 0:
+        return encoded.zero_()
+    places = _places(codec, matrix(encoded), block_bytes, True)
+    convert("encode_rows", codec, matrix(values), *places, ranges)
     return encoded
 
 
@@ -98,9 +104,11 @@ def decode(
     block_bytes: int | None = None,
     scaling_last: bool = True,
 ) -> Tensor:
-    if not has_no_data(encoded):
-        parts = codes_and_scaling(codec, encoded, block_bytes, scaling_last)
-        decode_rows(codec, *parts, matrix(values))
+    """`encoded` has been checked, and `values` is contiguous and made to fit it."""
+    if not has_no_data(encoded) and values.numel():
+        encoded = matrix(encoded)
+        places = _places(codec, encoded, block_bytes, scaling_last)
+        convert("decode_rows", codec, matrix(values), *places)
     return values
 
 
