@@ -195,9 +195,9 @@ def test_every_operator_can_be_captured_and_so_never_waits(backend, device):
     arguments, results = calls(torch.randn(5, 40, device=device)), {}
 
     def call_all():
-        results.update({name: call(name, arguments[name]) for name in NAMES})
+        results.update({name: getattr(ops, name)(*arguments[name]) for name in NAMES})
 
-    call_all()
+    call_all()  # which also gives the Out operators' outputs their sizes
     if backend == "cuda":
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -207,7 +207,7 @@ def test_every_operator_can_be_captured_and_so_never_waits(backend, device):
     others = calls(torch.randn(5, 40, device=device))
     for name in NAMES:
         for old, new in zip(arguments[name], others[name], strict=True):
-            if torch.is_tensor(old):
+            if torch.is_tensor(new) and new.numel():
                 old.copy_(new)
     graph.replay()
     for name in NAMES:

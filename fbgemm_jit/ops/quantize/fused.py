@@ -137,9 +137,10 @@ def _is_traced(*tensors: Tensor) -> bool:
 
 
 def _copy(output: Tensor, result: Tensor) -> Tensor:
-    # torch cannot trace `resize_` to a symbolic shape.
     if output.shape != result.shape:
-        return output.set_(result)  # type: ignore[call-overload, no-any-return]
+        if type(output) is not Tensor:  # torch cannot trace `resize_` to a symbolic shape
+            return output.set_(result)  # type: ignore[call-overload, no-any-return]
+        output.resize_(result.shape)
     return output.copy_(result)
 
 
