@@ -5,10 +5,13 @@ READY := .venv/.ready
 CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 
-.PHONY: demo test test-cuda lint bench
+.PHONY: demo demo-serving test test-cuda lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
+
+demo-serving: $(READY)
+	$(BIN)/python -m examples.serving
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2

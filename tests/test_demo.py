@@ -29,3 +29,21 @@ def test_the_demo_learns_and_a_second_run_compiles_nothing(tmp_path, pytestconfi
     second, again = run(PATH="")
     assert "fbgemm_jit:" not in second.stderr
     assert again == errors
+
+
+def test_the_serving_example_trades_size_for_error_and_plots_it(tmp_path, pytestconfig):
+    plot = tmp_path / "new" / "plot.png"
+    done = subprocess.run(
+        [sys.executable, "-m", "examples.serving", "--epochs", "2", "--plot", plot],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"(?m)^(\w+) +(\d+) +(\d\.\d+) +\d+\.\d+$", done.stdout)
+    size, error = ({row[0]: float(row[column]) for row in rows} for column in (1, 2))
+    assert sorted(size, key=size.get)[:5] == ["int2", "int4", "fp8", "int8", "fp16"]
+    assert error["fp32"] == error["trained"] != error["int2"]
+    assert abs(error["int8"] - error["trained"]) < 1e-3
+    assert plot.read_bytes().startswith(b"\x89PNG")
