@@ -21,23 +21,40 @@ class QuantizedEmbeddingBag(nn.Module):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not isinstance(input, Tensor) or input.dim() != (2 if offsets is None else 1):
-            raise InputError("input must be a matrix, or a vector that comes with offsets")
-        if isinstance(per_sample_weights, Tensor) and per_sample_weights.shape == input.shape:
-            per_sample_weights = per_sample_weights.flatten()
-        if input.is_nested:
-            raise InputError("pass a nested input as input.values() and input.offsets()")
-        if offsets is None:
-            offsets = torch.arange(len(input) + 1, device=input.device) * input.shape[1]
-        elif not self.include_last_offset:
-            check_integers(offsets, "offsets", input.device)
-            offsets = torch.cat([offsets, offsets.new_full((1,), input.numel())])
-        input = input.flatten()
-        output: Tensor = self.tables(input, offsets, per_sample_weights)
-        if self.padding_idx is None or self.mode != "mean":
-            return output
-        # Padding counts for nothing in torch's mean, so the table has given sums.
-        before = torch.constant_pad_nd((input != self.padding_idx).cumsum(0), (1, 0))
-        # A GPU reports bad offsets only later.
-        counts = before[offsets.clamp(0, input.numel())].diff()
-        return output / counts.clamp(min=1)[:, None]
+        uncounted_id = self.padding_idx if self.mode == "mean" else None
+        output: Tensor = _look_up_bags(
+            self.tables, input, offsets, per_sample_weights, self.include_last_offset, uncounted_id
+        )
+        return output
+
+
+# A symbolic trace records the call, since its proxies have no shapes to branch on.
+@torch.fx.wrap
+def _look_up_bags(
+    tables: QuantizedTableBatchedEmbedding,
+    input: Tensor,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    uncounted_id: int | None,
+) -> Tensor:
+    if not isinstance(input, Tensor) or input.dim() != (2 if offsets is None else 1):
+        raise InputError("input must be a matrix, or a vector that comes with offsets")
+    if isinstance(per_sample_weights, Tensor) and per_sample_weights.shape == input.shape:
+        per_sample_weights = per_sample_weights.flatten()
+    if input.is_nested:
+        raise InputError("pass a nested input as input.values() and input.offsets()")
+    if offsets is None:
+        offsets = torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
+    elif not include_last_offset:
+        check_integers(offsets, "offsets", input.device)
+        offsets = torch.cat([offsets, offsets.new_full((1,), input.numel())])
+    input = input.flatten()
+    output: Tensor = tables(input, offsets, per_sample_weights)
+    if uncounted_id is None:
+        return output
+    # Padding counts for nothing in torch's mean, so the table has given sums.
+    before = torch.constant_pad_nd((input != uncounted_id).cumsum(0), (1, 0))
+    # A GPU reports bad offsets only later.
+    counts = before[offsets.clamp(0, input.numel())].diff()
+    return output / counts.clamp(min=1)[:, None]

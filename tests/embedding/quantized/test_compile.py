@@ -1,6 +1,7 @@
 """torch.compile and torch.export of quantized lookups."""
 
 import io
+import pickle
 
 import pytest
 import torch
@@ -78,6 +79,25 @@ def test_symbolic_tracing(device):
     model = Wrapper()
     call = arguments(model.tables)
     assert_same_bits(torch.fx.symbolic_trace(model)(*call), model(*call))
+
+
+@pytest.mark.parametrize("options", [{"mode": "sum"}, {"mode": "mean", "padding_idx": 1}], ids=str)
+def test_symbolic_tracing_of_a_bag(device, options):
+    bag = fj.quantize(nn.EmbeddingBag(20, 5, device=device, **options))
+    ids = torch.arange(12, device=device)
+    factors = torch.rand(12, device=device) if bag.mode == "sum" else None
+    for model, call in [(bag, (ids, ids[::5], factors)), (nn.Sequential(bag), (ids.view(3, 4),))]:
+        traced = torch.fx.symbolic_trace(model)
+        for each in (traced, pickle.loads(pickle.dumps(traced))):
+            assert_same_bits(each(*call), model(*call))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_bag_takes_a_matrix_of_any_shape(device, strict):
+    bag = fj.quantize(nn.EmbeddingBag(20, 5, padding_idx=1, device=device))
+    ids, shapes = torch.arange(20, device=device), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)]
+    program = torch.export.export(bag, (ids[:6].view(2, 3),), dynamic_shapes=shapes, strict=strict)
+    assert_same_bits(program.module()(ids.view(5, 4)), bag(ids.view(5, 4)))
 
 
 @pytest.mark.parametrize(
