@@ -96,7 +96,7 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
         `values` are floats, `[len(ids), dim]`, or uint8 rows in the table's format, on any device.
         Pruned ids are passed over, and of an id that is repeated the last row counts.
         """
-        plan, position = self._plan, find_table(self.tables, table)
+        plan, position = self._plan, self._writable_table(table)
         ids, values = self._checked_update(position, ids, values)
         targets = find_rows(plan, position, self.remapping, ids)
         chosen = _last_of_each(targets)
@@ -111,7 +111,7 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
 
     def set_remapping(self, table: int | str, remapping: Tensor) -> None:
         """Gives a pruned table the stored row of each of its ids, or -1 for one that is pruned."""
-        plan, position = self._plan, find_table(self.tables, table)
+        plan, position = self._plan, self._writable_table(table)
         entries = build_map(plan, position, _checked_integers(remapping, "remapping"))
         with launch.writing(self._plan_text, self.weights), torch.inference_mode():
             plan.map_in(self.remapping, position).copy_(entries)
@@ -138,6 +138,10 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
             fp8_exponent_bits=fp8 != (4, 7) and str(fp8[0]),
             fp8_exponent_bias=fp8 != (4, 7) and str(fp8[1]),
         )
+
+    def _writable_table(self, table: int | str) -> int:
+        checked_address(self.weights, "the tables' weights")
+        return find_table(self.tables, table)
 
     def _checked_update(self, table: int, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Gives both on the tables' device."""

@@ -210,3 +210,11 @@ def test_an_argument_without_its_storage(device, name):
     tables, call = make(device), {"ids": IDS, "values": VALUES}
     with unchanged(tables), raises(f"storage of {name}"):
         tables.update_rows(1, **call | {name: hollow(call[name], "freed")})
+
+
+def test_a_meta_module_takes_no_writes():
+    tables = fj.QuantizedTableBatchedEmbedding(PRUNED_TABLES, device="meta")
+    with raises("weights", "meta device"):
+        tables.update_rows("item", IDS, VALUES)
+    with raises("weights", "meta device"):
+        tables.set_remapping("item", random_remapping(PRUNED_TABLES[1]))
