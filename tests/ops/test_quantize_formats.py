@@ -65,6 +65,12 @@ def test_nbit(device, bits, dtype):
         check_nbit(hard_rows(dim + -dim % (8 // bits), dtype), device, bits)
 
 
+def test_nan_of_any_payload_stays_nan_in_bfloat16(device):
+    scaling = torch.tensor([[0x7FFFFFFF, 0], [0, -1]], dtype=torch.int32)
+    encoded = reference.as_bytes(EVERY_BYTE.expand(2, -1), scaling).to(device)
+    assert ops.Fused8BitRowwiseQuantizedToBfloat16(encoded).isnan().all()
+
+
 def test_8_bit_rows_with_a_float16_scaling_first(device):
     encoded = reference.to_nbit(hard_rows(21), 8)
     first = encoded.roll(4, 1).to(device)
@@ -322,6 +328,7 @@ def test_every_instruction_set(monkeypatch, request, isa):
         check_nbit(hard_rows(2 * dim, F16), "cpu", 4)
         check_nbit(hard_rows(4 * dim, BF16), "cpu", 2)
         check_mx_cuda(2 * dim, "cpu")
+        check_mx_cuda(2 * dim, "cpu", BF16)
     x = torch.randn(101).bfloat16()
     assert_same(ops.FloatToBfloat16Quantized(x.float()), x)
 

@@ -1,6 +1,8 @@
 // Turns the codes and scalings of an ops::Rows into values.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/blocks.h"
 
 namespace fj::cpu {
@@ -18,6 +20,30 @@ FJ_INLINE Words codes_in_run(const uint8_t* run, int i) {
   }
 }
 
+// Two vectors, none of whose values is NaN. A lane takes two neighbours, so that nothing is
+// shuffled.
+template <class Codec, class Scaling>
+FJ_INLINE void decode_to_bfloat16(const Codec& codec, const Scaling& scaling, const uint8_t* from,
+                                  uint16_t* to) {
+  constexpr int kBits = Codec::kBits;
+  Words pairs;
+  if constexpr (kBits == 8) {
+    HalfWords halves;
+    memcpy(&halves, from, sizeof halves);
+    pairs = widen(halves);
+  } else {
+    pairs = spread_codes<2 * kBits>(from, kLanes) % (1u << 2 * kBits);
+  }
+  const auto rounded = [&](bool is_high) FJ_ALWAYS {
+    const Words codes = is_high ? pairs >> kBits : pairs % (1u << kBits);
+    const Words bits = Words(codec.template decode<Floats>(scaling, codes));
+    return bits + 0x7fffu + (bits >> 16 & 1u);
+  };
+  const Words words =
+      rounded(Codec::kHighFirst) >> 16 | (rounded(!Codec::kHighFirst) & 0xffff0000u);
+  memcpy(to, &words, sizeof words);
+}
+
 template <class Rows>
 FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
   using Codec = typename Rows::Codec;
@@ -31,6 +57,13 @@ FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
                                  rows.codec.template decode<Floats>(scaling, codes), count);
   };
   int64_t column = 0;
+  if constexpr (std::is_same_v<typename Rows::Format, bfloat16>) {
+    // Looking for NaN would be half the work, and only a block whose zero is NaN has any.
+    const float zero = rows.codec.template decode<float>(scaling, 0u);
+    for (; zero == zero && column + 2 * kLanes <= block.count; column += 2 * kLanes) {
+      decode_to_bfloat16(rows.codec, scaling, codes_at(column), values + column);
+    }
+  }
   for (; column + kRun * kLanes <= block.count; column += kRun * kLanes) {
     FJ_UNROLL
     for (int i = 0; i < kRun; ++i) {

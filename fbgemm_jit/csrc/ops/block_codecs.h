@@ -12,7 +12,7 @@
 #include "common/noise.h"
 #include "ops/block_layouts.h"
 #ifndef __CUDACC__
-#include "cpu/simd.h"
+#include "cpu/load_store.h"
 #endif
 
 namespace fj::ops {
@@ -50,6 +50,13 @@ struct Affine : BlockCodec<Format::kBits, Format::kScalingBytes, Needs::kRange> 
   FJ_INLINE F decode(Scaling scaling, U code) const {
     return scale_and_shift(Format::template decode<F>(code), scaling);
   }
+
+#ifndef __CUDACC__
+  template <class F>
+  FJ_INLINE F decode(Scaling scaling, cpu::Words code) const {
+    return scale_and_shift(cpu::decode(Codes<8>{}, code), scaling);
+  }
+#endif
 };
 
 struct Fused8 : Affine<uint8> {
