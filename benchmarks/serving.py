@@ -98,7 +98,9 @@ class TorchModule(MergedBags):
             least, most = values.aminmax(dim=1)
             scales = (most - least) / (255 if dtype is torch.quint8 else 15)
             rows = torch.quantize_per_channel(values, scales, -least / scales, 0, dtype)
-            bag = EmbeddingBag(*rows.shape, include_last_offset=True, _weight=rows, dtype=dtype)
+            bag = EmbeddingBag(
+                len(rows), shape.dims[first], include_last_offset=True, _weight=rows, dtype=dtype
+            )
             self.modules.append(bag)
 
 

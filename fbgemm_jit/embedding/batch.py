@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from fbgemm_jit.embedding.inputs import check_integers
 from fbgemm_jit.embedding.table import integer_or_none
@@ -35,13 +36,16 @@ def read(
 
 
 def _offsets_from(lengths: Tensor, device: torch.device) -> Tensor:
-    check_integers(lengths, "lengths", device)
+    if not isinstance(lengths, Proxy):
+        check_integers(lengths, "lengths", device)
     if not torch.compiler.is_compiling() and type(lengths) is Tensor and not lengths.is_meta:
         checked_address(lengths, "lengths")
     return torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
 
 
 def _in_float32(per_sample_weights: Tensor) -> Tensor:
+    if isinstance(per_sample_weights, Proxy):
+        return per_sample_weights.float()
     if not isinstance(per_sample_weights, Tensor):
         kind = type(per_sample_weights).__name__
         raise InputError(f"per_sample_weights must be a tensor, not {kind}")

@@ -115,3 +115,20 @@ def test_opcheck(device, specs, options, bags):
         batch_for(tables, bags).feed(tables)
     results = torch.library.opcheck(*recorder.calls["quantized_embedding_lookup"])
     assert set(results.values()) == {"SUCCESS"}
+
+
+class _ByLengths(torch.nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.tables = tables
+
+    def forward(self, indices, lengths, weights):
+        return self.tables(indices, None, weights, lengths=lengths)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_fx_traces_lengths_and_weights(device, format):
+    tables = fj.TableBatchedEmbedding([fj.Table(9, 8)], device=device)
+    model = _ByLengths(fj.quantize(tables, format) if format else tables)
+    call = [torch.tensor(x, device=device) for x in ([1, 8, 3], [1, 2], [0.5, 2, 3])]
+    assert_same_bits(torch.fx.symbolic_trace(model)(*call), model(*call))
