@@ -7,33 +7,72 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import checked_address, plain_address
+from fbgemm_jit.ops.launch import has_no_data
 
 INTEGERS = (torch.int32, torch.int64)
+REALS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def require(condition: object, message: str, *values: object) -> None:
+    """A condition on symbolic sizes passes with no guard: the real call will check it.
+
+    So join conditions with & and |, since `and`, `or` and `not` would need their values.
+    """
+    if condition is False:
+        raise InputError(message.format(*values))
 
 
 def check_tensor(
-    name: str, tensor: Tensor, dims: int, dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> None:
-    if tensor.dim() != dims:
+    name: str,
+    tensor: Tensor,
+    dims: int | None,
+    dtypes: tuple[torch.dtype, ...] | None,
+    device: torch.device,
+) -> bool:
+    """None allows any. Tells whether a kernel can take the tensor as it is."""
+    if dims is not None and tensor.dim() != dims:
         raise InputError(f"{name} must be {dims}-D, but has shape {list(tensor.shape)}")
-    if tensor.dtype not in dtypes:
+    if dtypes is not None and tensor.dtype not in dtypes:
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
-    # No kernel reaches into an empty tensor, and callers leave their unused ones anywhere.
-    if tensor.device != device and tensor.numel():
-        raise InputError(f"{name} is on {tensor.device}, but must be on {device}")
+    if tensor.device != device:
+        # No kernel reaches into an empty tensor, and callers leave their unused ones anywhere.
+        require(tensor.numel() == 0, "{} is on {}, but must be on {}", name, tensor.device, device)
+    elif type(tensor) is Tensor and plain_address(tensor):
+        return True
+    elif not has_no_data(tensor):
+        checked_address(tensor, name)
+    return False
 
 
 def check_length(name: str, tensor: Tensor, length: int, reason: str) -> None:
-    if tensor.shape[0] != length:
-        raise InputError(f"{name} has {tensor.shape[0]} entries, but needs {length}: {reason}")
+    size = tensor.shape[0]
+    require(size == length, "{} has {} entries, but needs {}: {}", name, size, length, reason)
+
+
+def dense(
+    name: str,
+    tensor: Tensor,
+    device: torch.device,
+    dims: int | None = None,
+    dtypes: tuple[torch.dtype, ...] | None = None,
+) -> Tensor:
+    """Gives it contiguous, and fit for a kernel."""
+    if check_tensor(name, tensor, dims, dtypes, device):
+        return tensor
+    return tensor.to(device).resolve_conj().resolve_neg().contiguous()
 
 
 def vector(
     name: str, tensor: Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...] = INTEGERS
 ) -> Tensor:
-    """Gives it contiguous."""
-    check_tensor(name, tensor, 1, dtypes, device)
-    return tensor.contiguous()
+    return dense(name, tensor, device, 1, dtypes)
+
+
+def rows(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Of any dtype, and any shape after the first axis."""
+    require(tensor.dim() > 0, "{} must have at least 1 dimension, but has 0", name)
+    return dense(name, tensor, device)
 
 
 def apart_from(written: list[Tensor], tensor: Tensor) -> Tensor:

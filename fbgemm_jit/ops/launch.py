@@ -1,10 +1,12 @@
 """Runs an operator's kernel on either device. On a GPU its faults are raised later."""
 
+import ctypes
 import dataclasses
 import functools
+import itertools
 import struct
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from fbgemm_jit import jit
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu, status
 from fbgemm_jit.jit.mailbox import mailbox_of
-from fbgemm_jit.jit.memory import checked_address
+from fbgemm_jit.jit.memory import HUGE_PAGE, prefer_huge_pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Operation(jit.Variant):
     header: str
     # Its C++ type.
     operation: str
-    # For each of its checks, a format string that a `Problem`'s values fill in.
+    # For each of its checks, a format string that a `Problem`'s values and `run`'s names fill in.
     messages: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
@@ -43,65 +45,106 @@ class Operation(jit.Variant):
 class Integers(NamedTuple):
     """Packs as the C++ struct of this name, so that one kernel takes either width."""
 
-    tensor: Tensor
+    tensor: Tensor | None
 
 
 Field = int | float | Tensor | Integers | None
+_Sender = tuple[tuple[str, ...], tuple[tuple[str, str], ...]]
 
-_pack_team = struct.Struct("3q").pack
-# A GPU's report names its operation by a position in this list, counted from 1.
-_senders: list[Operation] = []
+# `kScanBlocks` of csrc/cuda/scan.h.
+_SCRATCH_WORDS = 1024
+# A GPU's report names its messages and their arguments by a number, counted from 1.
+_senders: dict[_Sender, int] = {}
+_numbers = itertools.count(1)
 
 
 def has_no_data(tensor: Tensor) -> bool:
     return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
 
 
-def run(operation: Operation, result: Tensor, *fields: Field) -> None:
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """For a result that may be large, whose page faults would outlast the kernel."""
+    tensor = like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
+    is_large = type(tensor) is Tensor and tensor.nbytes >= 2 * HUGE_PAGE
+    return prefer_huge_pages(tensor) if is_large else tensor
+
+
+def run(operation: Operation, result: Tensor, /, *fields: Field, **names: str) -> None:
     """Runs on the device of `result`. A tensor is passed as its address, and a float as a double.
 
-    With fake tensors it does nothing, so that an operator can be its own fake kernel.
+    `names` fill in the messages. With fake tensors it does nothing, so that an operator can be its
+    own fake kernel.
     """
     if has_no_data(result):
         return
-    packed, fault = b"".join(_pack(fields)), status.Fault()
+    fault = status.Fault()
     if gpu.runs_kernels_for(result):
-        device = result.device
-        with gpu.made_current(device):
-            mailbox = mailbox_of(Operation, device)
-            if mailbox.is_due():
-                raise_pending_fault(device)
-            kernel, sender = _cuda_kernel(operation, device)
-            outcome = kernel(mailbox.pack_stream(sender) + packed, fault)
+        outcome = _run_on_gpu(operation, result, fields, names, fault)
     else:
-        outcome = _cpu_kernel(operation)(_pack_team(*jit.thread_team()) + packed, fault)
+        outcome = _cpu_kernel(operation)(_pack([*jit.thread_team()], fields), fault)
     if outcome == status.DEVICE_ERROR:
         raise status.device_error(fault[0])
     if outcome:
-        raise InputError(_describe(operation, *fault))
+        raise InputError(_describe(operation.messages, names, *fault))
+
+
+def read_size(offsets: Tensor) -> int:
+    """The last of these contiguous integers, which a kernel has checked. The host waits for it."""
+    if has_no_data(offsets):
+        size: Any = torch.library.get_ctx().new_dynamic_size()
+        return size  # type: ignore[no-any-return]
+    if gpu.runs_kernels_for(offsets):
+        raise_pending_fault(offsets.device)
+    elif offsets.dtype is torch.int64:
+        return ctypes.c_int64.from_address(offsets.data_ptr() + offsets.nbytes - 8).value
+    return int(offsets.view(-1)[-1])
 
 
 def raise_pending_fault(device: torch.device) -> None:
-    sender, *fault = mailbox_of(Operation, device).take()
-    if sender:
-        cause = _describe(_senders[sender - 1], *fault)
+    number, *fault = mailbox_of(Operation, device).take()
+    if number:
+        messages, names = next(key for key, known in list(_senders.items()) if known == number)
+        cause = _describe(messages, dict(names), *fault)
         raise InputError(f"{cause}. The GPU found this in an earlier call of an operator.")
 
 
-def _describe(operation: Operation, check: int, *values: int) -> str:
-    return operation.messages[check - 1].format(*values)
+def _run_on_gpu(
+    operation: Operation, result: Tensor, fields: Sequence[Field], names: dict[str, str], fault: Any
+) -> int:
+    device, sender = result.device, (operation.messages, tuple(names.items()))
+    with gpu.made_current(device):
+        mailbox = mailbox_of(Operation, device)
+        if mailbox.is_due():
+            raise_pending_fault(device)
+        if operation.primitive == "steps":
+            fields = result.new_empty(_SCRATCH_WORDS, dtype=torch.int64), *fields
+        stream = mailbox.pack_stream(_senders.setdefault(sender, next(_numbers)))
+        return _cuda_kernel(operation, device)(stream + _pack([], fields), fault)
 
 
-def _pack(fields: Iterable[Field]) -> Iterator[bytes]:
+def _describe(messages: Sequence[str], names: dict[str, str], check: int, *values: int) -> str:
+    return messages[check - 1].format(*values, **names)
+
+
+def _pack(words: list[int], fields: Sequence[Any]) -> bytes:
+    """The usual kinds come first, since this is much of a small call's time."""
     for field in fields:
-        if isinstance(field, Tensor):
-            yield struct.pack("Q", checked_address(field, "a tensor"))
-        elif isinstance(field, Integers):
-            yield from _pack((field.tensor, field.tensor.dtype is torch.int64))
+        kind = type(field)
+        if kind is int:
+            words.append(field)
+        elif kind is Integers:
+            (tensor,) = field
+            words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.itemsize == 8)
+        elif isinstance(field, Tensor):
+            words.append(field.data_ptr())
+        elif isinstance(field, float):
+            words += struct.unpack("q", struct.pack("d", field))
         else:
-            yield struct.pack(
-                "d" if isinstance(field, float) else "q", 0 if field is None else field
-            )
+            words.append(field or 0)
+    try:
+        return struct.pack(f"{len(words)}q", *words)
+    except struct.error:
+        raise InputError(f"a size of {max(words, key=abs)} does not fit 64 bits") from None
 
 
 @functools.cache
@@ -110,6 +153,5 @@ def _cpu_kernel(operation: Operation) -> jit.Kernel:
 
 
 @functools.cache
-def _cuda_kernel(operation: Operation, device: torch.device) -> tuple[jit.Kernel, int]:
-    _senders.append(operation)
-    return jit.load(operation, gpu.target(device)), _senders.index(operation) + 1
+def _cuda_kernel(operation: Operation, device: torch.device) -> jit.Kernel:
+    return jit.load(operation, gpu.target(device))
