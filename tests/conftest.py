@@ -29,6 +29,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the CUDA kernels on the host; `python -m tests.stand_in` passes this",
     )
+    parser.addoption("--fuzz-seeds", type=int, default=0, help="`python -m tests.fuzz` passes this")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "fuzz" and not config.getoption("--fuzz-seeds")) or None
 
 
 def pytest_configure(config):
@@ -45,7 +50,9 @@ def pytest_generate_tests(metafunc):
         return
     backends = ["cpu"]
     if metafunc.config.getoption("--cuda-stand-in"):
-        backends = ["stand-in"]
+        backends = (
+            ["cpu", "stand-in"] if metafunc.config.getoption("--fuzz-seeds") else ["stand-in"]
+        )
     elif torch.cuda.is_available():
         backends.append(pytest.param("cuda", marks=pytest.mark.gpu))
     metafunc.parametrize("backend", backends, indirect=True)

@@ -1,6 +1,7 @@
 """FBGEMM's operators, under its names and schemas. Each is also in `torch.ops.fbgemm_jit`."""
 
 import importlib
+import pkgutil
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from fbgemm_jit.jit import gpu
 from fbgemm_jit.ops import launch
 from fbgemm_jit.ops.declare import declared
 
-for _family in ("quantize", "pruning"):
-    importlib.import_module(f"{__name__}.{_family}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = ["synchronize", *declared]
 

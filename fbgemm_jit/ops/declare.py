@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from fbgemm_jit.ops.gradients import Gradient, autograd_kernel
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
@@ -16,12 +18,13 @@ def operator(
     schema: str,
     fake: Callable[..., Any] | None = None,
     *,
+    gradient: Gradient | None = None,
     composite: bool = False,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[[Function], Function]:
     """The function needs the schema's defaults: torch leaves out arguments that equal them.
 
-    It is its own fake kernel, unless the shape of a result depends on the contents of a tensor.
+    It is its own fake kernel, unless it reads a tensor's contents other than by `read_size`.
     Tracers look inside a `composite` operator, as they must if its result is one of its arguments.
     """
 
@@ -32,6 +35,9 @@ def operator(
         else:
             _library.impl(name, function, "CompositeExplicitAutograd")
             torch.library.register_fake(f"fbgemm_jit::{name}", fake or function, lib=_library)
+        if gradient:
+            kernel = autograd_kernel(name, function, gradient)
+            _library.impl(name, kernel, "Autograd", with_keyset=True)
         declared[name] = function
         return function
 

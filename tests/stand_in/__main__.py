@@ -23,7 +23,7 @@ def library(name):
 environment = os.environ | {
     # The sanitizer looks for C++'s `throw` as it starts, and Python itself has none.
     "LD_PRELOAD": f"{library('libasan.so')}:{library('libstdc++.so')}",
-    "ASAN_OPTIONS": ":".join(ASAN_OPTIONS),
+    "ASAN_OPTIONS": ":".join([*ASAN_OPTIONS, os.environ.get("ASAN_OPTIONS", "")]),
     "UBSAN_OPTIONS": "abort_on_error=1",
     "OMP_NUM_THREADS": "1",
 }

@@ -41,7 +41,9 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "fbgemm_jit":
             with self:  # to see the operators that it calls in turn
-                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+                return op.redispatch(
+                    torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {}
+                )
         assert not _WAITS & set(op.tags), f"{op} would make the host wait"
         run = functools.partial(op, *args, **kwargs or {})
         results = run()

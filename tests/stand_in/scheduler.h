@@ -16,7 +16,7 @@ struct Launch {
   void* stream;
   void (*run_thread)(const void* parameters);
   char *shared_begin, *shared_end;
-  char parameters[4096];
+  alignas(16) char parameters[4096];
 };
 
 enum class Meeting { syncthreads, syncwarp, ballot, shuffle };

@@ -1,0 +1,94 @@
+"""Gives an operator a gradient, at less cost to calls that need none than torch's own way."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+# Takes the result's gradient, in the result's own form, and gives those of arguments by name. Its
+# other parameters say what to keep for it: an argument, `result`, or the shape of an argument or of
+# each in a list, as NAME_shape. It may call only operators, so that it can be traced.
+Gradient = Callable[..., dict[str, Any]]
+
+_Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+# With these, nothing lies between autograd and the kernel.
+_PLAIN_KEYS = (
+    _Keys(_Key.CPU) | _Keys(_Key.AutogradCPU),
+    _Keys(_Key.CUDA) | _Keys(_Key.AutogradCUDA),
+)
+_signature = functools.cache(inspect.signature)
+
+
+def autograd_kernel(name: str, function: Callable[..., Any], gradient: Gradient) -> Any:
+    def redispatch(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.fbgemm_jit, name).default(*args, **kwargs)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = function if keys in _PLAIN_KEYS else redispatch
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
+            return below(*args, **kwargs)
+        bound = _signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        inputs = [t for value in bound.arguments.values() for t in _tensors(value)]
+        forms: list[pytree.TreeSpec] = []
+        results = _Differentiated.apply(below, gradient, bound, forms, *inputs)
+        return pytree.tree_unflatten(results, forms[0])
+
+    return kernel
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, Tensor)]
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        below: Callable[..., Any],
+        gradient: Gradient,
+        bound: inspect.BoundArguments,
+        forms: list[pytree.TreeSpec],
+        *inputs: Tensor,
+    ) -> tuple[Any, ...]:
+        result = below(*bound.args, **bound.kwargs)
+        known = {**bound.arguments, "result": result}
+        _, *wanted = _signature(gradient).parameters
+        kept = [known[n] if n in known else _shape(known[n.removesuffix("_shape")]) for n in wanted]
+        # Tensors go through autograd, which notices if one is changed before the backward.
+        ctx.save_for_backward(*(tensor for value in kept for tensor in _tensors(value)))
+        ctx.kept = [_replace_tensors(value, lambda: Tensor) for value in kept]
+        ctx.counts = {name: len(_tensors(value)) for name, value in bound.arguments.items()}
+        results, ctx.form = pytree.tree_flatten(result)
+        ctx.gradient = gradient
+        forms.append(ctx.form)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        kept = [_replace_tensors(value, lambda: next(saved)) for value in ctx.kept]
+        found = ctx.gradient(pytree.tree_unflatten(grads, ctx.form), *kept)
+        flat: list[Tensor | None] = [None] * 4
+        for name, count in ctx.counts.items():
+            given = found.get(name)
+            flat += given if isinstance(given, list | tuple) else [given] * count
+        return tuple(flat)
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, list):
+        return [tensor.shape for tensor in value]
+    return None if value is None else value.shape
+
+
+def _replace_tensors(value: Any, replacement: Callable[[], Any]) -> Any:
+    """The class `Tensor` stands for one that has been taken out."""
+    if isinstance(value, list):
+        return [_replace_tensors(item, replacement) for item in value]
+    return replacement() if value is Tensor or isinstance(value, Tensor) else value

@@ -1,0 +1,182 @@
+"""What most operators stand on: offsets from lengths, checks of contents, and copies of segments.
+
+Tensors have to be contiguous and on one device, as `checks` gives them. A `name` is that of the
+user's argument. On a GPU errors come later, so every result here is safe to use after bad input.
+"""
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.launch import Field, Integers, Operation, empty, has_no_data, read_size, run
+
+# For `SharedCheck` in csrc/ops/checks.h.
+SHARED_MESSAGES = (
+    "{lengths}[{0}] is {1}, but a length cannot be negative",
+    "{lengths}[{0}] is {1}, which makes the sum overflow int{2}",
+    "the sum of {lengths} is {0}, but {limit} is {1}",
+    "{offsets}[{0}] is {1}, but must be from 0 to {2}",
+    "{offsets}[{0}] is {1}, but the offset before it is {2}",
+    "{indices}[{0}] is {1}, but must be at least 0 and below {2}",
+    "{hint} is {0}, but the data make it {1}",
+)
+_OFFSETS_OF = Operation("steps", "checks", "OffsetsOf", SHARED_MESSAGES)
+_CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
+_CHECK_INDICES = Operation("map", "checks", "CheckIndices", SHARED_MESSAGES)
+_COPY_SEGMENTS = Operation("steps", "segments", "CopySegments", SHARED_MESSAGES)
+_PLAN_SELECTION = Operation("steps", "segments", "PlanSelection", SHARED_MESSAGES)
+_COPY_SELECTION = Operation("steps", "segments", "CopySelection")
+
+_LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
+_NOTHING = (0,) * 6
+
+
+def offsets_of(
+    name: str,
+    lengths: Tensor,
+    limit: tuple[str, int] | None = None,
+    *,
+    exact: bool = False,
+    dtype: torch.dtype = torch.int64,
+) -> Tensor:
+    """0, and then the running sums of all `lengths`.
+
+    `limit` is the name and value of a size that the sum may not pass, or if `exact` has to equal.
+    """
+    count = lengths.numel()
+    offsets = lengths.new_empty(count + 1, dtype=dtype)
+    limit_name, most = limit or ("", _LARGEST[dtype])
+    require(most >= 0, "{} is {}, but cannot be negative", limit_name, most)
+    fields = count, Integers(lengths), Integers(offsets), most if exact else 0, most
+    run(_OFFSETS_OF, offsets, *fields, lengths=name, limit=limit_name)
+    return offsets
+
+
+def checked_offsets(name: str, offsets: Tensor, most: int = _LARGEST[torch.int64]) -> Tensor:
+    """A copy in int64. They have to rise from no less than 0 to no more than `most`."""
+    safe = torch.empty_like(offsets, dtype=torch.int64)
+    run(_CHECK_OFFSETS, safe, safe.numel(), Integers(offsets), most, safe, offsets=name)
+    return safe
+
+
+def checked_indices(name: str, indices: Tensor, size: int) -> Tensor:
+    """A copy in int64, which torch's own operators can use on an axis of `size`."""
+    count = indices.numel()
+    require((size > 0) | (count == 0), "{} has {} entries, but nothing to choose from", name, count)
+    safe = torch.empty_like(indices, dtype=torch.int64)
+    run(_CHECK_INDICES, safe, count, Integers(indices), size, safe, indices=name)
+    return safe
+
+
+def copy_segments(
+    values: Tensor,
+    source: Tensor | int,
+    shape: Sequence[int],
+    target: Tensor | int,
+    count: int,
+    *,
+    indices: Tensor | None = None,
+    skips: Tensor | None = None,
+    fill: float = 0,
+    offsets_name: str = "",
+    indices_name: str = "",
+) -> Tensor:
+    """A tensor of `shape`, made of `count` segments of rows like those of `values`.
+
+    `source` and `target` are each offsets, or the number of rows in every segment. A source of 0
+    makes each segment all of `values`. Target segment i takes source segment `indices[i]`, or i,
+    less its first `skips[i]` rows. That is cut to fit, and all other rows are `fill`.
+
+    What is named is checked: the indices, and the source's offsets or else the target's.
+    """
+    result = empty(values, shape)
+    if has_no_data(result):
+        return result
+    if isinstance(source, Tensor):
+        bounds, source_count = (Integers(source), 1), source.numel() - 1
+    else:
+        bounds = Integers(None), source
+        source_count = count if indices is None or not source else len(values) // source
+    to = (Integers(target), 1) if isinstance(target, Tensor) else (Integers(None), target)
+    width = math.prod(values.shape[1:])
+    # Rows of no width leave nothing to count, and nothing for target offsets to overrun.
+    rows = result.numel() // width if width else _LARGEST[torch.int64]
+    run(
+        _COPY_SEGMENTS,
+        result,
+        *(count, *to, *bounds, source_count, Integers(indices), Integers(skips)),
+        *(values, values.shape[0], result, rows, width * values.itemsize, _pattern(fill, values)),
+        *(bool(offsets_name), bool(indices_name)),
+        offsets=offsets_name,
+        indices=indices_name,
+    )
+    return result
+
+
+def select_segments(
+    names: dict[str, str],
+    indices: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None,
+    hint: int | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Gives `lengths[indices]`, and those segments of the rows of `values` and `weights`.
+
+    `lengths` is a vector, or a matrix whose rows of segments move together. `hint` is the number of
+    rows in the result, and spares a GPU's host the wait. `names` has the keys "indices", "lengths",
+    "hint", and "limit" for the length of `values`.
+    """
+    count, (items, *rest), (rows, *row_shape) = indices.numel(), lengths.shape, values.shape
+    if hint is not None:
+        require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
+    group = rest[0] if rest else 1
+    offsets = empty(lengths, (items * group + count + 2,), torch.int64)
+    new_lengths = lengths.new_empty(count, *rest)
+    selection = count, Integers(indices), items, group, offsets
+    plan = Integers(lengths), new_lengths, rows, -1 if hint is None else hint
+    run(_PLAN_SELECTION, offsets, *selection, *plan, **names)
+
+    total = read_size(offsets) if hint is None else hint
+    new_values = empty(values, (total, *row_shape))
+    new_weights = None if weights is None else empty(weights, (total, *weights.shape[1:]))
+    if not has_no_data(offsets):
+        transfers = *_transfer(values, new_values), *_transfer(weights, new_weights)
+        run(_COPY_SELECTION, offsets, *selection, *transfers)
+    return new_lengths, new_values, new_weights
+
+
+def add_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
+    """The gradient of any copy of rows. `sources` is the same copy made of `arange(rows)`."""
+    return grad.new_zeros(rows, *grad.shape[1:]).index_add_(0, sources, grad)
+
+
+def _transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:
+    if source is None or target is None or not target.numel():
+        return _NOTHING
+    rows = target.shape[0]
+    return source, source.shape[0], target, rows, target.nbytes // rows, 0
+
+
+def _pattern(fill: float, like: Tensor) -> int:
+    """Eight bytes of it, in the tensor's dtype."""
+    if fill == 0 and math.copysign(1, fill) > 0:
+        return 0
+    dtype = like.dtype
+    if dtype.is_complex:
+        raise InputError(f"the padding value is {fill}, but for {dtype} must be 0")
+    if not dtype.is_floating_point and dtype is not torch.bool:
+        limits = torch.iinfo(dtype)
+        # A schema's float has rounded the largest int64 up.
+        fill = limits.max if fill == float(limits.max) else fill
+        if not limits.min - 1 < fill < limits.max + 1:
+            raise InputError(f"the padding value is {fill}, which {dtype} cannot hold")
+        fill = int(fill)
+    exact = torch.int64 if isinstance(fill, int) else torch.float64
+    value = torch.tensor([fill] * (8 // like.itemsize), dtype=exact, device="cpu").to(dtype)
+    return ctypes.c_int64.from_address(value.data_ptr()).value

@@ -1,0 +1,1 @@
+"""The Sparse family: scans, permutations, bucketizing and reordering of jagged features."""
