@@ -4,9 +4,18 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import codecs, gpu, scaling, serving, shapes, startup, throughput
+from benchmarks import codecs, gpu, operators, scaling, serving, shapes, startup, throughput
 
-PARTS = ("main", "further", "serving", "serving-further", "codecs", "scaling", "startup")
+PARTS = (
+    "main",
+    "further",
+    "serving",
+    "serving-further",
+    "codecs",
+    "operators",
+    "scaling",
+    "startup",
+)
 GPU_PARTS: dict[str, Callable[[], None]] = {
     "gpu": gpu.run,
     "gpu-serving": gpu.run_serving,
@@ -17,7 +26,7 @@ GPU_PARTS: dict[str, Callable[[], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, *GPU_PARTS), default=PARTS)
-    parser.add_argument("--shapes", nargs="+", help="only the shapes with these names")
+    parser.add_argument("--shapes", nargs="+", help="only the shapes or operators with these names")
     parser.add_argument("--formats", nargs="+", default=serving.FORMATS, help="for serving")
     every_thread = torch.get_num_threads()
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({every_thread, 1})[::-1])
@@ -33,6 +42,8 @@ def main() -> None:
             GPU_PARTS[part]()
         elif part == "codecs":
             codecs.run(options.threads)
+        elif part == "operators":
+            operators.run(options.threads, options.shapes)
         elif part == "startup":
             startup.run()
         else:

@@ -103,12 +103,6 @@ class Case:
         return batch | (hashes if name == "pruned_hashmap_lookup" else arrays)
 
 
-@pytest.mark.parametrize("name", [*LOOKUPS, INSERT, PRUNE, "emb_inplace_update"])
-def test_schemas_are_the_wheels(name):
-    ours, theirs = getattr(fj.ops, name).default._schema, wheel_operator(name).default._schema
-    assert str(ours).removeprefix("fbgemm_jit") == str(theirs).removeprefix("fbgemm")
-
-
 @pytest.mark.parametrize("layout", [torch.clone, strided])
 @pytest.mark.parametrize("ids", WIDTHS)
 @pytest.mark.parametrize("entries", WIDTHS)

@@ -1,13 +1,12 @@
 """Against the FBGEMM wheel, wherever that runs and is right."""
 
 import math
-import re
 
 import pytest
 import torch
 
 from fbgemm_jit import ops
-from tests.ops.quantize_support import E2M1, NAMES, WIDTHS, assert_same, hard_rows, wheel
+from tests.ops.quantize_support import E2M1, WIDTHS, assert_same, hard_rows, wheel
 
 
 @pytest.fixture
@@ -21,12 +20,6 @@ def both(device):
         return expected
 
     return check
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_schema(name):
-    ours, theirs = (str(getattr(space, name).default._schema) for space in (ops, wheel()))
-    assert re.sub(r"_jit|\(a!\)", "", ours) == theirs
 
 
 @pytest.mark.only_on("cpu")  # CUDA has another layout

@@ -1,0 +1,1 @@
+"""The Jagged family: values in segments of unequal length."""

@@ -1,0 +1,51 @@
+"""The real nvcc builds each kernel that an operator's cases reach."""
+
+import re
+
+import pytest
+
+import fbgemm_jit as fj
+from fbgemm_jit import jit
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.jit.target import cuda_target
+from fbgemm_jit.ops import launch
+from tests.ops.cases import CASES, Draw
+
+pytestmark = pytest.mark.usefixtures("cuda_torch")
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
+
+
+def operations_of(case, monkeypatch):
+    """Takes the GPU's way through Python, while the CPU's kernels give the results."""
+    reached = set()
+
+    def run_on_cpu(operation, result, fields, names, fault):
+        reached.add(operation)
+        return launch._cpu_kernel(operation)(launch._pack([*jit.thread_team()], fields), fault)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "runs_kernels_for", lambda tensor: True)
+        patch.setattr(launch, "_run_on_gpu", run_on_cpu)
+        patch.setattr(launch, "raise_pending_fault", lambda device: None)
+        # These seeds share their dtypes, since each dtype costs a build.
+        for seed in range(1, 48, 6):
+            getattr(fj.ops, case.name)(**case.make(Draw(case.name, seed)))
+    return reached
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_it_builds_with_no_spill_or_warning(case, cache, monkeypatch):
+    operations = operations_of(case, monkeypatch)
+    if not operations:
+        pytest.skip("it is made of torch's own operators")
+    monkeypatch.setenv("FBGEMM_JIT_CACHE_DIR", str(cache))
+    before = set(cache.glob("*/*.log"))
+    for operation in operations:
+        jit.load(operation, cuda_target(9, 0))
+    for path in set(cache.glob("*/*.log")) - before:
+        assert set(re.findall(r"(\d+) bytes spill", path.read_text())) == {"0"}
+        assert "warning" not in path.read_text()
