@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from fbgemm_jit import jit
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit import gpu, status
+from fbgemm_jit.jit import gpu, status, thread_team
 from fbgemm_jit.jit.mailbox import mailbox_of
 from fbgemm_jit.jit.memory import HUGE_PAGE, prefer_huge_pages
 
@@ -42,10 +42,13 @@ class Operation(jit.Variant):
         return f"{self.primitive}({self.operation})"
 
 
-class Integers(NamedTuple):
+class Integers:
     """Packs as the C++ struct of this name, so that one kernel takes either width."""
 
-    tensor: Tensor | None
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor | None) -> None:
+        self.tensor = tensor
 
 
 Field = int | float | Tensor | Integers | None
@@ -81,10 +84,10 @@ def run(operation: Operation, result: Tensor, /, *fields: Field, **names: str) -
     if gpu.runs_kernels_for(result):
         outcome = _run_on_gpu(operation, result, fields, names, fault)
     else:
-        outcome = _cpu_kernel(operation)(_pack([*jit.thread_team()], fields), fault)
-    if outcome == status.DEVICE_ERROR:
-        raise status.device_error(fault[0])
+        outcome = _cpu_kernel(operation)(_pack([*thread_team()], fields), fault)
     if outcome:
+        if outcome == status.DEVICE_ERROR:
+            raise status.device_error(fault[0])
         raise InputError(_describe(operation.messages, names, *fault))
 
 
@@ -130,21 +133,28 @@ def _pack(words: list[int], fields: Sequence[Any]) -> bytes:
     """The usual kinds come first, since this is much of a small call's time."""
     for field in fields:
         kind = type(field)
-        if kind is int:
+        if kind is int or kind is bool:
             words.append(field)
-        elif kind is Integers:
-            (tensor,) = field
-            words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.itemsize == 8)
-        elif isinstance(field, Tensor):
+        elif kind is Tensor:
             words.append(field.data_ptr())
+        elif kind is Integers:
+            tensor = field.tensor
+            words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.itemsize == 8)
+        elif field is None:
+            words.append(0)
         elif isinstance(field, float):
             words += struct.unpack("q", struct.pack("d", field))
         else:
-            words.append(field or 0)
+            words.append(field.data_ptr() if isinstance(field, Tensor) else field)
     try:
-        return struct.pack(f"{len(words)}q", *words)
+        return _packer(len(words))(*words)
     except struct.error:
         raise InputError(f"a size of {max(words, key=abs)} does not fit 64 bits") from None
+
+
+@functools.cache
+def _packer(words: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{words}q").pack
 
 
 @functools.cache
