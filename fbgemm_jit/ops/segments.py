@@ -5,6 +5,7 @@ user's argument. On a GPU errors come later, so every result here is safe to use
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 
@@ -110,8 +111,8 @@ def copy_segments(
         _COPY_SEGMENTS,
         result,
         *(count, *to, *bounds, source_count, Integers(indices), Integers(skips)),
-        *(values, values.shape[0], result, rows, width * values.itemsize, _pattern(fill, values)),
-        *(bool(offsets_name), bool(indices_name)),
+        *(values, values.shape[0], result, rows, width * values.itemsize),
+        *(fill_pattern(fill, values.dtype), bool(offsets_name), bool(indices_name)),
         offsets=offsets_name,
         indices=indices_name,
     )
@@ -163,11 +164,13 @@ def _transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]
     return source, source.shape[0], target, rows, target.nbytes // rows, 0
 
 
-def _pattern(fill: float, like: Tensor) -> int:
-    """Eight bytes of it, in the tensor's dtype."""
-    if fill == 0 and math.copysign(1, fill) > 0:
-        return 0
-    dtype = like.dtype
+def fill_pattern(fill: float, dtype: torch.dtype) -> int:
+    """Eight bytes of it, in this dtype."""
+    return 0 if fill == 0 and math.copysign(1, fill) > 0 else _pattern(fill, dtype)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _pattern(fill: float, dtype: torch.dtype) -> int:
     if dtype.is_complex:
         raise InputError(f"the padding value is {fill}, but for {dtype} must be 0")
     if not dtype.is_floating_point and dtype is not torch.bool:
@@ -178,5 +181,5 @@ def _pattern(fill: float, like: Tensor) -> int:
             raise InputError(f"the padding value is {fill}, which {dtype} cannot hold")
         fill = int(fill)
     exact = torch.int64 if isinstance(fill, int) else torch.float64
-    value = torch.tensor([fill] * (8 // like.itemsize), dtype=exact, device="cpu").to(dtype)
+    value = torch.tensor([fill] * (8 // dtype.itemsize), dtype=exact, device="cpu").to(dtype)
     return ctypes.c_int64.from_address(value.data_ptr()).value

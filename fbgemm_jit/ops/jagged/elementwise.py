@@ -1,0 +1,116 @@
+"""Sums and products of a jagged tensor `x` and dense ones. Nothing broadcasts.
+
+They are torch's own arithmetic on copies, and so are their gradients.
+"""
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged.dense import check_dense_form, levels_of
+
+Jagged = tuple[Tensor, list[Tensor]]
+
+_ops = torch.ops.fbgemm_jit
+_X = "Tensor x_values, Tensor[] x_offsets"
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> None:
+    message = "{} has shape {}, but needs {}: {}"
+    actual, wanted = list(tensor.shape), list(shape)
+    require(len(actual) == len(wanted), message, name, actual, wanted, reason)
+    for size, wanted_size in zip(actual, wanted, strict=True):
+        require(size == wanted_size, message, name, actual, wanted, reason)
+
+
+def _lengths(x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) -> list[int]:
+    """Those that `y` cuts each level to, once it is known to fit `x`."""
+    device, shape = x_values.device, list(y.shape)
+    require(x_values.dim() > 0, "x_values must have at least 1 dimension, but has 0")
+    checks.check_tensor("x_values", x_values, None, None, device)
+    checks.check_tensor(name, y, None, (x_values.dtype,), device)
+    check_dense_form(name, shape, levels_of("x_offsets", x_offsets, device))
+    outer = shape[: len(x_offsets) + 1]
+    check_shape(name, y, (*outer, *x_values.shape[1:]), "rows like those of x_values")
+    return outer[1:]
+
+
+def _rows_of(y: Tensor, x_values: Tensor, x_offsets: list[Tensor]) -> Tensor:
+    rows: Tensor = _ops.dense_to_jagged_forward(y.to(x_values.device), x_offsets, x_values.shape[0])
+    return rows
+
+
+@operator(f"jagged_dense_elementwise_add({_X}, Tensor y) -> Tensor", composite=True)
+def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+    """Gives the dense sum of `y` and `x`, which is cut or padded with zeros to its shape."""
+    lengths = _lengths(x_values, x_offsets, "y", y)
+    x: Tensor = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
+    return x.add_(y.to(x.device))
+
+
+@operator(
+    f"jagged_dense_elementwise_add_jagged_output({_X}, Tensor y) -> (Tensor, Tensor[])",
+    composite=True,
+)
+def add_to_jagged(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
+    """Gives the jagged sum of `x` and `y`, in which rows that `y` lacks stay as they are."""
+    _lengths(x_values, x_offsets, "y", y)
+    return _rows_of(y, x_values, x_offsets).add_(x_values), x_offsets
+
+
+@operator(
+    f"jagged_dense_dense_elementwise_add_jagged_output_forward({_X}, Tensor y_0, Tensor y_1) "
+    "-> Tensor",
+    composite=True,
+)
+def add_two_forward(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Tensor:
+    """Gives the values of the jagged sum of `x`, `y_0` and `y_1`, without the offsets."""
+    _lengths(x_values, x_offsets, "y_0", y_0)
+    _lengths(x_values, x_offsets, "y_1", y_1)
+    check_shape("y_1", y_1, y_0.shape, "that of y_0")
+    total = _rows_of(y_0, x_values, x_offsets).add_(x_values)
+    return total.add_(_rows_of(y_1, x_values, x_offsets))
+
+
+@operator(
+    f"jagged_dense_dense_elementwise_add_jagged_output({_X}, Tensor y_0, Tensor y_1) "
+    "-> (Tensor, Tensor[])",
+    composite=True,
+)
+def add_two(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Jagged:
+    """Gives the jagged sum of `x`, `y_0` and `y_1`, in which rows they lack stay as they are."""
+    return add_two_forward(x_values, x_offsets, y_0, y_1), x_offsets
+
+
+@operator(f"jagged_dense_elementwise_mul_forward({_X}, Tensor y) -> Tensor", composite=True)
+def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+    """Gives the values of the jagged product of `x` and `y`, without the offsets."""
+    lengths = _lengths(x_values, x_offsets, "y", y)
+    # A row that is cut gives 0, even if it is infinite.
+    marks = y.new_ones(y.shape[0], *lengths, *[1] * (x_values.dim() - 1), dtype=torch.bool)
+    is_cut = ~_rows_of(marks, x_values, x_offsets)
+    return (_rows_of(y, x_values, x_offsets) * x_values).masked_fill_(is_cut, 0)
+
+
+@operator(f"jagged_dense_elementwise_mul({_X}, Tensor y) -> (Tensor, Tensor[])", composite=True)
+def multiply(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
+    """Gives the jagged product of `x` and `y`, in which rows that `y` lacks are zero."""
+    return multiply_forward(x_values, x_offsets, y), x_offsets
+
+
+@operator(
+    "jagged_dense_elementwise_mul_backward(Tensor grad_output, Tensor[] x_offsets, Tensor y, "
+    "Tensor x_values) -> (Tensor, Tensor)",
+    composite=True,
+)
+def multiply_backward(
+    grad_output: Tensor, x_offsets: list[Tensor], y: Tensor, x_values: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Gives the gradients of `x_values` and `y` in `jagged_dense_elementwise_mul`."""
+    lengths = _lengths(x_values, x_offsets, "y", y)
+    checks.check_tensor("grad_output", grad_output, None, (x_values.dtype,), x_values.device)
+    check_shape("grad_output", grad_output, x_values.shape, "that of x_values")
+    y_grad = _ops.jagged_to_padded_dense(grad_output * x_values, x_offsets, lengths)
+    return multiply_forward(grad_output, x_offsets, y), y_grad

@@ -1,0 +1,148 @@
+"""Matrix products, one for each segment. Rows past the first `max_L` of a segment take no part."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
+from fbgemm_jit.ops.jagged.dense import Level, call_forward, level, padded, unpadded
+from fbgemm_jit.ops.jagged.elementwise import check_shape
+from fbgemm_jit.ops.launch import empty, run
+
+_PRODUCTS = by_dtype("jagged_products", "Products")
+_ops = torch.ops.fbgemm_jit
+
+
+def _multiply(
+    x: Tensor,
+    y: Tensor,
+    shape: tuple[int, ...],
+    segments: Level,
+    max_L: int,
+    sizes: tuple[int, int, int, int],
+    name: str = "x_values",
+) -> Tensor:
+    """`sizes` are sums_rows, heads, x_width and width of the C++ struct `Products`."""
+    result = empty(x, shape)
+    fields = *jagged_fields(segments, x.shape[0], max_L), *sizes, x, y, result
+    run(_PRODUCTS[x.dtype], result, *fields, offsets=segments[0], limit=f"the length of {name}")
+    return result
+
+
+def _dense_gradient(
+    grad: Tensor, x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int
+) -> dict[str, Any]:
+    return {
+        "x_values": _ops.jagged_dense_bmm_forward(grad, x_offsets, y.mT, max_L),
+        "y": _ops.jagged_jagged_bmm(x_values, grad, x_offsets, max_L),
+    }
+
+
+_BY_DENSE = "(Tensor x_values, Tensor x_offsets, Tensor y, int max_L)"
+
+
+@operator(f"jagged_dense_bmm_forward{_BY_DENSE} -> Tensor", gradient=_dense_gradient)
+def jagged_dense_bmm_forward(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int) -> Tensor:
+    """Gives the values of `jagged_dense_bmm` without the offsets."""
+    device = x_values.device
+    x = checks.dense("x_values", x_values, device, 2, checks.REALS)
+    y = checks.dense("y", y, device, 3, (x.dtype,))
+    segments = level("x_offsets", x_offsets, device)
+    (rows, x_width), (count, depth, width) = x.shape, y.shape
+    message = "y has shape [{}, {}, {}], but x_offsets has {} segments and x_values {} columns"
+    fits = (count == segments[2]) & (depth == x_width)
+    require(fits, message, count, depth, width, segments[2], x_width)
+    return _multiply(x, y, (rows, width), segments, max_L, (0, 1, x_width, width))
+
+
+@operator(f"jagged_dense_bmm{_BY_DENSE} -> (Tensor, Tensor)", composite=True)
+def jagged_dense_bmm(
+    x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int
+) -> tuple[Tensor, Tensor]:
+    """Gives each segment's first `max_L` rows times its own matrix of `y`, and the offsets."""
+    return call_forward(jagged_dense_bmm_forward, x_values, x_offsets, y, max_L), x_offsets
+
+
+def _jagged_gradient(
+    grad: Tensor, x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int
+) -> dict[str, Any]:
+    return {
+        "x_values": _ops.jagged_dense_bmm_forward(y_values, x_offsets, grad.mT, max_L),
+        "y_values": _ops.jagged_dense_bmm_forward(x_values, x_offsets, grad, max_L),
+    }
+
+
+_BY_JAGGED = "(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) -> Tensor"
+
+
+@operator(f"jagged_jagged_bmm{_BY_JAGGED}", gradient=_jagged_gradient)
+@operator(f"jagged_jagged_bmm_forward{_BY_JAGGED}", gradient=_jagged_gradient)
+def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
+    """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
+    device = x_values.device
+    x = checks.dense("x_values", x_values, device, 2, checks.REALS)
+    y = checks.dense("y_values", y_values, device, 2, (x.dtype,))
+    segments = level("x_offsets", x_offsets, device)
+    (rows, x_width), (y_rows, width) = x.shape, y.shape
+    require(y_rows == rows, "y_values has {} rows, but x_values has {}", y_rows, rows)
+    return _multiply(x, y, (segments[2], x_width, width), segments, max_L, (1, 1, x_width, width))
+
+
+def _by_head(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[Tensor, Tensor, Level, int]:
+    """Gives `v` as a weight for each row and head, `a`, its segments, and the width of a head."""
+    device = a_values.device
+    a = checks.dense("a_values", a_values, device, 2, checks.REALS)
+    v = checks.dense("v", v, device, 2, (a.dtype,))
+    segments = level("a_offsets", a_offsets, device)
+    (rows, columns), (vectors, length), count = a.shape, v.shape, segments[2]
+    # With no segments, the number of heads is unknown.
+    heads = vectors // count if count else 1
+    message = "v has {} rows, but needs one for each head of each of {} segments"
+    require((heads > 0) & (heads * count == vectors), message, vectors, count)
+    message = "a_values has {} columns, which the {} heads of v cannot share evenly"
+    require(columns % heads == 0, message, columns, heads)
+    by_row = v.view(count, heads, length).mT.contiguous()
+    weights = unpadded("v", by_row, [segments], ("the length of a_values", rows))
+    return weights, a, segments, columns // heads
+
+
+def _vector_gradient(
+    grad: Tensor, v: Tensor, a_values: Tensor, a_offsets: Tensor
+) -> dict[str, Any]:
+    grads = _ops.batched_dense_vec_jagged_2d_mul_backward(grad, v, a_values, a_offsets)
+    return {"v": grads[0], "a_values": grads[1]}
+
+
+_VECTORS = "Tensor v, Tensor a_values, Tensor a_offsets"
+
+
+@operator(f"batched_dense_vec_jagged_2d_mul({_VECTORS}) -> Tensor", gradient=_vector_gradient)
+@operator(
+    f"batched_dense_vec_jagged_2d_mul_forward({_VECTORS}) -> Tensor", gradient=_vector_gradient
+)
+def vector_products(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
+    """Gives for each segment and head the sum of its rows of `a`, weighted by its row of `v`."""
+    weights, a, segments, width = _by_head(v, a_values, a_offsets)
+    (vectors, length), sizes = v.shape, (1, weights.shape[1], 1, width)
+    return _multiply(weights, a, (vectors, width), segments, length, sizes, "a_values")
+
+
+@operator(
+    f"batched_dense_vec_jagged_2d_mul_backward(Tensor grad_output, {_VECTORS}) -> (Tensor, Tensor)"
+)
+def vector_products_backward(
+    grad_output: Tensor, v: Tensor, a_values: Tensor, a_offsets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Gives the gradients of `v` and `a_values` in `batched_dense_vec_jagged_2d_mul`."""
+    weights, a, segments, width = _by_head(v, a_values, a_offsets)
+    (vectors, length), heads = v.shape, weights.shape[1]
+    grad = checks.dense("grad_output", grad_output, a.device, 2, (a.dtype,))
+    check_shape("grad_output", grad, (vectors, width), "that of the product")
+    by_row = _multiply(a, grad, weights.shape, segments, length, (0, heads, width, 1), "a_values")
+    v_grad = padded("a_values", by_row, [segments], [length], 0).mT.contiguous().view(v.shape)
+    sizes = 0, heads, 1, width
+    return v_grad, _multiply(weights, grad, a.shape, segments, length, sizes, "a_values")

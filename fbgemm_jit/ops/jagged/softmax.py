@@ -1,0 +1,56 @@
+"""Softmax down each column of each segment. Rows past the first `max_L` of a segment give zeros."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
+from fbgemm_jit.ops.jagged.dense import call_forward, level
+from fbgemm_jit.ops.jagged.elementwise import check_shape
+from fbgemm_jit.ops.launch import empty, run
+
+_SOFTMAX = by_dtype("jagged_softmax", "Softmax")
+_ARGUMENTS = "(Tensor values, Tensor x_offsets, int max_L)"
+
+
+def _softmax(name: str, values: Tensor, grad: Tensor | None, offsets: Tensor, max_L: int) -> Tensor:
+    device = values.device
+    values = checks.dense(name, values, device, 2, checks.REALS)
+    rows, width = values.shape
+    jagged = jagged_fields(level("x_offsets", offsets, device), rows, max_L)
+    result = empty(values, (rows, width))
+    fields = *jagged, width, values, grad, result
+    run(_SOFTMAX[values.dtype], result, *fields, offsets="x_offsets", limit=f"the length of {name}")
+    return result
+
+
+def _gradient(grad: Tensor, result: Tensor, x_offsets: Tensor, max_L: int) -> dict[str, Any]:
+    return {"values": torch.ops.fbgemm_jit.jagged_softmax_backward(grad, result, x_offsets, max_L)}
+
+
+@operator(f"jagged_softmax_forward{_ARGUMENTS} -> Tensor", gradient=_gradient)
+def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
+    """Gives the values of `jagged_softmax` without the offsets."""
+    return _softmax("values", values, None, x_offsets, max_L)
+
+
+@operator(f"jagged_softmax{_ARGUMENTS} -> (Tensor, Tensor)", composite=True)
+def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tensor, Tensor]:
+    """Gives the softmax down each column of each segment's first `max_L` rows, and the offsets."""
+    return call_forward(jagged_softmax_forward, values, x_offsets, max_L), x_offsets
+
+
+@operator(
+    "jagged_softmax_backward(Tensor grad_output, Tensor output, Tensor x_offsets, int max_L) "
+    "-> Tensor"
+)
+def jagged_softmax_backward(
+    grad_output: Tensor, output: Tensor, x_offsets: Tensor, max_L: int
+) -> Tensor:
+    """Gives the gradient of the values from which `jagged_softmax` made `output`."""
+    grad = checks.dense("grad_output", grad_output, output.device, 2, (output.dtype,))
+    check_shape("grad_output", grad, output.shape, "that of output")
+    return _softmax("output", output, grad, x_offsets, max_L)
