@@ -10,6 +10,7 @@
 
 #include "common/operator.h"
 #include "common/transfer.h"
+#include "cpu/running_sums.h"
 #include "cpu/team.h"
 
 namespace fj::cpu {
@@ -17,6 +18,7 @@ namespace fj::cpu {
 // The operation is a copy, which no store can alias.
 template <class Operation>
 Problem scan_part(const Operation operation, int64_t begin, int64_t end, int64_t& total) {
+  begin = scan_vectors(operation, begin, end, total);
   int64_t sum = total;
 #pragma GCC unroll 4
   for (int64_t i = begin; i < end; ++i) {
@@ -27,6 +29,18 @@ Problem scan_part(const Operation operation, int64_t begin, int64_t end, int64_t
   }
   total = sum;
   return {};
+}
+
+// In blocks of a fixed size, which compilers turn into vectors even at -O2.
+template <class Operation>
+int64_t sum_part(const Operation operation, int64_t begin, int64_t end) {
+  constexpr int64_t kBlock = 256;
+  uint64_t sum = 0;
+  for (; begin + kBlock <= end; begin += kBlock) {
+    for (int64_t k = 0; k < kBlock; ++k) sum += operation.term(begin + k);
+  }
+  for (; begin < end; ++begin) sum += operation.term(begin);
+  return sum;
 }
 
 // Gives the first item's problem.
@@ -43,9 +57,7 @@ Problem scan(const Team& all, const Operation& operation) {
     if (part == 0) {
       problems[0] = scan_part(operation, 0, start(1), sum);
     } else {
-      for (int64_t i = start(part), end = start(part + 1); i < end; ++i) {
-        sum = wrapping_add(sum, operation.term(i));
-      }
+      sum = sum_part(operation, start(part), start(part + 1));
     }
     sums[part] = sum;
   });

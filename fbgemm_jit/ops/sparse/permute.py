@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.segments import add_back, select_segments
+from fbgemm_jit.ops.launch import has_no_data
+from fbgemm_jit.ops.segments import add_back, offsets_of, select_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -79,3 +80,113 @@ def permute_2d(
 ) -> Permuted:
     """Gives the lengths, values and weights of the features, or rows of `lengths`, in `permute`."""
     return _permute(2, permute, lengths, values, weights, permuted_lengths_sum)
+
+
+@operator(f"permute_sparse_data{_ARGUMENTS}", gradient=_gradient)
+def permute_sparse_data(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    permuted_lengths_sum: int | None = None,
+) -> Permuted:
+    """Is another name for `permute_2D_sparse_data`."""
+    return _permute(2, permute, lengths, values, weights, permuted_lengths_sum)
+
+
+@operator(
+    "permute_sparse_features(Tensor permute, Tensor lengths, Tensor indices, Tensor? weights=None) "
+    "-> (Tensor, Tensor, Tensor?)"
+)
+def permute_sparse_features(
+    permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None = None
+) -> Permuted:
+    """Is `permute_2D_sparse_data` without a size hint or a gradient."""
+    return _permute(2, permute, lengths, indices, weights, None, "indices")
+
+
+@operator(
+    "permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor values, SymInt stride, "
+    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
+)
+def permute_2d_input_1d(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    stride: int,
+    weights: Tensor | None = None,
+    permuted_lengths_sum: int | None = None,
+) -> Permuted:
+    """Is `permute_2D_sparse_data` for flat lengths, of which each feature has `stride`."""
+    lengths = checks.vector("lengths", lengths, values.device)
+    bags = lengths.shape[0]
+    features = bags // torch.sym_max(stride, 1)
+    fits = (stride >= 0) & (features * stride == bags)
+    checks.require(fits, "stride is {}, but must divide the {} entries of lengths", stride, bags)
+    if has_no_data(lengths):
+        lengths = lengths.new_empty(features, stride)
+    else:
+        lengths = lengths.view(features, stride)
+        # With no bags, nothing tells how many features there are to choose from.
+        permute = permute if stride else permute.new_empty(0)
+    lengths, values, weights = _permute(2, permute, lengths, values, weights, permuted_lengths_sum)
+    return lengths.flatten(), values, weights
+
+
+@operator(
+    "permute_sequence_embeddings(Tensor permute, Tensor lengths, Tensor embeddings) "
+    "-> (Tensor, Tensor)"
+)
+def permute_sequence_embeddings(
+    permute: Tensor, lengths: Tensor, embeddings: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Is `permute_2D_sparse_data` on flattened embeddings, whose numbers the lengths count."""
+    embeddings = checks.rows("embeddings", embeddings, embeddings.device)
+    if embeddings.dim() > 1:
+        # Lengths that count rows would otherwise give nonsense, and no error.
+        lengths = checks.dense("lengths", lengths, embeddings.device, 2, checks.INTEGERS)
+        limit = "the number of elements in embeddings", embeddings.numel()
+        offsets_of("lengths", lengths, limit, exact=True)
+    return _permute(2, permute, lengths, embeddings.flatten(), None, None, "embeddings")[:2]
+
+
+def _fill_from_start(name: str, out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    dtypes = checks.INTEGERS if result.dtype is torch.int32 else (result.dtype,)
+    checks.check_tensor(name, out, None, dtypes, result.device)
+    size, room = result.numel(), out.numel()
+    checks.require(size <= room, "{} has {} elements, but needs {}", name, room, size)
+    if has_no_data(result):
+        torch._check(size <= room)
+    with checks.writable(name, out, result.device) as plain:
+        plain.view(-1).narrow(0, 0, size).copy_(result.flatten())
+    return out
+
+
+@operator(
+    "permute_2D_sparse_preallocated_out(Tensor permute, Tensor lengths, Tensor values, "
+    "Tensor? weights=None, SymInt? permuted_lengths_sum=None, "
+    "Tensor(a!)? permuted_lengths_out=None, Tensor(b!)? permuted_indices_out=None, "
+    "Tensor(c!)? permuted_weights_out=None) -> (Tensor(a!), Tensor(b!), Tensor(c!)?)",
+    composite=True,
+)
+def permute_2d_preallocated_out(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    permuted_lengths_sum: int | None = None,
+    permuted_lengths_out: Tensor | None = None,
+    permuted_indices_out: Tensor | None = None,
+    permuted_weights_out: Tensor | None = None,
+) -> Permuted:
+    """Is `permute_2D_sparse_data`, but fills any tensors given for its results from their start."""
+    lengths, values, weights = torch.ops.fbgemm_jit.permute_2D_sparse_data(
+        permute, lengths, values, weights, permuted_lengths_sum
+    )
+    lengths = _fill_from_start("permuted_lengths_out", permuted_lengths_out, lengths)
+    values = _fill_from_start("permuted_indices_out", permuted_indices_out, values)
+    if weights is not None:
+        weights = _fill_from_start("permuted_weights_out", permuted_weights_out, weights)
+    return lengths, values, weights

@@ -1,0 +1,217 @@
+"""Shares out each bag's ids among the ranks that hold their rows, keeping their order."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, Operation, empty, run
+from fbgemm_jit.ops.segments import SHARED_MESSAGES, offsets_of
+
+# Lengths, ids, weights, positions in the bag, places in the result, and ranks.
+Bucketized = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+_MESSAGES = (
+    *SHARED_MESSAGES,
+    "block_sizes[{0}] is {1}, but cannot be negative",
+    "total_num_blocks[{0}] is {1}, but must be at least 1",
+    "total_num_blocks[{0}] is {1}, but must be a multiple of my_size, which is {2}",
+    "block_sizes[{0}] is {1}, and {2} such blocks overflow 64 bits",
+    "block_bucketize_pos[{0}][0] is {1}, but must be 0",
+    "block_bucketize_pos[{0}][{1}] is {2}, but the boundary before it is {3}",
+    "batch_size_per_feature[{0}] is {1}, but max_B is {2}",
+    "bucketized_lengths[{0}] is {1}, but bucket_mapping sends more ids there",
+)
+_UNSIGNED = {torch.int32: "uint32_t", torch.int64: "uint64_t"}
+_BUCKETIZE = {
+    (ids, lengths): Operation("steps", "bucketize", f"Bucketize<{id_type}, {type_}>", _MESSAGES)
+    for ids, id_type in _UNSIGNED.items()
+    for lengths, type_ in _UNSIGNED.items()
+}
+_FIND_PLACES = Operation("map", "bucketize", "FindPlaces", _MESSAGES)
+# The size of `BucketRule` in csrc/ops/bucket_rule.h.
+_RULE_WORDS = 9
+# Odd, so that a tile's cursors seldom lie a power of two apart and compete for the cache.
+_BAGS_PER_CPU_TILE = 251
+
+_FIRST = (
+    "Tensor lengths, Tensor indices, bool bucketize_pos, bool sequence, Tensor block_sizes, "
+    "SymInt my_size"
+)
+_BATCHES = (
+    "Tensor? batch_size_per_feature=None, SymInt max_B=-1, Tensor[]? block_bucketize_pos=None"
+)
+_LAST = (
+    "bool keep_orig_idx=False, Tensor? total_num_blocks=None, "
+    "Tensor? keep_orig_idx_per_feature=None"
+)
+
+
+def _per_feature(
+    name: str,
+    tensor: Tensor,
+    features: int,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = checks.INTEGERS,
+) -> Tensor:
+    tensor = checks.vector(name, tensor, device, dtypes)
+    checks.check_length(name, tensor, features, "one for each of block_sizes")
+    return tensor
+
+
+def _boundaries(tensors: list[Tensor], features: int, ranks: int, device: torch.device) -> Tensor:
+    name = "block_bucketize_pos"
+    message = "{} has {} tensors, but needs {}: one for each of block_sizes"
+    require(len(tensors) == features, message, name, len(tensors), features)
+    tensors = [checks.vector(name, tensor, device) for tensor in tensors]
+    for t, tensor in enumerate(tensors):
+        checks.check_length(f"{name}[{t}]", tensor, ranks + 1, "one more than my_size")
+    return torch.cat(tensors).long()
+
+
+def _bucketize(
+    lengths: Tensor,
+    indices: Tensor,
+    with_positions: bool,
+    with_places: bool,
+    block_sizes: Tensor | None,
+    ranks: int,
+    weights: Tensor | None = None,
+    batch_sizes: Tensor | None = None,
+    max_batch_size: int = -1,
+    boundary_list: list[Tensor] | None = None,
+    keeps_ids: bool = False,
+    total_blocks: Tensor | None = None,
+    feature_keeps_ids: Tensor | None = None,
+    with_ranks: bool = False,
+) -> Bucketized:
+    device = indices.device
+    lengths = checks.dense("lengths", lengths, device, None, checks.INTEGERS)
+    indices = checks.vector("indices", indices, device)
+    bags, count, features = lengths.numel(), indices.numel(), 1
+    if block_sizes is not None:
+        block_sizes = checks.vector("block_sizes", block_sizes, device)
+        features = block_sizes.numel()
+    fits = (ranks > 0) & (ranks * bags < 2**59)
+    require(fits, "my_size is {}, but must be at least 1, and its bags must fit in memory", ranks)
+    require((bags > 0) | (count == 0), "indices has {} entries, but lengths has none", count)
+
+    first_bags = boundaries = new_weights = None
+    if batch_sizes is not None:
+        name = "batch_size_per_feature"
+        batch_sizes = _per_feature(name, batch_sizes, features, device)
+        require((features > 0) | (bags == 0), "{} is empty, but there are {} bags", name, bags)
+        first_bags = offsets_of(name, batch_sizes, ("the number of lengths", bags), exact=True)
+    elif type(features) is int:
+        message = "lengths has {} entries, which the {} features of block_sizes cannot share evenly"
+        require((bags % features if features else bags) == 0, message, bags, features)
+    if boundary_list:
+        boundaries = _boundaries(boundary_list, features, ranks, device)
+    if total_blocks is not None:
+        total_blocks = _per_feature("total_num_blocks", total_blocks, features, device)
+    if feature_keeps_ids is not None:
+        name = "keep_orig_idx_per_feature"
+        feature_keeps_ids = _per_feature(name, feature_keeps_ids, features, device, (torch.bool,))
+    weight_bytes = 0
+    if weights is not None:
+        weights = checks.rows("weights", weights, device)
+        checks.check_length("weights", weights, count, "one for each of indices")
+        new_weights = empty(weights, weights.shape)
+        weight_bytes = math.prod(weights.shape[1:]) * weights.itemsize
+
+    new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
+    positions = empty(indices, (count,)) if with_positions else None
+    places = empty(indices, (count,)) if with_places else None
+    id_ranks = empty(indices, (count,)) if with_places and with_ranks else None
+    tile = 1 if gpu.runs_kernels_for(indices) else _BAGS_PER_CPU_TILE
+    words = _RULE_WORDS * features + bags + 1 + ranks * ((bags + tile - 1) // tile)
+    run(
+        _BUCKETIZE[indices.dtype, lengths.dtype],
+        new_ids,
+        *(features, ranks, Integers(block_sizes), Integers(total_blocks), boundaries),
+        *(Integers(batch_sizes), max_batch_size, first_bags, bags, count, tile),
+        *(lengths, new_lengths, empty(lengths, (words,), torch.int64)),
+        *(indices, new_ids, int(keeps_ids), feature_keeps_ids, positions, places, id_ranks),
+        *(weights, new_weights, weight_bytes),
+        lengths="lengths",
+        limit="the length of indices",
+    )
+    return new_lengths, new_ids, new_weights, positions, places, id_ranks
+
+
+@operator(
+    "bucketize_sparse_features(Tensor lengths, Tensor indices, bool bucketize_pos, SymInt my_size, "
+    "Tensor? weights=None) -> (Tensor, Tensor, Tensor?, Tensor?)"
+)
+def bucketize(
+    lengths: Tensor,
+    indices: Tensor,
+    bucketize_pos: bool,
+    my_size: int,
+    weights: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Sends each id to the rank `id % my_size`, where it becomes `id // my_size`."""
+    return _bucketize(lengths, indices, bucketize_pos, False, None, my_size, weights)[:4]
+
+
+@operator(
+    f"block_bucketize_sparse_features({_FIRST}, Tensor? weights=None, {_BATCHES}, {_LAST}) "
+    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
+)
+def block_bucketize(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """Sends each id to the rank that holds its block of rows, and renumbers it for that rank."""
+    return _bucketize(*arguments)[:5]
+
+
+@operator(
+    f"block_bucketize_sparse_features_inference({_FIRST}, Tensor? weights=None, {_BATCHES}, "
+    f"bool return_bucket_mapping=False, {_LAST}) "
+    "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)"
+)
+def block_bucketize_inference(*arguments: Any) -> Bucketized:
+    """Is `block_bucketize_sparse_features`, but with `sequence` can also give each id's rank."""
+    return _bucketize(*arguments[:10], *arguments[11:], with_ranks=any(arguments[10:11]))  # type: ignore[misc]
+
+
+@operator(
+    f"block_bucketize_sparse_features_2d_weights({_FIRST}, Tensor weights, SymInt weights_dim=1, "
+    f"{_BATCHES}, {_LAST}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)"
+)
+def block_bucketize_2d_weights(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """Is `block_bucketize_sparse_features` with a row of `weights_dim` weights for each id."""
+    weights, weights_dim, *_ = *arguments[6:], 1
+    checks.check_tensor("weights", weights, 2, None, weights.device)
+    message = "weights_dim is {}, but weights has {} columns"
+    require(weights_dim == weights.shape[1], message, weights_dim, weights.shape[1])
+    return _bucketize(*arguments[:7], *arguments[8:])[:5]
+
+
+@operator(
+    "populate_bucketized_permute(Tensor lengths, Tensor bucketized_lengths, Tensor bucket_mapping) "
+    "-> Tensor"
+)
+def populate_bucketized_permute(
+    lengths: Tensor, bucketized_lengths: Tensor, bucket_mapping: Tensor
+) -> Tensor:
+    """Gives the place to which bucketizing moved each id, from the ids' ranks."""
+    device, name = bucket_mapping.device, "bucketized_lengths"
+    lengths = checks.dense("lengths", lengths, device, None, checks.INTEGERS)
+    new_lengths = checks.dense(name, bucketized_lengths, device, None, checks.INTEGERS)
+    mapping = checks.vector("bucket_mapping", bucket_mapping, device)
+    bags, buckets, count = lengths.numel(), new_lengths.numel(), mapping.numel()
+    ranks = buckets // torch.sym_max(bags, 1)
+    message = "{} has {} entries, but needs {} for each rank, as many as lengths"
+    require((ranks * bags == buckets) & (buckets >= bags), message, name, buckets, bags)
+    require((bags > 0) | (count == 0), "bucket_mapping has {} entries, but lengths has none", count)
+    limit = "the length of bucket_mapping", count
+    offsets = offsets_of("lengths", lengths, limit, exact=True)
+    new_offsets = offsets_of(name, new_lengths, limit, exact=True)
+    places = empty(mapping, (count,))
+    fields = bags, count, offsets, bags, ranks, Integers(mapping), Integers(places), new_offsets
+    run(_FIND_PLACES, places, *fields, new_offsets.clone(), indices="bucket_mapping")
+    return places

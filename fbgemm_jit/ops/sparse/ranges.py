@@ -1,0 +1,114 @@
+"""Positions within segments, and permutations made from permutations."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
+from fbgemm_jit.ops.segments import SHARED_MESSAGES, checked_offsets, offsets_of
+
+_MESSAGES = (
+    *SHARED_MESSAGES,
+    "{offsets}[0] is {0}, but must be 0",
+    "permute[{0}] and permute[{1}] are both {2}, but a permutation has no repeats",
+    "output_offset gives segment {0} a length of {1}, but its source, segment {2}, has only {3}",
+)
+_CHECK_CLOSED_OFFSETS = Operation("map", "ranges", "CheckClosedOffsets", _MESSAGES)
+_COUNT_UP = Operation("map", "ranges", "CountUp")
+_FIND_FIRSTS = Operation("map", "ranges", "FindFirsts", _MESSAGES)
+_INVERT = Operation("steps", "ranges", "Invert", _MESSAGES)
+
+
+def closed_offsets(name: str, offsets: Tensor, total_name: str, total: int) -> Tensor:
+    """A safe copy in int64 of offsets that have to rise from exactly 0 to exactly `total`."""
+    count = offsets.shape[0]
+    checks.require(count > 0, "{} has 0 entries, but needs at least 1", name)
+    checks.require(total >= 0, "{} is {}, but cannot be negative", total_name, total)
+    safe = torch.empty_like(offsets, dtype=torch.int64)
+    fields = count, Integers(offsets), total, safe
+    run(_CHECK_CLOSED_OFFSETS, safe, *fields, offsets=name, hint=total_name)
+    return safe
+
+
+def _count_up(like: Tensor, size: int, starts: Tensor, firsts: Tensor | None = None) -> Tensor:
+    result = empty(like, (size,))
+    # Each chunk starts with a search.
+    chunk = 1024 if result.is_cpu else 4
+    chunks = (size + chunk - 1) // chunk
+    run(_COUNT_UP, result, chunks, chunk, size, starts.shape[0], starts, firsts, Integers(result))
+    return result
+
+
+@operator("offsets_range(Tensor offsets, SymInt range_size) -> Tensor")
+def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
+    """Gives each of `range_size` positions its distance from the last offset at or before it."""
+    offsets = checks.vector("offsets", offsets, offsets.device)
+    most = torch.iinfo(offsets.dtype).max
+    fits = (range_size >= 0) & (range_size <= most)
+    checks.require(fits, "range_size is {}, but must be from 0 to {}", range_size, most)
+    return _count_up(offsets, range_size, checked_offsets("offsets", offsets, range_size))
+
+
+@operator("lengths_range(Tensor t_in, SymInt[]? shape=None) -> Tensor")
+def lengths_range(t_in: Tensor, shape: list[int] | None = None) -> Tensor:
+    """Counts from 0 up to each length in turn, in one vector with as many elements as `shape`."""
+    t_in = checks.dense("t_in", t_in, t_in.device, None, checks.INTEGERS)
+    if shape is None:
+        offsets = offsets_of("t_in", t_in)
+        return _count_up(t_in, read_size(offsets), offsets)
+    for size in shape:
+        checks.require(size >= 0, "shape is {}, but a size cannot be negative", shape)
+    size = math.prod(shape)
+    offsets = offsets_of("t_in", t_in, ("the product of shape", size), exact=True)
+    return _count_up(t_in, size, offsets)
+
+
+@operator(
+    "lengths_range_out(Tensor(a!) output, Tensor t_in, SymInt[]? shape=None) -> Tensor(a!)",
+    composite=True,
+)
+def lengths_range_out(output: Tensor, t_in: Tensor, shape: list[int] | None = None) -> Tensor:
+    """Writes the result of `lengths_range` to `output`, which is resized to fit."""
+    checks.check_tensor("output", output, None, checks.INTEGERS, t_in.device)
+    same = output.device == t_in.device
+    checks.require(same, "output is on {}, but must be on {}", output.device, t_in.device)
+    result = torch.ops.fbgemm_jit.lengths_range(t_in, shape)
+    if output.shape != result.shape:
+        output.resize_(result.shape)
+    return output.copy_(result)
+
+
+@operator("invert_permute(Tensor permute) -> Tensor")
+def invert_permute(permute: Tensor) -> Tensor:
+    """Gives the permutation that undoes `permute`."""
+    permute = checks.vector("permute", permute, permute.device)
+    inverse = torch.zeros_like(permute)
+    fields = permute.shape[0], Integers(permute), Integers(inverse), 0
+    run(_INVERT, inverse, *fields, indices="permute")
+    return inverse
+
+
+@operator(
+    "expand_into_jagged_permute(Tensor permute, Tensor input_offset, Tensor output_offset, "
+    "SymInt output_size) -> Tensor"
+)
+def expand_into_jagged_permute(
+    permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: int
+) -> Tensor:
+    """Turns a permutation of segments into the permutation of their elements."""
+    device = permute.device
+    permute = checks.vector("permute", permute, device)
+    input_offset = checks.vector("input_offset", input_offset, device)
+    output_offset = checks.vector("output_offset", output_offset, device)
+    count, segments = permute.shape[0], input_offset.shape[0] - 1
+    checks.require(segments >= 0, "input_offset has 0 entries, but needs at least 1")
+    checks.check_length("output_offset", output_offset, count + 1, "one more than permute")
+    sources = checked_offsets("input_offset", input_offset)
+    targets = closed_offsets("output_offset", output_offset, "output_size", output_size)
+    firsts = targets.new_empty(count)
+    fields = count, Integers(permute), segments, sources, targets, firsts
+    run(_FIND_FIRSTS, firsts, *fields, indices="permute")
+    return _count_up(input_offset, output_size, targets[:-1], firsts)

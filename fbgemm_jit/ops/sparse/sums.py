@@ -1,0 +1,94 @@
+"""Running sums, and sums of segments. A sum of integers that overflows is an error."""
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.segments import checked_offsets
+
+_NUMBERS = checks.INTEGERS + checks.REALS
+_MESSAGES = (
+    "{terms}[{0}] is {1}, which makes the sum overflow int{2}",
+    "the sum of values[{0}:{1}] overflows int{2}",
+)
+_RUNNING_SUMS = {
+    dtype: Operation("steps", "running_sums", f"RunningSums<{name}>", _MESSAGES)
+    for dtype, name in ((torch.int32, "int32_t"), (torch.int64, "int64_t"))
+}
+_CHECK_SUMS = Operation("map", "running_sums", "CheckSums", _MESSAGES)
+_SEGMENT_SUMS = Operation("map", "running_sums", "SegmentSums", _MESSAGES)
+
+
+def _running_sums(name: str, terms: Tensor, count: int, zeros: int) -> Tensor:
+    """So many zeros, and then the sums of the first `count` terms."""
+    sums = empty(terms, (zeros + count,))
+    if operation := _RUNNING_SUMS.get(terms.dtype):
+        run(operation, sums, count, terms, sums, zeros, terms=name)
+    elif not has_no_data(sums):
+        sums[:zeros].zero_()
+        sums[zeros:] = terms.view(-1)[:count].cumsum(0, dtype=torch.float64)
+    return sums
+
+
+def _row_sums(name: str, terms: Tensor) -> Tensor:
+    if terms.is_floating_point():
+        sums = terms.cumsum(1, dtype=torch.float64).to(terms.dtype)
+    else:
+        sums = terms.cumsum(1, dtype=terms.dtype)
+        run(_CHECK_SUMS, sums, sums.numel(), Integers(terms), Integers(sums), terms=name)
+    return torch.constant_pad_nd(sums, (1, 0))
+
+
+@operator("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
+def complete_cumsum(t_in: Tensor) -> Tensor:
+    """Gives 0 and then the running sums of a vector, or of each row of a matrix."""
+    t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
+    dims = t_in.dim()
+    if dims == 1:
+        return _running_sums("t_in", t_in, t_in.numel(), 1)
+    checks.require(dims == 2, "t_in must be 1-D or 2-D, but has shape {}", list(t_in.shape))
+    return _row_sums("t_in", t_in)
+
+
+@operator("asynchronous_batched_complete_cumsum(Tensor values) -> Tensor")
+def batched_complete_cumsum(values: Tensor) -> Tensor:
+    """Gives 0 and then the running sums of each row of a matrix."""
+    return _row_sums("values", checks.dense("values", values, values.device, 2, _NUMBERS))
+
+
+@operator("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor")
+def inclusive_cumsum(t_in: Tensor) -> Tensor:
+    """Gives for each element the sum up to and including it, across all axes."""
+    t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
+    return _running_sums("t_in", t_in, t_in.numel(), 0).view(t_in.shape)
+
+
+@operator("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor")
+def exclusive_cumsum(t_in: Tensor) -> Tensor:
+    """Gives for each element the sum of those before it, across all axes."""
+    t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
+    if has_no_data(t_in) or not t_in.numel():
+        return t_in.new_empty(t_in.shape)
+    return _running_sums("t_in", t_in, t_in.numel() - 1, 1).view(t_in.shape)
+
+
+@operator("segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor")
+def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
+    """Sums `values` between neighbouring offsets, which `csr_seg` gives in whole batches."""
+    values = checks.vector("values", values, values.device, _NUMBERS)
+    csr_seg = checks.vector("csr_seg", csr_seg, values.device)
+    checks.require(batch_size >= 0, "batch_size is {}, but cannot be negative", batch_size)
+    count = csr_seg.shape[0] - 1
+    checks.require(count >= 0, "csr_seg has 0 entries, but needs at least 1")
+    if has_no_data(values) or not count:
+        return values.new_empty(count)
+    batches = len(values) // batch_size if batch_size else 2**63 - 1
+    bounds = checked_offsets("csr_seg", csr_seg, batches).mul_(batch_size)
+    if values.is_floating_point():
+        sums = torch.segment_reduce(values.double(), "sum", offsets=bounds, unsafe=True, initial=0)
+        return sums.to(values.dtype)
+    sums, running = values.new_empty(count), _running_sums("values", values.long(), len(values), 1)
+    run(_SEGMENT_SUMS, sums, count, bounds, running, Integers(sums))
+    return sums
