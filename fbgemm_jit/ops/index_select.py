@@ -1,0 +1,219 @@
+"""Chooses rows of dense tensors: of one, of each in a list, or of many that lie end to end."""
+
+import array
+import math
+from itertools import accumulate, chain
+from operator import mul
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
+from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, checked_indices, copy_segments
+
+_SELECT_FROM_TABLES = Operation("steps", "table_select", "SelectFromTables", SHARED_MESSAGES)
+_LISTS = "input_num_indices", "input_rows", "input_columns"
+
+
+def _select(name: str, values: Tensor, indices_name: str, indices: Tensor) -> Tensor:
+    values = checks.rows(name, values, values.device)
+    indices = checks.vector(indices_name, indices, values.device)
+    count, (rows, *row_shape) = indices.shape[0], values.shape
+    message = "{} has {} entries, but {} has no rows"
+    checks.require((rows > 0) | (count == 0), message, indices_name, count, name)
+    shape = count, *row_shape
+    return copy_segments(values, 1, shape, 1, count, indices=indices, indices_name=indices_name)
+
+
+def _gradient(grad: Tensor, indices: Tensor, input_shape: torch.Size) -> dict[str, Any]:
+    rows = input_shape[0]
+    # A GPU may not have reported a bad index yet.
+    return {"input": add_back(grad, indices.to(grad.device, torch.int64).clamp(0, rows - 1), rows)}
+
+
+@operator(
+    "index_select_dim0(Tensor input, Tensor indices, SymInt? consecutive_range_start=0, "
+    "SymInt? consecutive_range_length=0, bool? skip_indices_sorting_fwd=None) -> Tensor",
+    gradient=_gradient,
+)
+def index_select(
+    input: Tensor,
+    indices: Tensor,
+    consecutive_range_start: int | None = 0,
+    consecutive_range_length: int | None = 0,
+    skip_indices_sorting_fwd: bool | None = None,
+) -> Tensor:
+    """Gives `input[indices]`, whatever the other arguments, which are hints for speed."""
+    return _select("input", input, "indices", indices)
+
+
+def _group_gradient(
+    grads: list[Tensor], indices_group: list[Tensor], input_group_shape: list[torch.Size]
+) -> dict[str, Any]:
+    found = [
+        _gradient(grad, indices, shape)["input"] if grad.is_floating_point() else None
+        for grad, indices, shape in zip(grads, indices_group, input_group_shape, strict=True)
+    ]
+    return {"input_group": found}
+
+
+@operator(
+    "group_index_select_dim0(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]",
+    gradient=_group_gradient,
+)
+def group_index_select(input_group: list[Tensor], indices_group: list[Tensor]) -> list[Tensor]:
+    """Gives `input_group[i][indices_group[i]]` for each i."""
+    sizes = len(indices_group), len(input_group)
+    message = "indices_group has {} tensors, but input_group has {}"
+    checks.require(sizes[0] == sizes[1], message, *sizes)
+    return [
+        _select(f"input_group[{i}]", values, f"indices_group[{i}]", indices_group[i])
+        for i, values in enumerate(input_group)
+    ]
+
+
+@operator(
+    "group_index_select_dim0_gpu_backward(Tensor[] inputs, SymInt[] output_shape_group) -> Tensor[]"
+)
+def group_backward(inputs: list[Tensor], output_shape_group: list[int]) -> list[Tensor]:
+    """Gives a placeholder for each of a group's indices, and then the gradients of its inputs."""
+    count, odd = divmod(len(inputs) - 3, 2)
+    message = "inputs has {} tensors, but needs the gradients, as many indices, and 3 more"
+    checks.require(count >= 0 and not odd, message, len(inputs))
+    grads = [checks.rows(f"inputs[{i}]", t, t.device) for i, t in enumerate(inputs[:count])]
+    starts = [0, *accumulate(grad.dim() for grad in grads)]
+    message = "output_shape_group has {} sizes, but the gradients have {} dimensions in all"
+    checks.require(
+        len(output_shape_group) == starts[-1], message, len(output_shape_group), starts[-1]
+    )
+    results = []
+    for i, grad in enumerate(grads):
+        rows, *row_shape = shape = output_shape_group[starts[i] : starts[i + 1]]
+        message = "output_shape_group has {} for inputs[{}], whose shape is {}"
+        for fits in (rows >= 0, *(a == b for a, b in zip(row_shape, grad.shape[1:], strict=True))):
+            checks.require(fits, message, shape, i, list(grad.shape))
+        name = f"inputs[{count + i}]"
+        indices = checks.vector(name, inputs[count + i], grad.device)
+        checks.check_length(name, indices, grad.shape[0], f"one for each row of inputs[{i}]")
+        results.append(add_back(grad, checked_indices(name, indices, rows), rows))
+    return [grad.new_empty(0, dtype=torch.int64) for grad in grads] + results
+
+
+def _check_tables(
+    inputs: Tensor, indices: Tensor, counts: list[int], rows: list[int], columns: list[int]
+) -> None:
+    for name, sizes in zip(_LISTS, (counts, rows, columns), strict=True):
+        message = "{} has {} entries, but input_num_indices has {}"
+        checks.require(len(sizes) == len(counts), message, name, len(sizes), len(counts))
+        least = min(sizes, default=0)
+        checks.require(least >= 0, "{} holds {}, but a size cannot be negative", name, least)
+    checks.check_length("indices", indices, sum(counts), "the sum of input_num_indices")
+    reason = "the sum of input_rows times input_columns"
+    checks.check_length("inputs", inputs, sum(map(mul, rows, columns)), reason)
+    message = "input_num_indices adds up to {}, but input_rows leaves nothing to choose from"
+    is_served = len(inputs) > 0 or not any(map(mul, counts, columns))
+    checks.require(is_served, message, len(indices))
+
+
+def _batch_gradient(
+    grad: Tensor,
+    indices: Tensor,
+    input_num_indices: list[int] | Tensor,
+    input_rows: list[int] | Tensor,
+    input_columns: list[int] | Tensor,
+    permute_output_dim_0_1: bool,
+    inputs_shape: torch.Size,
+) -> dict[str, Any]:
+    # It adds as many elements at a time as divide every table's width, where those are known.
+    if isinstance(input_columns, Tensor):
+        select = torch.ops.fbgemm_jit.batch_index_select_dim0_tensor
+        unit = 1 if has_no_data(input_columns) else math.gcd(*input_columns.tolist()) or 1
+        widths: list[int] | Tensor = input_columns // unit
+    else:
+        select = torch.ops.fbgemm_jit.batch_index_select_dim0
+        unit = math.gcd(*(n if isinstance(n, int) else 1 for n in input_columns)) or 1
+        widths = [n // unit for n in input_columns]
+    units = inputs_shape[0] // unit
+    numbers = torch.arange(units, device=grad.device)
+    sources = select(
+        numbers, indices, input_num_indices, input_rows, widths, permute_output_dim_0_1
+    )
+    parts = grad if unit == 1 else grad.reshape(-1, unit)
+    return {"inputs": add_back(parts, sources, units).flatten()}
+
+
+@operator(
+    "batch_index_select_dim0(Tensor inputs, Tensor indices, SymInt[] input_num_indices, "
+    "SymInt[] input_rows, SymInt[] input_columns, bool permute_output_dim_0_1=False) -> Tensor",
+    gradient=_batch_gradient,
+)
+def batch_index_select(
+    inputs: Tensor,
+    indices: Tensor,
+    input_num_indices: list[int],
+    input_rows: list[int],
+    input_columns: list[int],
+    permute_output_dim_0_1: bool = False,
+) -> Tensor:
+    """Gives chosen rows of flattened tables, flat, in turn or if permuted side by side."""
+    counts, rows, columns = input_num_indices, input_rows, input_columns
+    inputs = checks.dense("inputs", inputs, inputs.device, 1)
+    indices = checks.vector("indices", indices, inputs.device)
+    size = sum(map(mul, counts, columns))
+    if has_no_data(inputs):
+        return inputs.new_empty(size)
+    _check_tables(inputs, indices, counts, rows, columns)
+    if permute_output_dim_0_1:
+        message = "input_num_indices is {}, but permute_output_dim_0_1 needs them all equal"
+        checks.require(len(set(counts)) <= 1, message, counts)
+    checks.require(size < 2**63, "input_columns makes a result of {}, which overflows int64", size)
+    result, count = empty(inputs, (size,)), len(indices)
+    if not count:
+        return result
+
+    unit = math.gcd(*columns) or 1
+    widths = [n // unit for n in columns]
+    steps = widths if permute_output_dim_0_1 else map(mul, counts, widths)
+    sources, targets = accumulate(map(mul, rows, widths), initial=0), accumulate(steps, initial=0)
+    fields = zip(accumulate(counts, initial=0), rows, widths, sources, targets, strict=False)
+    tables = array.array("q", chain.from_iterable(fields))
+    scratch = empty(indices, (len(tables) + 2 * count + 1,), torch.int64)
+    run(
+        _SELECT_FROM_TABLES,
+        result,
+        *(tables.buffer_info()[0], count, Integers(indices), len(counts)),
+        sum(widths) if permute_output_dim_0_1 else 0,
+        *(scratch.data_ptr() + 8 * start for start in (0, len(tables), len(tables) + count)),
+        *(inputs, len(inputs) // unit, result, size // unit, unit * inputs.itemsize, 0),
+        indices="indices",
+    )
+    return result
+
+
+def _fake_batch_index_select(inputs: Tensor, *_: object) -> Tensor:
+    return inputs.new_empty(read_size(inputs))
+
+
+@operator(
+    "batch_index_select_dim0_tensor(Tensor inputs, Tensor indices, Tensor input_num_indices, "
+    "Tensor input_rows, Tensor input_columns, bool permute_output_dim_0_1=False) -> Tensor",
+    _fake_batch_index_select,
+    gradient=_batch_gradient,
+)
+def batch_index_select_tensor(
+    inputs: Tensor,
+    indices: Tensor,
+    input_num_indices: Tensor,
+    input_rows: Tensor,
+    input_columns: Tensor,
+    permute_output_dim_0_1: bool = False,
+) -> Tensor:
+    """Is `batch_index_select_dim0` with its lists in tensors, which are best kept on the CPU."""
+    counts, rows, columns = (
+        checks.vector(name, sizes, sizes.device).tolist()
+        for name, sizes in zip(_LISTS, (input_num_indices, input_rows, input_columns), strict=True)
+    )
+    return batch_index_select(inputs, indices, counts, rows, columns, permute_output_dim_0_1)

@@ -1,0 +1,33 @@
+"""Makes jagged tensors from lengths alone."""
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import read_size
+from fbgemm_jit.ops.segments import copy_segments, offsets_of
+
+
+@operator("repeat_arange(Tensor lengths) -> Tensor")
+def repeat_arange(lengths: Tensor) -> Tensor:
+    """Counts from 0 to below each of `lengths`, end to end."""
+    lengths = checks.vector("lengths", lengths, lengths.device)
+    offsets = offsets_of("lengths", lengths)
+    total = read_size(offsets)
+    numbers = torch.arange(total, dtype=lengths.dtype, device=lengths.device)
+    return copy_segments(numbers, 0, (total,), offsets, lengths.shape[0])
+
+
+@operator("get_source_mask(Tensor num_sources, Tensor num_targets, SymInt output_size) -> Tensor")
+def get_source_mask(num_sources: Tensor, num_targets: Tensor, output_size: int) -> Tensor:
+    """Gives `num_sources[b]` trues and then `num_targets[b]` falses for each b, end to end."""
+    device, limit = num_sources.device, ("output_size", output_size)
+    sources = checks.vector("num_sources", num_sources, device)
+    targets = checks.vector("num_targets", num_targets, device)
+    checks.check_length("num_targets", targets, sources.shape[0], "one for each of num_sources")
+    source_offsets = offsets_of("num_sources", sources, limit)
+    offsets_of("num_targets", targets, limit)
+    offsets = offsets_of("(num_sources + num_targets)", sources.long() + targets, limit, exact=True)
+    trues = sources.new_ones(output_size, dtype=torch.bool)
+    return copy_segments(trues, source_offsets, (output_size,), offsets, sources.shape[0])

@@ -1,0 +1,129 @@
+"""Chooses whole segments of a jagged tensor, and adds them back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged.picks import Picks, checked_hint
+from fbgemm_jit.ops.launch import has_no_data, read_size
+from fbgemm_jit.ops.segments import add_back, select_segments
+
+_WITH_ENDS = "Tensor values, Tensor indices, Tensor input_offsets, Tensor output_offsets"
+_NAMES = {
+    "indices": "indices",
+    "lengths": "lengths",
+    "hint": "num_dense_output_rows",
+    "limit": "the length of values",
+}
+_SELECT_NAMES = {"offsets": "input_offsets", "ends": "output_offsets", "hint": _NAMES["hint"]}
+_ADD_NAMES = {"offsets": "output_offsets", "ends": "input_offsets", "hint": "num_dense_input_rows"}
+
+
+def _gradient(
+    grads: list[Tensor], lengths: Tensor, indices: Tensor, values_shape: torch.Size
+) -> dict[str, Any]:
+    grad, rows = grads[0], values_shape[0]
+    numbers = torch.arange(rows, device=grad.device)
+    # The same copy, by an operator whose hint may be symbolic.
+    permute = torch.ops.fbgemm_jit.permute_1D_sparse_data
+    _, sources, _ = permute(indices, lengths, numbers, None, grad.shape[0])
+    return {"values": add_back(grad, sources, rows)}
+
+
+@operator(
+    "jagged_index_select(Tensor values, Tensor lengths, Tensor indices, "
+    "int? num_dense_output_rows=None) -> Tensor[]",
+    gradient=_gradient,
+)
+def index_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
+) -> list[Tensor]:
+    """Gives the values and the lengths of the segments that `indices` lists."""
+    device, hint = values.device, num_dense_output_rows
+    values = checks.rows("values", values, device)
+    lengths = checks.vector("lengths", lengths, device)
+    indices = checks.vector("indices", indices, device)
+    checked_hint("num_dense_output_rows", hint, values.shape[0])
+    new_lengths, new_values, _ = select_segments(_NAMES, indices, lengths, values, None, hint)
+    return [new_values, new_lengths]
+
+
+def _checked_picks(
+    names: dict[str, str],
+    device: torch.device,
+    indices: Tensor,
+    source_ends: Tensor,
+    target_ends: Tensor,
+    source_rows: int,
+    hint: int | None,
+) -> Picks:
+    indices = checks.vector("indices", indices, device)
+    source = checks.vector(names["offsets"], source_ends, device)
+    target = checks.vector(names["ends"], target_ends, device)
+    checks.check_length(names["ends"], target, indices.shape[0], "an end for each of indices")
+    picks = Picks(1, source.shape[0], indices, source, True, target, True, source_rows)
+    picks.check(hint, names)
+    return picks
+
+
+@operator(
+    f"jagged_index_select_2d_forward_v2({_WITH_ENDS}, int? num_dense_output_rows=None) -> Tensor"
+)
+@operator(f"jagged_index_select_2d_forward({_WITH_ENDS}, int num_dense_output_rows) -> Tensor")
+def index_select_by_ends(
+    values: Tensor,
+    indices: Tensor,
+    input_offsets: Tensor,
+    output_offsets: Tensor,
+    num_dense_output_rows: int | None = None,
+) -> Tensor:
+    """Gives the segments that `indices` lists, from offsets that lack their leading 0."""
+    device, rows = values.device, num_dense_output_rows
+    values = checks.rows("values", values, device)
+    picks = _checked_picks(
+        _SELECT_NAMES, device, indices, input_offsets, output_offsets, values.shape[0], rows
+    )
+    if rows is None:
+        rows = read_size(picks.target) if has_no_data(values) or indices.numel() else 0
+    return picks.copy(values, rows)
+
+
+@operator(
+    f"jagged_index_add_2d_forward({_WITH_ENDS}, int num_dense_input_rows, int num_output_rows) "
+    "-> Tensor"
+)
+def index_add(
+    values: Tensor,
+    indices: Tensor,
+    input_offsets: Tensor,
+    output_offsets: Tensor,
+    num_dense_input_rows: int,
+    num_output_rows: int,
+) -> Tensor:
+    """Adds segment j to segment `indices[j]` of zeros, from offsets that lack their leading 0."""
+    device, hint, rows = values.device, num_dense_input_rows, num_output_rows
+    values = checks.rows("values", values, device)
+    checks.check_length("values", values, hint, "num_dense_input_rows says so")
+    checks.require(rows >= 0, "num_output_rows is {}, but cannot be negative", rows)
+    picks = _checked_picks(_ADD_NAMES, device, indices, output_offsets, input_offsets, rows, hint)
+    return picks.add_back(values)
+
+
+@operator(
+    f"jagged_index_add_2d_forward_v2({_WITH_ENDS}, SymInt num_output_rows, "
+    "SymInt num_dense_input_rows) -> Tensor"
+)
+def index_add_v2(
+    values: Tensor,
+    indices: Tensor,
+    input_offsets: Tensor,
+    output_offsets: Tensor,
+    num_output_rows: int,
+    num_dense_input_rows: int,
+) -> Tensor:
+    """Is `jagged_index_add_2d_forward` with its last two arguments swapped."""
+    sizes = num_dense_input_rows, num_output_rows
+    return index_add(values, indices, input_offsets, output_offsets, *sizes)
