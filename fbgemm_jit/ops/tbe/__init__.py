@@ -1,0 +1,1 @@
+"""What FBGEMM's table-batched embeddings call around a lookup."""
