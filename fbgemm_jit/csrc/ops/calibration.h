@@ -1,0 +1,97 @@
+// Histogram binning calibration. ops/calibration.py has the messages.
+#pragma once
+
+#include <math.h>
+
+#include "common/operator.h"
+#include "ops/elements.h"
+
+namespace fj::ops {
+
+enum CalibrationCheck { kBoundaryFalls = 1, kNoExamples };
+
+// For `map`.
+struct CheckBoundaries {
+  int64_t count;
+  const double* boundaries;
+
+  FJ_INLINE int64_t work() const { return count; }
+
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const bool rises = boundaries[i] >= boundaries[greater(i - 1, 0)];
+    return rises ? Problem{} : Problem{kBoundaryFalls, {i}};
+  }
+};
+
+struct Histogram {
+  int64_t bin_count;
+  double bin_width;
+  const double* boundaries;  // or null, for bins of that width
+  const double *examples, *positives;
+  double least_examples, weight;
+
+  // A prediction outside all bins goes to the nearest, and NaN to the first.
+  FJ_INLINE int64_t bin_of(double prediction) const {
+    if (boundaries) {
+      return last_where(bin_count, [&](int64_t i) { return boundaries[i - 1] < prediction; });
+    }
+    const double end = ceil(prediction / bin_width);
+    return end >= double(bin_count) ? bin_count - 1 : end >= 1 ? int64_t(end) - 1 : 0;
+  }
+};
+
+struct LogitSegments {
+  const int64_t* offsets;  // or null
+  Integers values;
+  int64_t count;
+
+  FJ_INLINE int64_t operator[](int64_t i) const {
+    if (!offsets || offsets[i + 1] - offsets[i] != 1) return 0;
+    const int64_t value = values[offsets[i]];
+    return uint64_t(value) < uint64_t(count) ? value + 1 : 0;
+  }
+};
+
+struct Calibration {
+  int64_t count;
+  const void* logits;
+  void* predictions;
+  int64_t* bins;
+  double shift;
+  Histogram histogram;
+  LogitSegments segments;
+};
+
+// For `map`.
+template <class Real>
+struct CalibrateEach : Calibration {
+  FJ_INLINE int64_t work() const { return 32 * count; }
+
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const Real logit = Real(double(static_cast<const Real*>(logits)[i]) + shift);
+    double prediction = 1 / (1 + (sizeof(Real) == 8 ? exp(-double(logit)) : expf(-float(logit))));
+    const int64_t bin = bins[i] = segments[i] * histogram.bin_count + histogram.bin_of(prediction);
+    const double examples = histogram.examples[bin], weight = histogram.weight;
+    const bool is_in_use = examples > histogram.least_examples;
+    if (is_in_use && examples != 0) {
+      prediction = histogram.positives[bin] / examples * weight + prediction * (1 - weight);
+    }
+    static_cast<Real*>(predictions)[i] = Real(prediction);
+    return is_in_use && examples == 0 ? Problem{kNoExamples, {bin}} : Problem{};
+  }
+};
+
+struct Calibrate {
+  int64_t kind;
+  Calibration calibration;
+
+  template <class Steps>
+  void operator()(Steps& steps) const {
+    const Histogram& histogram = calibration.histogram;
+    if (histogram.boundaries)
+      steps.map(CheckBoundaries{histogram.bin_count - 1, histogram.boundaries});
+    with_real(kind, [&](auto zero) { steps.map(CalibrateEach<decltype(zero)>{calibration}); });
+  }
+};
+
+}  // namespace fj::ops

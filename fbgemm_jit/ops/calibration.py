@@ -1,0 +1,157 @@
+"""Histogram binning calibration: blends each prediction with the rate of positives in its bin."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops import checks
+from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.launch import Integers, Operation, has_no_data, run
+from fbgemm_jit.ops.segments import offsets_of
+
+_CALIBRATE = Operation(
+    "steps",
+    "calibration",
+    "Calibrate",
+    (
+        "bin_boundaries[{0}] is NaN, or below the boundary before it",
+        "bin_num_examples[{0}] is 0, a divisor, since bin_ctr_in_use_after is negative",
+    ),
+)
+_SEGMENTS = "Tensor segment_value, Tensor segment_lengths, SymInt num_segments"
+_TABLES = "Tensor bin_num_examples, Tensor bin_num_positives"
+_BOUNDS = "float positive_weight, float lower_bound, float upper_bound"
+_BLEND = "SymInt bin_ctr_in_use_after, float bin_ctr_weight_value) -> (Tensor, Tensor)"
+
+
+def _doubles(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    return checks.dense(name, tensor, device, None, checks.REALS).double()
+
+
+def _calibrate(
+    logit: Tensor,
+    segments: tuple[Tensor, Tensor, int] | None,
+    examples: Tensor,
+    positives: Tensor,
+    bin_count: int,
+    edges: Tensor | tuple[float, float],
+    positive_weight: float,
+    least_examples: int,
+    weight: float,
+) -> tuple[Tensor, Tensor]:
+    """`edges` are the boundaries between a segment's bins, or the bounds of equal bins."""
+    device = logit.device
+    logit = checks.dense("logit", logit, device, None, checks.REALS)
+    count = logit.numel()
+    examples = _doubles("bin_num_examples", examples, device)
+    positives = _doubles("bin_num_positives", positives, device)
+    size, other = examples.numel(), positives.numel()
+    message = "bin_num_positives has {} entries, but bin_num_examples has {}"
+    checks.require(other == size, message, other, size)
+    checks.require(
+        positive_weight > 0, "positive_weight is {}, but must be above 0", positive_weight
+    )
+    checks.require(not math.isnan(weight), "bin_ctr_weight_value is NaN")
+
+    offsets, values, segment_count = None, None, 0
+    if segments:
+        values, lengths, segment_count = segments
+        values = checks.dense("segment_value", values, device, None, checks.INTEGERS)
+        lengths = checks.dense("segment_lengths", lengths, device, None, checks.INTEGERS)
+        message = "segment_lengths has {} entries, but logit has {}"
+        checks.require(lengths.numel() == count, message, lengths.numel(), count)
+        checks.require(
+            segment_count >= 0, "num_segments is {}, but cannot be negative", segment_count
+        )
+        offsets = offsets_of(
+            "segment_lengths", lengths, ("the size of segment_value", values.numel())
+        )
+    message = "bin_num_examples has {} entries, but needs {} for each of {} segments"
+    fits = size == (segment_count + 1) * bin_count
+    checks.require(fits, message, size, bin_count, segment_count + 1)
+
+    boundaries, span = None, 1.0
+    if isinstance(edges, Tensor):
+        boundaries = _doubles("bin_boundaries", edges, device)
+    else:
+        span = edges[1] - edges[0]
+        checks.require(span > 0, "upper_bound is {1}, but must be above lower_bound, {0}", *edges)
+
+    predictions, bins = logit.new_empty(logit.shape), logit.new_empty(count, dtype=torch.int64)
+    if not has_no_data(bins):
+        run(
+            _CALIBRATE,
+            bins,
+            *(checks.REALS.index(logit.dtype), count, logit, predictions, bins),
+            *(math.log(positive_weight), bin_count, span / bin_count, boundaries),
+            *(examples, positives, float(least_examples), weight),
+            *(offsets, Integers(values), segment_count),
+        )
+    return predictions, bins
+
+
+@operator(f"histogram_binning_calibration(Tensor logit, {_TABLES}, {_BOUNDS}, {_BLEND}")
+def calibrate(
+    logit: Tensor,
+    bin_num_examples: Tensor,
+    bin_num_positives: Tensor,
+    positive_weight: float,
+    lower_bound: float,
+    upper_bound: float,
+    bin_ctr_in_use_after: int,
+    bin_ctr_weight_value: float,
+) -> tuple[Tensor, Tensor]:
+    """Gives each logit's prediction, blended with the rate of positives in its bin, and the bin."""
+    bin_count = bin_num_examples.numel()
+    checks.require(bin_count > 0, "bin_num_examples is empty, but needs at least 1 bin")
+    histogram = bin_num_examples, bin_num_positives, bin_count, (lower_bound, upper_bound)
+    blend = positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value
+    return _calibrate(logit, None, *histogram, *blend)
+
+
+@operator(
+    f"histogram_binning_calibration_by_feature(Tensor logit, {_SEGMENTS}, {_TABLES}, "
+    f"SymInt num_bins, {_BOUNDS}, {_BLEND}"
+)
+def calibrate_by_feature(
+    logit: Tensor,
+    segment_value: Tensor,
+    segment_lengths: Tensor,
+    num_segments: int,
+    bin_num_examples: Tensor,
+    bin_num_positives: Tensor,
+    num_bins: int,
+    positive_weight: float,
+    lower_bound: float,
+    upper_bound: float,
+    bin_ctr_in_use_after: int,
+    bin_ctr_weight_value: float,
+) -> tuple[Tensor, Tensor]:
+    """Calibrates each logit by the histogram of equal bins that its feature's value selects."""
+    checks.require(num_bins > 0, "num_bins is {}, but must be at least 1", num_bins)
+    histogram = bin_num_examples, bin_num_positives, num_bins, (lower_bound, upper_bound)
+    blend = positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value
+    return _calibrate(logit, (segment_value, segment_lengths, num_segments), *histogram, *blend)
+
+
+@operator(
+    f"generic_histogram_binning_calibration_by_feature(Tensor logit, {_SEGMENTS}, {_TABLES}, "
+    f"Tensor bin_boundaries, float positive_weight, {_BLEND}"
+)
+def calibrate_by_boundaries(
+    logit: Tensor,
+    segment_value: Tensor,
+    segment_lengths: Tensor,
+    num_segments: int,
+    bin_num_examples: Tensor,
+    bin_num_positives: Tensor,
+    bin_boundaries: Tensor,
+    positive_weight: float,
+    bin_ctr_in_use_after: int,
+    bin_ctr_weight_value: float,
+) -> tuple[Tensor, Tensor]:
+    """Calibrates each logit by its feature's histogram, whose bins meet at `bin_boundaries`."""
+    histogram = bin_num_examples, bin_num_positives, bin_boundaries.numel() + 1, bin_boundaries
+    blend = positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value
+    return _calibrate(logit, (segment_value, segment_lengths, num_segments), *histogram, *blend)

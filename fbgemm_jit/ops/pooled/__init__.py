@@ -1,0 +1,1 @@
+"""Rearranges pooled embeddings: their blocks of columns, and their devices."""
