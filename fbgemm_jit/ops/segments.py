@@ -30,8 +30,7 @@ _OFFSETS_OF = Operation("steps", "checks", "OffsetsOf", SHARED_MESSAGES)
 _CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
 _CHECK_INDICES = Operation("map", "checks", "CheckIndices", SHARED_MESSAGES)
 _COPY_SEGMENTS = Operation("steps", "segments", "CopySegments", SHARED_MESSAGES)
-_PLAN_SELECTION = Operation("steps", "segments", "PlanSelection", SHARED_MESSAGES)
-_COPY_SELECTION = Operation("steps", "segments", "CopySelection")
+_SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
 
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
 _NOTHING = (0,) * 6
@@ -134,21 +133,21 @@ def select_segments(
     "hint", and "limit" for the length of `values`.
     """
     count, (items, *rest), (rows, *row_shape) = indices.numel(), lengths.shape, values.shape
-    if hint is not None:
-        require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
     group = rest[0] if rest else 1
-    offsets = empty(lengths, (items * group + count + 2,), torch.int64)
+    scratch = empty(lengths, (items * group + 2 * count + 2,), torch.int64)
     new_lengths = lengths.new_empty(count, *rest)
-    selection = count, Integers(indices), items, group, offsets
-    plan = Integers(lengths), new_lengths, rows, -1 if hint is None else hint
-    run(_PLAN_SELECTION, offsets, *selection, *plan, **names)
-
-    total = read_size(offsets) if hint is None else hint
+    plan = count, Integers(indices), items, group, Integers(lengths), new_lengths, rows
+    if hint is None:
+        run(_SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
+        total = read_size(scratch)
+    else:
+        require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
+        total = hint
     new_values = empty(values, (total, *row_shape))
     new_weights = None if weights is None else empty(weights, (total, *weights.shape[1:]))
-    if not has_no_data(offsets):
+    if not has_no_data(scratch):
         transfers = *_transfer(values, new_values), *_transfer(weights, new_weights)
-        run(_COPY_SELECTION, offsets, *selection, *transfers)
+        run(_SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
     return new_lengths, new_values, new_weights
 
 

@@ -49,67 +49,122 @@ struct CopySegments {
   }
 };
 
-// `count` of the `items`, each of which is `group` consecutive segments.
-struct Selection {
-  int64_t count;
-  Integers indices;
-  int64_t items, group;
-  int64_t* offsets;  // of all segments, and then of the chosen items
+// For `scan`, on items of `group` consecutive lengths. It suits a CPU, and writes fewer offsets.
+struct ItemOffsets {
+  int64_t count, group;
+  OffsetsOf all;
 
-  FJ_INLINE int64_t* new_offsets() const { return offsets + items * group + 1; }
-};
-
-// For `scan`.
-struct ChosenOffsets : Selection {
-  int64_t hint;  // or -1
-
-  FJ_INLINE int64_t term(int64_t i) const {
-    const int64_t j = indices[i];
-    if (uint64_t(j) >= uint64_t(items)) return 0;
-    return greater(offsets[(j + 1) * group] - offsets[j * group], 0);
+  // Negative, if a length is or their sum overflows.
+  template <class Length>
+  FJ_INLINE int64_t sum(const Length* lengths) const {
+    constexpr int64_t kBlock = 64;  // fixed, so that compilers use vectors even at -O2
+    uint64_t total = 0, bits = 0;
+    int64_t at = 0;
+    for (; at + kBlock <= group; at += kBlock) {
+      for (int64_t k = 0; k < kBlock; ++k) total += lengths[at + k], bits |= lengths[at + k];
+    }
+    if ((bits | group) >> 31) total = at = 0;
+    for (; at < group; ++at) {
+      if (lengths[at] < 0 || (total += lengths[at]) >> 63) return -1;
+    }
+    return total;
   }
 
+  FJ_INLINE int64_t term(int64_t j) const {
+    return all.lengths.wide ? sum(static_cast<const int64_t*>(all.lengths.data) + j * group)
+                            : sum(static_cast<const int32_t*>(all.lengths.data) + j * group);
+  }
+
+  FJ_INLINE Problem put(int64_t j, int64_t before, int64_t term) const {
+    all.offsets.set(j * group, all.capped(before));
+    if ((term | wrapping_add(before, term)) >= 0) return {};
+    for (int64_t i = j * group; i < (j + 1) * group; ++i) {
+      const Problem problem = all.put(i, before, all.term(i));
+      if (problem.check) return problem;
+      before = wrapping_add(before, all.term(i));
+    }
+    return {};
+  }
+
+  FJ_INLINE Problem finish(int64_t total) const { return all.finish(total); }
+};
+
+// For `gather`, and for `scan` while `offsets` holds the sizes.
+struct Chosen {
+  int64_t count;
+  int64_t *firsts, *offsets;
+  int64_t hint;  // or -1
+
+  FJ_INLINE int64_t term(int64_t i) const { return offsets[i]; }
+
   FJ_INLINE Problem put(int64_t i, int64_t before, int64_t) const {
-    new_offsets()[i] = before;
-    if (uint64_t(indices[i]) >= uint64_t(items)) return {kIndexOutOfRange, {i, indices[i], items}};
+    offsets[i] = before;
     return {};
   }
 
   FJ_INLINE Problem finish(int64_t total) const {
-    new_offsets()[count] = total;
+    offsets[count] = total;
     return hint < 0 || hint == total ? Problem{} : Problem{kWrongHint, {hint, total}};
+  }
+
+  FJ_INLINE int64_t start(int64_t i) const { return offsets[i]; }
+  FJ_INLINE Span source(int64_t i) const { return {firsts[i], INT64_MAX}; }
+};
+
+// For `map`. Finds where each chosen item lies, and its size.
+struct Choose : Chosen {
+  Integers indices;
+  int64_t items, group;
+  const int64_t* old_offsets;
+  Integers new_lengths;
+
+  FJ_INLINE int64_t work() const { return 8 * count; }
+
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const int64_t j = indices[i];
+    const bool fits = uint64_t(j) < uint64_t(items);
+    const int64_t first = fits ? old_offsets[j * group] : 0;
+    const int64_t size = fits ? greater(old_offsets[(j + 1) * group] - first, 0) : 0;
+    firsts[i] = first, offsets[i] = size;
+    if (group == 1) new_lengths.set(i, size);
+    return fits ? Problem{} : Problem{kIndexOutOfRange, {i, j, items}};
   }
 };
 
-// Finds where the chosen items lie and where they go, and copies their lengths.
-struct PlanSelection {
-  Selection selection;
+// Selects `count` of the `items`, each of which is `group` consecutive segments. Without a hint it
+// takes two calls: one that `plans`, and one that copies once the result has been allocated.
+struct SelectSegments {
+  int64_t count;
+  Integers indices;
+  int64_t items, group;
   Integers lengths;
   char* new_lengths;
   int64_t rows, hint;
-
-  template <class Steps>
-  void operator()(Steps& steps) const {
-    const auto& [count, indices, items, group, offsets] = selection;
-    steps.scan(OffsetsOf{items * group, lengths, {offsets, true}, 0, rows});
-    steps.scan(ChosenOffsets{selection, hint});
-    const char* source = static_cast<const char*>(lengths.data);
-    steps.gather(Segments{count, {{}, 1}, {{}, 1}, items, indices, {}},
-                 {source, items, new_lengths, count, group * (lengths.wide ? 8 : 4), 0});
-  }
-};
-
-struct CopySelection {
-  Selection selection;
+  int64_t* scratch;  // ends with the size of the result
+  int64_t plans;
   Transfer values, weights;
 
   template <class Steps>
   void operator()(Steps& steps) const {
-    const auto& [count, indices, items, group, offsets] = selection;
-    const Bounds to{{selection.new_offsets(), true}, 1}, from{{offsets, true}, group};
-    const Segments segments{count, to, from, group ? items : 0, indices, {}};
-    steps.gather(segments, values);
-    steps.gather(segments, weights);
+    int64_t* firsts = scratch + items * group + 1;
+    const Chosen chosen{count, firsts, firsts + count, hint};
+    if (plans) {
+      const OffsetsOf all{items * group, lengths, {scratch, true}, 0, rows};
+#ifdef __CUDACC__
+      steps.scan(all);
+#else
+      group > 1 ? steps.scan(ItemOffsets{items, group, all}) : steps.scan(all);
+#endif
+      steps.map(Choose{chosen, indices, items, group, scratch, {new_lengths, lengths.wide}});
+      steps.scan(chosen);
+    }
+    if (plans && group > 1) {
+      const char* source = static_cast<const char*>(lengths.data);
+      steps.gather(Segments{count, {{}, 1}, {{}, 1}, items, indices, {}},
+                   {source, items, new_lengths, count, group * (lengths.wide ? 8 : 4), 0});
+    }
+    steps.gather(chosen, values);
+    steps.gather(chosen, weights);
   }
 };
 

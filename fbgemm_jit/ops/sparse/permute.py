@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import has_no_data
@@ -182,6 +183,8 @@ def permute_2d_preallocated_out(
     permuted_weights_out: Tensor | None = None,
 ) -> Permuted:
     """Is `permute_2D_sparse_data`, but fills any tensors given for its results from their start."""
+    if permuted_lengths_sum is None and permuted_indices_out is not None and has_no_data(values):
+        raise InputError("permuted_lengths_sum is None, but tracing permuted_indices_out needs it")
     lengths, values, weights = torch.ops.fbgemm_jit.permute_2D_sparse_data(
         permute, lengths, values, weights, permuted_lengths_sum
     )

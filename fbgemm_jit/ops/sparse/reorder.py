@@ -132,7 +132,7 @@ def reorder_indices(
     broadcast_indices: bool = False,
     num_indices_after_broadcast: int = -1,
 ) -> Tensor:
-    """Regroups the bags of several requests by feature, or copies a request's bag to all its ads."""
+    """Regroups several requests' bags by feature, copying a request's bag to each ad if asked."""
     values = checks.rows("cat_ad_indices", cat_ad_indices, cat_ad_indices.device)
     batch = _batch(batch_offsets, values.device, num_ads_in_batch, broadcast_indices)
     hint = "num_indices_after_broadcast", num_indices_after_broadcast

@@ -102,4 +102,7 @@ def _(draw):
         like = draw.floats(2) if result is None else result
         shape = like.shape if draw.flag() else (like.numel() + 2,)
         arguments[name] = like.new_full(shape, 7) if draw.random() < 0.7 else None
+    # Tracers cannot follow a size that depends on the data and belongs to no result.
+    if draw.plain and arguments["permuted_indices_out"] is not None:
+        arguments["permuted_lengths_sum"] = int(arguments["lengths"][arguments["permute"]].sum())
     return arguments
