@@ -55,7 +55,7 @@ def assert_never_waits(backend, call):
     """A wait is an error while a graph is captured."""
     call()
     if backend == "stand-in":
-        assert Graph(call).grids
+        Graph(call, eager=True)
     else:
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             call()

@@ -14,10 +14,14 @@ _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Graph(TorchDispatchMode):
-    """Captures `function`. Its kernels do not run until a replay, but torch's operators do."""
+    """Captures `function`. Its kernels do not run until a replay, but torch's operators do.
 
-    def __init__(self, function):
+    If those use a kernel's results as indices, make it `eager`, which runs the kernels too.
+    """
+
+    def __init__(self, function, eager=False):
         super().__init__()
+        self.eager = eager
         self.nodes = []
         self.grids = []  # the blocks of each launch
         hook = _Hook(self._add_launch)
@@ -37,6 +41,10 @@ class Graph(TorchDispatchMode):
         launch = ctypes.string_at(address, size)
         self.nodes.append(functools.partial(backend.scheduler().stand_in_launch, launch))
         self.grids.append(ctypes.c_uint.from_address(address).value)
+        if self.eager:
+            hook, backend.capture_hook().value = backend.capture_hook().value, None
+            self.nodes[-1]()
+            backend.capture_hook().value = hook
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "fbgemm_jit":
