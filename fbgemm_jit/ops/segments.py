@@ -30,7 +30,7 @@ _OFFSETS_OF = Operation("steps", "checks", "OffsetsOf", SHARED_MESSAGES)
 _CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
 _CHECK_INDICES = Operation("map", "checks", "CheckIndices", SHARED_MESSAGES)
 _COPY_SEGMENTS = Operation("steps", "segments", "CopySegments", SHARED_MESSAGES)
-_SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
+SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
 
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
 _NOTHING = (0,) * 6
@@ -138,16 +138,18 @@ def select_segments(
     new_lengths = lengths.new_empty(count, *rest)
     plan = count, Integers(indices), items, group, Integers(lengths), new_lengths, rows
     if hint is None:
-        run(_SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
+        run(SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
         total = read_size(scratch)
     else:
         require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
+        message = "{} is {}, but there are no rows to choose"
+        require((hint == 0) | (rows > 0), message, names["hint"], hint)
         total = hint
     new_values = empty(values, (total, *row_shape))
     new_weights = None if weights is None else empty(weights, (total, *weights.shape[1:]))
     if not has_no_data(scratch):
         transfers = *_transfer(values, new_values), *_transfer(weights, new_weights)
-        run(_SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
+        run(SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
     return new_lengths, new_values, new_weights
 
 

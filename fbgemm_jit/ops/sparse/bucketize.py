@@ -12,6 +12,7 @@ from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, offsets_of
+from fbgemm_jit.ops.sparse import shortcut
 
 # Lengths, ids, weights, positions in the bag, places in the result, and ranks.
 Bucketized = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -36,8 +37,8 @@ _BUCKETIZE = {
 _FIND_PLACES = Operation("map", "bucketize", "FindPlaces", _MESSAGES)
 # The size of `BucketRule` in csrc/ops/bucket_rule.h.
 _RULE_WORDS = 9
-# Odd, so that a tile's cursors seldom lie a power of two apart and compete for the cache.
-_BAGS_PER_CPU_TILE = 251
+# In bags. It is odd, so that a tile's cursors seldom lie a power of two apart and crowd the cache.
+_CPU_TILE = 251
 
 _FIRST = (
     "Tensor lengths, Tensor indices, bool bucketize_pos, bool sequence, Tensor block_sizes, "
@@ -72,6 +73,40 @@ def _boundaries(tensors: list[Tensor], features: int, ranks: int, device: torch.
     for t, tensor in enumerate(tensors):
         checks.check_length(f"{name}[{t}]", tensor, ranks + 1, "one more than my_size")
     return torch.cat(tensors).long()
+
+
+def _scratch_words(features: int, bags: int, ranks: int, tile: int) -> int:
+    return _RULE_WORDS * features + bags + 1 + ranks * ((bags + tile - 1) // tile)
+
+
+def _bucketize_quickly(
+    lengths: Tensor,
+    indices: Tensor,
+    with_positions: bool,
+    with_places: bool,
+    block_sizes: Tensor,
+    ranks: int,
+) -> tuple[Tensor | None, ...] | None:
+    counts, ids = shortcut.address_of(lengths, 1), shortcut.address_of(indices, 1)
+    sizes, wide_sizes = shortcut.address_of(block_sizes, 1), shortcut.IS_WIDE.get(block_sizes.dtype)
+    operation = _BUCKETIZE.get((indices.dtype, lengths.dtype))
+    if not (counts and ids and sizes and operation) or wide_sizes is None:
+        return None
+    bags, count, features = lengths.numel(), indices.numel(), block_sizes.numel()
+    if not (features and 0 < ranks * bags < 2**59) or bags % features:
+        return None
+    new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
+    positions = empty(indices, (count,)) if with_positions else None
+    places = empty(indices, (count,)) if with_places else None
+    _owner, scratch = shortcut.scratch(lengths, _scratch_words(features, bags, ranks, _CPU_TILE))
+    succeeds = shortcut.succeeds(
+        operation,
+        *(features, ranks, sizes, wide_sizes, 0, 0, 0, 0, 0, 0, 0, bags, count, _CPU_TILE),
+        *(counts, new_lengths.data_ptr(), scratch, ids, new_ids.data_ptr(), 0, 0),
+        0 if positions is None else positions.data_ptr(),
+        *(0 if places is None else places.data_ptr(), 0, 0, 0, 0),
+    )
+    return (new_lengths, new_ids, None, positions, places) if succeeds else None
 
 
 def _bucketize(
@@ -128,8 +163,8 @@ def _bucketize(
     positions = empty(indices, (count,)) if with_positions else None
     places = empty(indices, (count,)) if with_places else None
     id_ranks = empty(indices, (count,)) if with_places and with_ranks else None
-    tile = 1 if gpu.runs_kernels_for(indices) else _BAGS_PER_CPU_TILE
-    words = _RULE_WORDS * features + bags + 1 + ranks * ((bags + tile - 1) // tile)
+    tile = 1 if gpu.runs_kernels_for(indices) else _CPU_TILE
+    words = _scratch_words(features, bags, ranks, tile)
     run(
         _BUCKETIZE[indices.dtype, lengths.dtype],
         new_ids,
@@ -165,7 +200,8 @@ def bucketize(
 )
 def block_bucketize(*arguments: Any) -> tuple[Tensor | None, ...]:
     """Sends each id to the rank that holds its block of rows, and renumbers it for that rank."""
-    return _bucketize(*arguments)[:5]
+    is_usual = len(arguments) == 6 and shortcut.takes(arguments[1])
+    return (is_usual and _bucketize_quickly(*arguments)) or _bucketize(*arguments)[:5]
 
 
 @operator(

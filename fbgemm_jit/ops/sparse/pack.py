@@ -9,6 +9,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, copy_segments, offsets_of
+from fbgemm_jit.ops.sparse import shortcut
 
 _PACK = Operation("steps", "pack", "PackSegments", SHARED_MESSAGES)
 _LIMIT = "the length of t_in"
@@ -32,6 +33,21 @@ def _pack(t_in: Tensor, lengths: Tensor, max_length: int, pad_minf: bool = False
     return packed
 
 
+def _pack_quickly(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor | None:
+    if not (shortcut.takes(t_in) and 0 <= max_length < 2**31):
+        return None
+    shape, is_wide = tuple(t_in.shape), shortcut.IS_WIDE.get(lengths.dtype)
+    source, counts = shortcut.address_of(t_in, len(shape) or 1), shortcut.address_of(lengths, 1)
+    if not (source and counts) or is_wide is None or not shape[0]:
+        return None
+    count = lengths.numel()
+    packed = empty(t_in, (count, max_length, *shape[1:]))
+    _owner, offsets = shortcut.scratch(lengths, count + 1)
+    rows = source, shape[0], packed.data_ptr(), count * max_length, t_in.nbytes // shape[0], 0
+    words = count, counts, is_wide, offsets, max_length, *rows
+    return packed if shortcut.succeeds(_PACK, *words) else None
+
+
 def _gradient(
     grad: Tensor | tuple[Tensor, None], lengths: Tensor, t_in_shape: torch.Size
 ) -> dict[str, Tensor]:
@@ -45,7 +61,8 @@ def _gradient(
 )
 def pack_segments(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor:
     """Stacks bags of rows, each cut or padded with zeros to `max_length` rows."""
-    return _pack(t_in, lengths, max_length)
+    packed = _pack_quickly(t_in, lengths, max_length)
+    return _pack(t_in, lengths, max_length) if packed is None else packed
 
 
 @operator(

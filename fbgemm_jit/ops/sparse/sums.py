@@ -7,6 +7,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.segments import checked_offsets
+from fbgemm_jit.ops.sparse import shortcut
 
 _NUMBERS = checks.INTEGERS + checks.REALS
 _MESSAGES = (
@@ -44,6 +45,11 @@ def _row_sums(name: str, terms: Tensor) -> Tensor:
 @operator("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
 def complete_cumsum(t_in: Tensor) -> Tensor:
     """Gives 0 and then the running sums of a vector, or of each row of a matrix."""
+    if shortcut.takes(t_in) and (terms := shortcut.address_of(t_in, 1)):
+        count, operation = t_in.numel(), _RUNNING_SUMS.get(t_in.dtype)
+        sums = empty(t_in, (count + 1,))
+        if operation and shortcut.succeeds(operation, count, terms, sums.data_ptr(), 1):
+            return sums
     t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
     dims = t_in.dim()
     if dims == 1:
