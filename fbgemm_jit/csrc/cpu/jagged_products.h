@@ -69,10 +69,11 @@ Status jagged_products(const Request<Team, ops::Products<Format>>& request, Prob
   const int64_t bands = op.template band_count<kBandRows>();
   if (!bands) return kOk;
   // Several multiplications take as long as moving one number.
-  const int64_t work = (op.jagged.rows / 8 + op.jagged.count) * op.heads * op.x_width * op.width;
+  const int64_t work =
+      (op.jagged.rows + op.jagged.count) * op.heads * op.x_width * divide_up(op.width, 8);
   request.runtime.for_work(work).split(bands, [&](int64_t begin, int64_t end, int64_t) {
-    for (int64_t i = begin; i < end; ++i) {
-      const auto band = op.template band<kBandRows>(i);
+    for (int64_t i = begin, segment = -1; i < end; ++i) {
+      const auto band = op.template band<kBandRows>(i, segment);
       BandProduct<Format>{band, op.width, op.a_row(), op.a_column(), op.b_row(), op.c_row()}
           .columns_from(0);
       for (int64_t row = band.kept; row < band.rows; ++row) {

@@ -19,7 +19,8 @@ FJ_KERNEL void multiply_tiles(const ops::Products<Format> op, const int64_t band
   if (!bands) return;
   const int64_t tiles = divide_up(op.width, kTileColumns);
   const int64_t first = blockIdx.x % tiles * kTileColumns, columns = op.width - first;
-  const auto band = op.template band<kBandRows>(blockIdx.x / tiles);
+  int64_t segment = -1;
+  const auto band = op.template band<kBandRows>(blockIdx.x / tiles, segment);
   const int top = threadIdx.x / kPatchesAcross * kPatch, lane = threadIdx.x % kPatchesAcross;
 
   Real sums[kPatch][kPatch] = {};

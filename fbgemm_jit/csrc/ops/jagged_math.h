@@ -60,11 +60,17 @@ struct CheckJagged : CheckOffsets {
 template <class Format>
 struct Softmax {
   using Stored = typename Format::Stored;
+  const Stored* values;
   Jagged jagged;
   int64_t width;
-  const Stored *values, *grad;
+  const Stored* grad;
   Stored* result;
 };
+
+// A 64-bit division takes longer than a small product.
+FJ_INLINE int64_t quotient(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
 
 // Some rows of one product c = a b. The first `kept` are sums of `depth` terms, and the rest zero.
 template <class Stored>
@@ -81,9 +87,10 @@ struct Band {
 template <class Format>
 struct Products {
   using Stored = typename Format::Stored;
+  const Stored* x;
   Jagged jagged;
   int64_t sums_rows, heads, x_width, width;
-  const Stored *x, *y;
+  const Stored* y;
   Stored* result;
 
   // From one row of a, b or c to the next, and from one column of a to the next.
@@ -99,21 +106,24 @@ struct Products {
     return (jagged.rows / kRows + jagged.count) * heads;
   }
 
-  // Of at most kRows rows, and perhaps none.
+  // Of at most kRows rows, and perhaps none. `i` keeps the segment of the band before, to spare a
+  // search, and starts as -1.
   template <int kRows>
-  FJ_INLINE Band<Stored> band(int64_t number) const {
+  FJ_INLINE Band<Stored> band(int64_t number, int64_t& i) const {
     if (sums_rows) {
-      const int64_t bands = divide_up(x_width, kRows), matrix = number / bands;
-      const int64_t top = number % bands * kRows, rows = lesser(x_width - top, kRows);
-      const Segment segment = jagged[matrix / heads];
-      const int64_t first = segment.first * heads + matrix % heads;
+      const int64_t bands = divide_up(x_width, kRows), matrix = quotient(number, bands);
+      const int64_t top = (number - matrix * bands) * kRows, rows = lesser(x_width - top, kRows);
+      const Segment segment = jagged[i = quotient(matrix, heads)];
+      const int64_t first = (segment.first - i) * heads + matrix;
       Stored* c = result + (matrix * x_width + top) * width;
       return {x + first * x_width + top, y + first * width, c, rows, rows, segment.kept};
     }
     // This numbering leaves each segment enough bands, and needs no running sum of them.
-    const auto first_band = [&](int64_t i) { return jagged.start(i) / kRows + i; };
-    const int64_t band = number / heads, head = number % heads;
-    const int64_t i = last_where(jagged.count, [&](int64_t i) { return first_band(i) <= band; });
+    const auto first_band = [&](int64_t j) { return jagged.start(j) / kRows + j; };
+    const int64_t band = quotient(number, heads), head = number - band * heads;
+    const auto has_begun = [&](int64_t j) { return first_band(j) <= band; };
+    i = i < 0 ? last_where(jagged.count, has_begun)
+              : i + (i + 1 < jagged.count && has_begun(i + 1));
     const Segment segment = jagged[i];
     const int64_t top = (band - first_band(i)) * kRows;
     if (top < 0 || top >= segment.length) return {};

@@ -1,4 +1,4 @@
-// Copies one level of a jagged tensor to or from its dense form. ops/jagged/dense.py describes it.
+// Copies one level of a jagged tensor to or from its dense form. ops/jagged/levels.py describes it.
 #pragma once
 
 #include "ops/segments.h"
@@ -6,16 +6,15 @@
 namespace fj::ops {
 
 struct CopyLevel {
-  int64_t to_dense;
-  // How many segments the jagged side has, and how many the dense side, each of `length` rows.
-  int64_t segments, slots, length;
+  const char* source;
+  int64_t segments;
   Integers offsets;
   int64_t jagged_rows;
-  const int64_t* sources;  // for each of the target's segments, or null if they pair off in order
-  const char* source;
-  char* target;
-  int64_t row_bytes;
+  int64_t slots, length;  // the dense side's segments, and the rows in each
+  int64_t to_dense, row_bytes;
   uint64_t fill;
+  const int64_t* sources;  // for each of the target's segments, or null if they pair off in order
+  char* target;
 
   template <class Steps>
   void operator()(Steps& steps) const {

@@ -4,7 +4,7 @@ import torch
 
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.ops.checks import require
-from fbgemm_jit.ops.jagged.dense import OFFSET_MESSAGES, Level
+from fbgemm_jit.ops.jagged.levels import OFFSET_MESSAGES, Level
 from fbgemm_jit.ops.launch import Field, Integers, Operation
 
 _FORMATS = {

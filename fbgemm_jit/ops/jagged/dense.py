@@ -1,132 +1,23 @@
-"""Copies jagged tensors to and from their dense form.
+"""The operators that turn a jagged tensor into its dense form, and back."""
 
-Each of a list of offsets divides the segments of the next, and the last divides rows. The dense
-form has an axis for the outermost segments and one for each level, which may cut segments short.
-"""
-
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
-from fbgemm_jit.ops.segments import SHARED_MESSAGES, fill_pattern
-
-# The shared ones, but that an offset's bound is named.
-OFFSET_MESSAGES = (*SHARED_MESSAGES[:3], SHARED_MESSAGES[3] + ", {limit}", *SHARED_MESSAGES[4:])
-_COPY_LEVEL = Operation("steps", "padding", "CopyLevel", OFFSET_MESSAGES)
-
-# The name of some offsets, those, and how many segments they bound.
-Level = tuple[str, Tensor, int]
-
-
-def level(name: str, offsets: Tensor, device: torch.device) -> Level:
-    offsets = checks.dense(name, offsets, device, 1, checks.INTEGERS)
-    segments = offsets.numel() - 1
-    require(segments >= 0, "{} is empty, but needs one entry more than there are segments", name)
-    return name, offsets, segments
-
-
-def levels_of(name: str, offsets: list[Tensor], device: torch.device) -> list[Level]:
-    require(len(offsets) > 0, "{} is an empty list, but needs a tensor for each level", name)
-    return [level(f"{name}[{i}]", tensor, device) for i, tensor in enumerate(offsets)]
-
-
-def check_dense_form(name: str, shape: Sequence[int], levels: list[Level]) -> None:
-    if len(shape) <= len(levels):
-        raise InputError(
-            f"{name} has shape {list(shape)}, but needs an axis for the segments and one for each "
-            f"of {len(levels)} levels of offsets"
-        )
-    offsets_name, _, segments = levels[0]
-    message = "{} has {} segments, but {} has {}"
-    require(shape[0] == segments, message, name, shape[0], offsets_name, segments)
-
-
-def call_forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Calls the operator of the function's name, directly if no tracer or gradient has a stake."""
-    is_watched = torch._C._any_requires_grad(*arguments) or torch._C._len_torch_dispatch_stack()
-    if is_watched or type(arguments[0]) is not Tensor:
-        function = getattr(torch.ops.fbgemm_jit, function.__name__)
-    return function(*arguments)
-
-
-def padded(
-    name: str, values: Tensor, levels: list[Level], lengths: Sequence[int], fill: float
-) -> Tensor:
-    """The dense form. Tensors have to be as `checks` gives them."""
-    rows, *row_shape = values.shape
-    slots = levels[0][2]
-    result = empty(values, (slots, *lengths, *row_shape))
-    if has_no_data(result):
-        return result
-    # For each of the dense form's segments at a level, the jagged one that it holds, or -1.
-    sources = None
-    for i, (inner_name, _, inner) in enumerate(levels[1:]):
-        chosen = values.new_empty(slots, lengths[i], dtype=torch.int64)
-        numbers = torch.arange(inner, device=values.device)
-        limit = f"the number of segments in {inner_name}", inner
-        _copy(True, levels[i], limit, slots, lengths[i], sources, numbers, chosen, 8, -1)
-        sources, slots = chosen, chosen.numel()
-    row_bytes = math.prod(row_shape) * values.itemsize
-    limit, pattern = (f"the length of {name}", rows), fill_pattern(fill, values.dtype)
-    _copy(True, levels[-1], limit, slots, lengths[-1], sources, values, result, row_bytes, pattern)
-    return result
-
-
-def unpadded(name: str, dense: Tensor, levels: list[Level], limit: tuple[str, int]) -> Tensor:
-    """The jagged rows, with zeros for those that are cut. `limit` is their number and its name."""
-    shape, depth = tuple(dense.shape), len(levels)
-    check_dense_form(name, shape, levels)
-    require(limit[1] >= 0, "{} is {}, but cannot be negative", *limit)
-    slots, row_shape = shape[0], shape[depth + 1 :]
-    result = empty(dense, (limit[1], *row_shape))
-    if has_no_data(result):
-        return result
-    # For each jagged segment at a level, the dense form's one that holds it, or -1.
-    sources = None
-    for i, (inner_name, _, inner) in enumerate(levels[1:]):
-        chosen = dense.new_empty(inner, dtype=torch.int64)
-        numbers = torch.arange(slots * shape[i + 1], device=dense.device)
-        inner_limit = f"the number of segments in {inner_name}", inner
-        _copy(False, levels[i], inner_limit, slots, shape[i + 1], sources, numbers, chosen, 8, -1)
-        sources, slots = chosen, numbers.numel()
-    row_bytes = math.prod(row_shape) * dense.itemsize
-    _copy(False, levels[-1], limit, slots, shape[depth], sources, dense, result, row_bytes, 0)
-    return result
-
-
-def _copy(
-    to_dense: bool,
-    level: Level,
-    limit: tuple[str, int],
-    slots: int,
-    length: int,
-    sources: Tensor | None,
-    source: Tensor,
-    target: Tensor,
-    row_bytes: int,
-    fill: int,
-) -> None:
-    (name, offsets, segments), (limit_name, rows) = level, limit
-    layout = int(to_dense), segments, slots, length, Integers(offsets), rows, sources
-    run(
-        _COPY_LEVEL,
-        target,
-        *layout,
-        source,
-        target,
-        row_bytes,
-        fill,
-        offsets=name,
-        limit=limit_name,
-    )
+from fbgemm_jit.ops.jagged.levels import (
+    call_forward,
+    level,
+    levels_of,
+    padded,
+    padded_quickly,
+    unpadded,
+    unpadded_quickly,
+)
+from fbgemm_jit.ops.launch import read_size
 
 
 def _padding_gradient(
@@ -146,12 +37,15 @@ _PADDING = (
 )
 
 
-@operator(f"jagged_to_padded_dense{_PADDING}", gradient=_padding_gradient)
 @operator(f"jagged_to_padded_dense_forward{_PADDING}", gradient=_padding_gradient)
-def jagged_to_padded_dense(
+def jagged_to_padded_dense_forward(
     values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
 ) -> Tensor:
-    """Gives the dense form of a jagged tensor, each level cut or padded to its `max_lengths`."""
+    """Gives the same as `jagged_to_padded_dense`."""
+    if len(offsets) == len(max_lengths) == 1 and (
+        (result := padded_quickly(values, offsets[0], max_lengths[0], padding_value)) is not None
+    ):
+        return result
     device = values.device
     levels = levels_of("offsets", offsets, device)
     message = "max_lengths is {}, but offsets has {} levels"
@@ -160,6 +54,15 @@ def jagged_to_padded_dense(
         require(length >= 0, "max_lengths has {}, but a length cannot be negative", length)
     values = checks.rows("values", values, device)
     return padded("values", values, levels, max_lengths, padding_value)
+
+
+# As a composite it reaches the kernel sooner, where no gradient is wanted.
+@operator(f"jagged_to_padded_dense{_PADDING}", composite=True)
+def jagged_to_padded_dense(
+    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
+) -> Tensor:
+    """Gives the dense form of a jagged tensor, each level cut or padded to its `max_lengths`."""
+    return call_forward(jagged_to_padded_dense_forward, values, offsets, max_lengths, padding_value)
 
 
 @operator(
@@ -221,6 +124,10 @@ def dense_to_jagged_forward(
     dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
 ) -> Tensor:
     """Gives the values of `dense_to_jagged` without the offsets."""
+    if len(x_offsets) == 1 and (
+        (result := unpadded_quickly(dense, x_offsets[0], total_L)) is not None
+    ):
+        return result
     device = dense.device
     levels = levels_of("x_offsets", x_offsets, device)
     if total_L is None:

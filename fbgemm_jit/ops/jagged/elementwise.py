@@ -9,7 +9,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged.dense import check_dense_form, levels_of
+from fbgemm_jit.ops.jagged.levels import check_dense_form, check_levels, levels_of
 
 Jagged = tuple[Tensor, list[Tensor]]
 
@@ -31,7 +31,9 @@ def _lengths(x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) ->
     require(x_values.dim() > 0, "x_values must have at least 1 dimension, but has 0")
     checks.check_tensor("x_values", x_values, None, None, device)
     checks.check_tensor(name, y, None, (x_values.dtype,), device)
-    check_dense_form(name, shape, levels_of("x_offsets", x_offsets, device))
+    levels = levels_of("x_offsets", x_offsets, device)
+    check_dense_form(name, shape, levels)
+    check_levels(levels, ("the length of x_values", x_values.shape[0]))
     outer = shape[: len(x_offsets) + 1]
     check_shape(name, y, (*outer, *x_values.shape[1:]), "rows like those of x_values")
     return outer[1:]
@@ -88,10 +90,9 @@ def add_two(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor)
 def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the values of the jagged product of `x` and `y`, without the offsets."""
     lengths = _lengths(x_values, x_offsets, "y", y)
-    # A row that is cut gives 0, even if it is infinite.
-    marks = y.new_ones(y.shape[0], *lengths, *[1] * (x_values.dim() - 1), dtype=torch.bool)
-    is_cut = ~_rows_of(marks, x_values, x_offsets)
-    return (_rows_of(y, x_values, x_offsets) * x_values).masked_fill_(is_cut, 0)
+    # In the dense form, so that a row which is cut gives 0 even if it is infinite.
+    x = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
+    return _rows_of(x.mul_(y.to(x.device)), x_values, x_offsets)
 
 
 @operator(f"jagged_dense_elementwise_mul({_X}, Tensor y) -> (Tensor, Tensor[])", composite=True)

@@ -8,9 +8,10 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
-from fbgemm_jit.ops.jagged.dense import Level, call_forward, level, padded, unpadded
 from fbgemm_jit.ops.jagged.elementwise import check_shape
+from fbgemm_jit.ops.jagged.levels import Level, call_forward, level, padded, unpadded
 from fbgemm_jit.ops.launch import empty, run
 
 _PRODUCTS = by_dtype("jagged_products", "Products")
@@ -28,9 +29,26 @@ def _multiply(
 ) -> Tensor:
     """`sizes` are sums_rows, heads, x_width and width of the C++ struct `Products`."""
     result = empty(x, shape)
-    fields = *jagged_fields(segments, x.shape[0], max_L), *sizes, x, y, result
+    fields = x, *jagged_fields(segments, x.shape[0], max_L), *sizes, y, result
     run(_PRODUCTS[x.dtype], result, *fields, offsets=segments[0], limit=f"the length of {name}")
     return result
+
+
+def _multiply_quickly(
+    sums_rows: bool, x: Tensor, y: Tensor, offsets: Tensor, max_L: int
+) -> Tensor | None:
+    head, y_address, dtype = shortcut.head(x, offsets), shortcut.address(y), x.dtype
+    products = _PRODUCTS.get(dtype)
+    if not (head and y_address and products and y.dtype is dtype and max_L >= 0 and x.ndim == 2):
+        return None
+    (rows, depth), y_shape = x.shape, y.shape
+    width = y_shape[-1] if y_shape else 0
+    if y_shape != ((rows, width) if sums_rows else (head[1], depth, width)):
+        return None
+    result = x.new_empty(head[1], depth, width) if sums_rows else x.new_empty(rows, width)
+    return shortcut.attempt(
+        products, result, *head, rows, max_L, 0, sums_rows, 1, depth, width, y_address
+    )
 
 
 def _dense_gradient(
@@ -48,6 +66,8 @@ _BY_DENSE = "(Tensor x_values, Tensor x_offsets, Tensor y, int max_L)"
 @operator(f"jagged_dense_bmm_forward{_BY_DENSE} -> Tensor", gradient=_dense_gradient)
 def jagged_dense_bmm_forward(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int) -> Tensor:
     """Gives the values of `jagged_dense_bmm` without the offsets."""
+    if (result := _multiply_quickly(False, x_values, y, x_offsets, max_L)) is not None:
+        return result
     device = x_values.device
     x = checks.dense("x_values", x_values, device, 2, checks.REALS)
     y = checks.dense("y", y, device, 3, (x.dtype,))
@@ -79,10 +99,13 @@ def _jagged_gradient(
 _BY_JAGGED = "(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) -> Tensor"
 
 
-@operator(f"jagged_jagged_bmm{_BY_JAGGED}", gradient=_jagged_gradient)
 @operator(f"jagged_jagged_bmm_forward{_BY_JAGGED}", gradient=_jagged_gradient)
-def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
-    """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
+def jagged_jagged_bmm_forward(
+    x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int
+) -> Tensor:
+    """Gives the same as `jagged_jagged_bmm`."""
+    if (result := _multiply_quickly(True, x_values, y_values, x_offsets, max_L)) is not None:
+        return result
     device = x_values.device
     x = checks.dense("x_values", x_values, device, 2, checks.REALS)
     y = checks.dense("y_values", y_values, device, 2, (x.dtype,))
@@ -90,6 +113,12 @@ def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max
     (rows, x_width), (y_rows, width) = x.shape, y.shape
     require(y_rows == rows, "y_values has {} rows, but x_values has {}", y_rows, rows)
     return _multiply(x, y, (segments[2], x_width, width), segments, max_L, (1, 1, x_width, width))
+
+
+@operator(f"jagged_jagged_bmm{_BY_JAGGED}", composite=True)
+def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
+    """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
+    return call_forward(jagged_jagged_bmm_forward, x_values, y_values, x_offsets, max_L)
 
 
 def _by_head(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[Tensor, Tensor, Level, int]:

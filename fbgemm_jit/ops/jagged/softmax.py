@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
-from fbgemm_jit.ops.jagged.dense import call_forward, level
 from fbgemm_jit.ops.jagged.elementwise import check_shape
+from fbgemm_jit.ops.jagged.levels import call_forward, level
 from fbgemm_jit.ops.launch import empty, run
 
 _SOFTMAX = by_dtype("jagged_softmax", "Softmax")
@@ -22,7 +23,7 @@ def _softmax(name: str, values: Tensor, grad: Tensor | None, offsets: Tensor, ma
     rows, width = values.shape
     jagged = jagged_fields(level("x_offsets", offsets, device), rows, max_L)
     result = empty(values, (rows, width))
-    fields = *jagged, width, values, grad, result
+    fields = values, *jagged, width, grad, result
     run(_SOFTMAX[values.dtype], result, *fields, offsets="x_offsets", limit=f"the length of {name}")
     return result
 
@@ -34,6 +35,12 @@ def _gradient(grad: Tensor, result: Tensor, x_offsets: Tensor, max_L: int) -> di
 @operator(f"jagged_softmax_forward{_ARGUMENTS} -> Tensor", gradient=_gradient)
 def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
     """Gives the values of `jagged_softmax` without the offsets."""
+    head, softmax = shortcut.head(values, x_offsets), _SOFTMAX.get(values.dtype)
+    if head and softmax and max_L >= 0 and values.ndim == 2:
+        rows, width = values.shape
+        result = values.new_empty(rows, width)
+        if shortcut.attempt(softmax, result, *head, rows, max_L, 0, width, 0) is not None:
+            return result
     return _softmax("values", values, None, x_offsets, max_L)
 
 

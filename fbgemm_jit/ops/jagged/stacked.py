@@ -8,7 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged.dense import level, padded, unpadded
+from fbgemm_jit.ops.jagged.levels import level, padded, unpadded
 from fbgemm_jit.ops.segments import offsets_of
 
 _ARGUMENTS = "Tensor values, Tensor lengths, int[] offset_per_key, int[] max_lengths_per_key"
