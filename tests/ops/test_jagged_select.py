@@ -170,7 +170,10 @@ FAULTS = {
         ({"mask": torch.ones(4).bool()}, "the sum of lengths is 5, but the length of mask is 4"),
         ({"mask": torch.ones(5).bool(), "check_length": True}, "mask has 5 entries, but needs 6"),
     ],
-    "repeat_arange": [({"lengths": t([3, -1])}, "lengths[1] is -1")],
+    "repeat_arange": [
+        ({"lengths": t([3, -1])}, "lengths[1] is -1"),
+        ({"lengths": t([2**63 - 1])}, "more than any memory"),
+    ],
     "get_source_mask": [
         ({"num_targets": t([-1, 4])}, "num_targets[0] is -1"),
         ({"output_size": 6}, "(num_sources + num_targets) is 5, but output_size is 6"),
@@ -210,6 +213,26 @@ def test_bad_input_is_named(name, device):
     for change, message in FAULTS[name]:
         with pytest.raises(fj.InputError, match=re.escape(message)):
             outcome(getattr(fj.ops, name), EXAMPLES[name][0] | change, device)
+
+
+def test_bad_input_is_named_for_a_matrix_too(device):
+    arguments = EXAMPLES["jagged_index_select"][0] | {"values": VALUES[:, None]}
+    for change, message in FAULTS["jagged_index_select"]:
+        with pytest.raises(fj.InputError, match=re.escape(message)):
+            outcome(fj.ops.jagged_index_select, arguments | change, device)
+
+
+@pytest.mark.parametrize("has_hint", [False, True])
+def test_a_large_selection(has_hint, device):
+    lengths, indices = torch.randint(20, (900,)), torch.randint(900, (1100,)).int()
+    arguments = {
+        "values": torch.randn(lengths.sum(), 24),
+        "lengths": lengths,
+        "indices": indices,
+        "num_dense_output_rows": int(lengths[indices].sum()) if has_hint else None,
+    }
+    expected = outcome(CASES["jagged_index_select"].reference, arguments)
+    assert_alike(outcome(fj.ops.jagged_index_select, arguments, device), expected)
 
 
 def test_large_keyed_selections_and_their_gradients(device):

@@ -48,28 +48,41 @@ struct Picks {
   }
 };
 
-// Checks the target's offsets, which the caller has worked out. The last item checks the hint.
-struct CheckPicks {
+// For `map`, with a count of 1. It comes last, so that a GPU reports the cause of a wrong total.
+struct CheckLastEnd {
   int64_t count;
   Picks picks;
+  int64_t hint;
+
+  FJ_INLINE int64_t work() const { return 0; }
+
+  FJ_INLINE Problem operator()(int64_t) const {
+    const int64_t total = picks.to[picks.count];
+    return hint == total ? Problem{} : Problem{kWrongHint, {hint, total}};
+  }
+};
+
+// Checks the target's offsets, which the caller has worked out.
+struct CheckPicks : Picks {
   int64_t hint;  // or -1
 
   FJ_INLINE int64_t work() const { return 4 * count; }
 
   FJ_INLINE Problem operator()(int64_t i) const {
-    const int64_t start = picks.to[i];
-    if (i == picks.count) {
-      return hint < 0 || hint == start ? Problem{} : Problem{kWrongHint, {hint, start}};
-    }
-    const Span span = picks.source(i);
-    const int64_t end = wrapping_add(start, span.end - span.first);
-    return picks.to[i + 1] == end ? Problem{} : Problem{kWrongEnd, {i, picks.to[i + 1], end}};
+    const Span span = source(i);
+    const int64_t end = wrapping_add(to[i], span.end - span.first);
+    if (to[i + 1] == end) return {};
+    // A wrong end also makes the next one look wrong.
+    const Span before = i ? source(i - 1) : Span{0, 0};
+    if (i && to[i] != wrapping_add(to[i - 1], before.end - before.first)) return {};
+    return {kWrongEnd, {i, to[i + 1], end}};
   }
 
   template <class Steps>
   void operator()(Steps& steps) const {
-    picks.check_source(steps);
+    check_source(steps);
     steps.map(*this);
+    if (hint >= 0) steps.map(CheckLastEnd{1, *this, hint});
   }
 };
 

@@ -34,13 +34,13 @@ class Picks(NamedTuple):
 
     def check(self, hint: int | None, names: dict[str, str]) -> None:
         """Of a `target` of ends. `names` has the keys "offsets", "ends" and "hint"."""
-        count, hint = self.target.shape[0] + 1, checked_hint(names["hint"], hint, self.source_rows)
-        run(_CHECK, self.target, count, *self._packed(), hint, indices="indices", **names)
+        hint = _checked_hint(names["hint"], hint, self.source_rows)
+        run(_CHECK, self.target, *self._packed(), hint, indices="indices", **names)
 
     def plan(self, lengths: Tensor, hint_name: str, hint: int | None) -> Tensor:
         """Fills in a `target` of offsets, and gives its lengths."""
         new_lengths = lengths.new_empty(self.keys * self.indices.shape[0])
-        hint = checked_hint(hint_name, hint, self.source_rows)
+        hint = _checked_hint(hint_name, hint, self.source_rows)
         fields = *self._packed(), Integers(lengths), Integers(new_lengths), hint
         run(_PLAN, self.target, *fields, indices="indices", offsets="offsets", hint=hint_name)
         return new_lengths
@@ -52,9 +52,8 @@ class Picks(NamedTuple):
         return result
 
     def add_back(self, grad: Tensor) -> Tensor:
-        rows = self.source_rows
-        sources = self.copy(torch.arange(rows, device=grad.device), grad.shape[0])
-        return add_back(grad, sources, rows)
+        sources = self.copy(numbers(self.source_rows, grad.device), grad.shape[0])
+        return add_back(grad, sources, self.source_rows)
 
     def _packed(self) -> tuple[Field, ...]:
         count = self.indices.shape[0]
@@ -65,7 +64,7 @@ class Picks(NamedTuple):
         )
 
 
-def checked_hint(name: str, hint: int | None, source_rows: int) -> int:
+def _checked_hint(name: str, hint: int | None, source_rows: int) -> int:
     """Gives -1 for none. A gradient would have no row to add to, if rows could come of nothing."""
     if hint is None:
         return -1
@@ -74,6 +73,12 @@ def checked_hint(name: str, hint: int | None, source_rows: int) -> int:
         (hint == 0) | (source_rows > 0), "{} is {}, but there are no rows to choose", name, hint
     )
     return hint
+
+
+def numbers(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Is `arange`, which fails obscurely for the largest counts."""
+    require(count < 2**62, "a result of {} rows is more than any memory holds", count)
+    return torch.arange(count, dtype=dtype, device=device)
 
 
 def transfer(source: Tensor, target: Tensor) -> tuple[Field, ...]:

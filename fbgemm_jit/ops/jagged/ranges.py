@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.jagged.picks import numbers
 from fbgemm_jit.ops.launch import read_size
 from fbgemm_jit.ops.segments import copy_segments, offsets_of
 
@@ -15,8 +16,8 @@ def repeat_arange(lengths: Tensor) -> Tensor:
     lengths = checks.vector("lengths", lengths, lengths.device)
     offsets = offsets_of("lengths", lengths)
     total = read_size(offsets)
-    numbers = torch.arange(total, dtype=lengths.dtype, device=lengths.device)
-    return copy_segments(numbers, 0, (total,), offsets, lengths.shape[0])
+    source = numbers(total, lengths.device, lengths.dtype)
+    return copy_segments(source, 0, (total,), offsets, lengths.shape[0])
 
 
 @operator("get_source_mask(Tensor num_sources, Tensor num_targets, SymInt output_size) -> Tensor")
