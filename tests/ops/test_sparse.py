@@ -231,7 +231,7 @@ def many(backend):
     """Enough for several threads, or for several blocks of the slow stand-in."""
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
-    yield 1500 if backend == "stand-in" else 120_000
+    yield 1500 if backend == "stand-in" else 402_000
     torch.set_num_threads(threads)
 
 
@@ -246,8 +246,8 @@ def test_large_sums(seed, many, device):
 
 
 def test_large_ranges_permutes_and_packs(many, device):
-    draw = Draw("ranges", 1)
-    lengths, order = draw.lengths(many // 3), draw.permutation(many // 3)
+    draw, count = Draw("ranges", 1), max(many // 10, 500)
+    lengths, order = draw.lengths(count), draw.permutation(count)
     values = draw.floats(int(lengths.sum()))
     assert_as_reference("lengths_range", device, t_in=lengths, shape=None)
     assert_as_reference("invert_permute", device, permute=draw.permutation(many))
@@ -260,7 +260,7 @@ def test_large_ranges_permutes_and_packs(many, device):
 
 @pytest.mark.parametrize("is_uneven", [False, True])
 def test_large_bucketizing_keeps_the_order(is_uneven, many, device):
-    draw, bags = Draw("bucketize", 0), many // 15 * 4
+    draw, bags = Draw("bucketize", 0), max(many // 60, 100) * 4
     lengths = draw.lengths(bags)
     indices = draw.ints(1000, int(lengths.sum()), least=-20)
     arguments = BLOCKS | {"lengths": lengths, "indices": indices, "my_size": 5}
@@ -273,11 +273,11 @@ def test_large_bucketizing_keeps_the_order(is_uneven, many, device):
 
 @pytest.mark.parametrize("broadcasts", [False, True])
 def test_large_reordering(broadcasts, many, device):
-    draw = Draw("reorder", 0)
-    batch_offsets = offsets_of(draw.lengths(many // 300, most=100))
+    draw, requests = Draw("reorder", 0), max(many // 1000, 5)
+    batch_offsets = offsets_of(draw.lengths(requests, most=100))
     total = int(batch_offsets[-1])
     ads = {
-        "cat_ad_lengths": draw.lengths(3 * (many // 300 if broadcasts else total)),
+        "cat_ad_lengths": draw.lengths(3 * (requests if broadcasts else total)),
         "batch_offsets": batch_offsets,
         "num_ads_in_batch": total,
         "broadcast_lengths": broadcasts,

@@ -46,7 +46,8 @@ int64_t sum_part(const Operation operation, int64_t begin, int64_t end) {
 // Gives the first item's problem.
 template <class Operation>
 Problem scan(const Team& all, const Operation& operation) {
-  const Team team = all.for_work(2 * operation.count);
+  // Threads wake twice and read twice, which pays only on a long scan.
+  const Team team = all.for_work(operation.count / 2);
   // The first part is scanned while the others are summed, and the last needs no sum.
   const int64_t parts = team.size == 1 ? 1 : team.size + 1;
   const auto start = [&](int64_t part) { return operation.count * part / parts; };
