@@ -158,7 +158,7 @@ struct SelectSegments {
       steps.map(Choose{chosen, indices, items, group, scratch, {new_lengths, lengths.wide}});
       steps.scan(chosen);
     }
-    if (plans && group > 1) {
+    if (plans && count && group > 1) {
       const char* source = static_cast<const char*>(lengths.data);
       steps.gather(Segments{count, {{}, 1}, {{}, 1}, items, indices, {}},
                    {source, items, new_lengths, count, group * (lengths.wide ? 8 : 4), 0});
