@@ -11,11 +11,12 @@ enum BoundsCheck { kNegativeRows = kOwnChecks, kBatchTooLarge, kBadEnd, kBadBag,
 
 struct Bags {
   int64_t features, bags, batch, ids;
-  Integers rows, indices, offsets;
+  Integers rows;
   Integers first_bags;  // or null, if each feature has `batch` bags
   int64_t max_batch;    // or negative
-  Integers warning;     // or null
   int64_t is_fatal;
+  Integers indices, offsets;
+  Integers warning;  // or null
 
   FJ_INLINE int64_t first_id(int64_t feature) const {
     if (!first_bags.data) return offsets[feature * batch];
@@ -78,7 +79,7 @@ struct RepairIndices : Bags {
 #else
   static constexpr int64_t kRun = 4096;
 #endif
-  static constexpr int64_t kBlock = 64;
+  static constexpr int64_t kIdsInBlock = 64;
   int64_t count;
 
   FJ_INLINE int64_t work() const { return ids; }
@@ -88,16 +89,16 @@ struct RepairIndices : Bags {
   FJ_INLINE bool block_is_sound(int64_t first, Unsigned last_row) const {
     const Unsigned* block = static_cast<const Unsigned*>(indices.data) + first;
     Unsigned signs = 0;
-    for (int64_t i = 0; i < kBlock; ++i) signs |= (block[i] + 1) | (last_row - block[i]);
+    for (int64_t i = 0; i < kIdsInBlock; ++i) signs |= (block[i] + 1) | (last_row - block[i]);
     return !(signs >> (8 * sizeof signs - 1));
   }
 
   FJ_INLINE int64_t skip_sound_blocks(int64_t i, int64_t end, int64_t size) const {
     if (indices.wide) {
-      while (end - i >= kBlock && block_is_sound<uint64_t>(i, size - 1)) i += kBlock;
+      while (end - i >= kIdsInBlock && block_is_sound<uint64_t>(i, size - 1)) i += kIdsInBlock;
     } else {
       const uint32_t last_row = lesser(size, INT32_MAX) - 1;
-      while (end - i >= kBlock && block_is_sound<uint32_t>(i, last_row)) i += kBlock;
+      while (end - i >= kIdsInBlock && block_is_sound<uint32_t>(i, last_row)) i += kIdsInBlock;
     }
     return i;
   }

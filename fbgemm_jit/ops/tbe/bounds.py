@@ -1,19 +1,24 @@
 """The check that FBGEMM's modules make before each lookup."""
 
 import contextlib
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu, status, thread_team
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import INTEGERS, check_tensor, require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, has_no_data, run
+from fbgemm_jit.ops.jagged.shortcut import address
+from fbgemm_jit.ops.launch import Field, Integers, Operation, _cpu_kernel, _packer, has_no_data, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 # FBGEMM's modes. The last three are its second CUDA version of the first three, in reverse.
 _FATAL, _WARNING, _IGNORE, _NONE = range(4)
 _MODES = (_FATAL, _WARNING, _IGNORE, _NONE, _IGNORE, _WARNING, _FATAL)
+_IS_WIDE = {torch.int32: False, torch.int64: True}
 
 _MESSAGES = (
     *(message.replace("{offsets}", "B_offsets") for message in SHARED_MESSAGES),
@@ -23,7 +28,7 @@ _MESSAGES = (
     "offsets[{0}] is {1} and the next is {2}, but they must rise within 0 to {3}",
     "indices[{0}] is {1}, but rows_per_table[{2}] is {3}",
 )
-_CHECK_BOUNDS = Operation("steps", "bounds", "CheckBounds", _MESSAGES)
+_CHECK = Operation("steps", "bounds", "CheckBounds", _MESSAGES)
 
 
 @operator(
@@ -52,10 +57,15 @@ def bounds_check_indices(
         raise InputError(f"bounds_check_mode is {bounds_check_mode}, but must be from 0 to 6")
     if bounds_check_version not in (1, 2):
         raise InputError(f"bounds_check_version is {bounds_check_version}, but must be 1 or 2")
-    mode, device = _MODES[bounds_check_mode], offsets.device
+    mode = _MODES[bounds_check_mode]
     if mode == _NONE or has_no_data(offsets):
         return
-    rows = checks.vector("rows_per_table", rows_per_table, device)
+    if B_offsets is None and _went_quickly(
+        rows_per_table, indices, offsets, mode, warning, weights
+    ):
+        return
+    device = offsets.device
+    rows = checks.dense("rows_per_table", rows_per_table, device, 1, INTEGERS)
     is_plain = check_tensor("offsets", offsets, 1, INTEGERS, device)
     is_plain &= check_tensor("indices", indices, 1, INTEGERS, device)
     features, ids, bags = rows.numel(), indices.numel(), offsets.numel() - 1
@@ -71,21 +81,47 @@ def bounds_check_indices(
     if weights is not None and weights.numel():
         require(weights.dim() > 0, "weights must have at least 1 dimension, but has 0")
         checks.check_length("weights", weights, ids, "one for each of indices")
-    if mode == _WARNING:
-        is_plain &= check_tensor("warning", warning, None, INTEGERS, device)
-        require(warning.numel() > 0, "warning is empty, but has to hold the count of faults")
+    counter = warning if mode == _WARNING else None
+    if counter is not None:
+        is_plain &= check_tensor("warning", counter, None, INTEGERS, device)
+        if not counter.numel():
+            raise InputError("warning is empty, but has to hold the count of faults")
 
-    def check(indices: Tensor, offsets: Tensor, warning: Tensor | None = None) -> None:
-        tensors = Integers(rows), Integers(indices), Integers(offsets), Integers(B_offsets)
-        settings = max_B, Integers(warning), int(mode == _FATAL)
-        run(_CHECK_BOUNDS, offsets, features, bags, batch, ids, *tensors, *settings)
-
+    fields = features, bags, batch, ids, Integers(rows), Integers(B_offsets), max_B, mode == _FATAL
     if is_plain:
-        check(indices, offsets, warning if mode == _WARNING else None)
-    elif mode == _FATAL:
-        check(checks.vector("indices", indices, device), checks.vector("offsets", offsets, device))
+        run(_CHECK, offsets, *fields, Integers(indices), Integers(offsets), Integers(counter))
     else:
-        written = {"indices": indices, "offsets": offsets}
-        written |= {"warning": warning} if mode == _WARNING else {}
-        with contextlib.ExitStack() as stack:
-            check(*(stack.enter_context(checks.writable(*w, device)) for w in written.items()))
+        _check_copies(fields, mode, indices=indices, offsets=offsets, warning=counter)
+
+
+def _went_quickly(
+    rows: Tensor, indices: Tensor, offsets: Tensor, mode: int, warning: Tensor, weights: Any
+) -> bool:
+    """For plain tensors on the CPU. What is unusual or wrong goes the long way."""
+    words: list[int] = []
+    for tensor in (rows, indices, offsets, warning):
+        start, is_wide = address(tensor), _IS_WIDE.get(tensor.dtype)
+        if not start or is_wide is None or tensor.ndim != 1:
+            return False
+        words += start, is_wide
+    features, ids, bags = rows.numel(), indices.numel(), offsets.numel() - 1
+    if not features or bags < 0 or bags % features or not warning.numel():
+        return False
+    if gpu.runs_kernels_for(offsets) or (weights is not None and weights.shape != (ids,)):
+        return False
+    if mode != _WARNING:
+        words[6] = 0
+    words[2:2] = 0, 0, -1, mode == _FATAL
+    request = _packer(19)(*thread_team(), features, bags, bags // features, ids, *words)
+    return not _cpu_kernel(_CHECK)(request, status.Fault())
+
+
+def _check_copies(fields: tuple[Field, ...], mode: int, **tensors: Any) -> None:
+    device, plain = tensors["offsets"].device, dict.fromkeys(tensors)
+    with contextlib.ExitStack() as stack:
+        for name, tensor in tensors.items():
+            if tensor is not None and mode == _FATAL:
+                plain[name] = checks.dense(name, tensor, device)
+            elif tensor is not None:
+                plain[name] = stack.enter_context(checks.writable(name, tensor, device))
+        run(_CHECK, tensors["offsets"], *fields, *map(Integers, plain.values()))

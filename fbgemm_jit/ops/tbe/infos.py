@@ -93,7 +93,8 @@ def generate_vbe_metadata(
     run(
         _DESCRIBE_BATCHES,
         infos,
-        *(features, ranks, total_B, *map(Integers, (first_bags, rank_offsets, starts, columns))),
+        *(features, ranks, total_B),
+        *map(Integers, (first_bags, rank_offsets, starts, columns)),
         *(D, max_B_feature_rank, info_B_num_bits, row_offsets, infos),
         offsets="B_offsets",
         starts=name,

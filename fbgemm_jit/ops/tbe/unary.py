@@ -58,8 +58,8 @@ def batched_unary_embeddings(
         _LOOK_UP,
         result,
         *(tasks, rows, tables, bags // tables, indices.numel()),
-        *(*map(Integers, (first_rows, offsets, indices)), weight, result),
-        REALS.index(weight.dtype),
+        *map(Integers, (first_rows, offsets, indices)),
+        *(weight, result, REALS.index(weight.dtype)),
         offsets="offsets",
     )
     return result

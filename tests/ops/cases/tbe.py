@@ -105,8 +105,9 @@ def transposed(hash_size_cumsum, indices, offsets, nobag, vbe_b_t_map, info_B_nu
     features, selects, lookups = len(hash_size_cumsum) - 1, given["is_index_select"], []
     ends = (given["total_L_offsets"] if selects else offsets).tolist()
     for bag, (first, end) in enumerate(itertools.pairwise(ends)):
-        t, b = divmod(bag, (len(ends) - 1) // features)
-        if vbe_b_t_map is not None:
+        if vbe_b_t_map is None:
+            t, b = divmod(bag, (len(ends) - 1) // features)
+        else:
             t, b = divmod(int(vbe_b_t_map[bag]) % 2**32, 2**info_B_num_bits)
         for p in range(first, end):
             tag = t * 2**info_B_num_bits + b
