@@ -51,11 +51,11 @@ def damage(arguments, generator):
     return damaged
 
 
-def assert_never_waits(backend, call):
+def assert_never_waits(backend, call, launches=True):
     """A wait is an error while a graph is captured."""
     call()
     if backend == "stand-in":
-        Graph(call, eager=True)
+        assert Graph(call, eager=True).grids or not launches
     else:
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             call()

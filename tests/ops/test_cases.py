@@ -108,4 +108,4 @@ def test_the_host_waits_only_where_the_case_says(case, device, backend):
     if arguments is None:
         pytest.skip("the size of its result depends on the data")
     arguments = on(device, arguments)
-    assert_never_waits(backend, lambda: tree_leaves(ours(case)(**arguments)))
+    assert_never_waits(backend, lambda: tree_leaves(ours(case)(**arguments)), launches=False)

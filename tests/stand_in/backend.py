@@ -74,9 +74,13 @@ def wait(device):
     assert not is_capturing(), "the host waited during a capture"
 
 
-def install(patch, seed):
-    """`seed` decides the orders in which blocks and threads run."""
+def reseed(seed):
+    """Decides the orders in which blocks and threads run."""
     ctypes.c_uint64.in_dll(scheduler(), "stand_in_random").value = seed
+
+
+def install(patch, seed):
+    reseed(seed)
     stream = ctypes.addressof(ctypes.c_char.in_dll(scheduler(), "stand_in_stream"))
     patch.setattr(gpu, "runs_kernels_for", lambda tensor: not tensor.is_meta)
     patch.setattr(loader, "build", build)

@@ -1,0 +1,104 @@
+"""Both embedding modules give the right result, or say what is wrong and change nothing."""
+
+import copy
+
+import pytest
+import torch
+
+import fbgemm_jit as fj
+from tests.batches import Batch, random_batch
+from tests.embedding import support
+from tests.embedding.quantized import support as quantized
+from tests.fuzz.damage import damaged, other_fresh_memory
+from tests.ops.cases import Draw
+
+
+def draw_batch(draw, tables, pooling):
+    torch.manual_seed(draw.getrandbits(32))
+    bags = [draw.size(9) for _ in tables] if draw.flag() else draw.size(9)
+    weighted = pooling == "sum" and draw.flag()
+    return random_batch([table.rows for table in tables], bags, draw.size(40), weighted)
+
+
+def arguments_of(batch, draw):
+    bags = {"offsets": batch.offsets} if draw.flag() else {"lengths": torch.cat(batch.lengths)}
+    return {
+        "indices": batch.indices,
+        **{name: tensor.to(draw.int) for name, tensor in bags.items()},
+        "per_sample_weights": batch.per_sample_weights,
+        "batch_sizes": batch.batch_sizes,
+    }
+
+
+def result_of(module, arguments):
+    """The output and what a step leaves, or None after an error."""
+    module = copy.deepcopy(module)
+    before = support.snapshot(module)
+    try:
+        output = module(**arguments)
+        module.synchronize()
+    except fj.InputError:
+        support.assert_same_bits(support.snapshot(module), before)
+        return None
+    if output.requires_grad:
+        output.sum().backward()
+        module.synchronize()
+    return output, module.state_dict(), [p.grad for p in module.parameters()]
+
+
+def check_damaged(module, batch, draw):
+    spoilt = damaged(arguments_of(batch, draw), draw)
+    first = result_of(module, spoilt)
+    with other_fresh_memory():
+        torch.testing.assert_close(result_of(module, spoilt), first, rtol=0, atol=0, equal_nan=True)
+    return first is None
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "pooling", "dtype"),
+    [
+        (support.ADAGRAD, "sum", torch.float32),
+        (support.ADAGRAD, "none", torch.float32),
+        (None, "mean", torch.float16),
+    ],
+    ids=str,
+)
+def test_the_training_module(optimizer, pooling, dtype, backend, seeds):
+    refusals = 0
+    for seed in seeds:
+        draw = Draw("training", seed)
+        # Odd widths all share one kernel.
+        dims = [33 + 2 * draw.size(15) for _ in range(draw.size(3, least=1))]
+        dims = dims[:1] * len(dims) if pooling == "none" else dims
+        tables = [fj.Table(draw.size(300, least=1), dim) for dim in dims]
+        options = {"pooling": pooling, "dtype": dtype, "bad_ids": draw.choice(["raise", "skip"])}
+        module = support.make("cpu", optimizer, tables, **options)
+        batch = draw_batch(draw, tables, pooling)
+        refusals += check_damaged(module, batch, draw)
+        if len(batch.indices):
+            support.check_step(module, batch, pooling=pooling, atol=1e-4)
+    assert refusals
+
+
+@pytest.mark.parametrize("remapping", ["array", "hash"])
+def test_the_quantized_module(remapping, backend, seeds):
+    refusals = 0
+    for seed in seeds:
+        draw = Draw("serving", seed)
+        formats = draw.choices(list(quantized.ODD_DIMS), k=draw.size(3, least=1))
+        tables = [
+            fj.QuantizedTable(
+                rows := draw.size(300, least=1),
+                quantized.ODD_DIMS[format] * draw.choice([1, 3, 5]),
+                format=format,
+                kept_rows=draw.size(rows) if draw.flag() else None,
+            )
+            for format in formats
+        ]
+        options = {"remapping": remapping, "bad_ids": draw.choice(["raise", "skip"])}
+        module = quantized.make("cpu", tables, row_alignment=draw.choice([1, 16]), **options)
+        batch = draw_batch(draw, tables, "sum")
+        batch = Batch(batch.ids, batch.lengths)
+        refusals += check_damaged(module, batch, draw)
+        quantized.check_lookup(module, batch)
+    assert refusals
