@@ -68,7 +68,9 @@ def _calibrate(
             "segment_lengths", lengths, ("the size of segment_value", values.numel())
         )
     message = "bin_num_examples has {} entries, but needs {} for each of {} segments"
-    fits = size == (segment_count + 1) * bin_count
+    needed = (segment_count + 1) * bin_count
+    # With boundaries, a longer table more likely means that one is missing.
+    fits = size == needed if isinstance(edges, Tensor) else size >= needed
     checks.require(fits, message, size, bin_count, segment_count + 1)
 
     boundaries, span = None, 1.0

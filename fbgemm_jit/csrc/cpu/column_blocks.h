@@ -114,7 +114,12 @@ template <class Table>
 Status column_blocks(const Request<Team, ops::CopyBlocks<Table>>& request, Problem& problem) {
   const auto& copy = request.operation;
   const int64_t count = copy.table.count, rows = copy.rows, columns = copy.columns;
-  ops::Block* blocks = reinterpret_cast<ops::Block*>(copy.scratch);
+  struct Memory {
+    void* data;
+    ~Memory() { free(data); }
+  } memory{malloc((3 * count + copy.target_count + 1) * sizeof(Piece))};
+  if (!memory.data) return problem = {ops::kNoMemory, {count}}, kBadArgument;
+  ops::Block* blocks = static_cast<ops::Block*>(memory.data);
   problem = scan(Team::alone(), copy.plan(copy.matrices(), blocks));
   if (problem.check) return kBadArgument;
   if (!rows || !columns) return kOk;

@@ -8,12 +8,12 @@
 
 namespace fj::ops {
 
-enum BlockCheck { kWrongWidth = kOwnChecks, kNoSuchMatrix, kNoSuchColumns, kWrongShape };
+enum BlockCheck { kNoMemory = kOwnChecks, kWrongWidth, kNoSuchMatrix, kNoSuchColumns, kWrongShape };
 
 struct Matrix {
-  uint64_t address;
   int64_t width, stride;  // in elements
   int64_t start;          // its first column, among those of all the targets
+  uint64_t address;
 };
 
 struct Matrices {
@@ -158,7 +158,7 @@ struct CopyBlocks {
   Table table;
   int64_t reverse, kind, size;
   int64_t rows, columns, source_count, target_count;
-  int64_t* scratch;
+  int64_t* scratch;  // a GPU's: for its scan, the matrices and the blocks
 
   const Matrix* matrices() const { return reinterpret_cast<const Matrix*>(this + 1); }
 

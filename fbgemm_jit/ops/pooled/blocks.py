@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.launch import Field, Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
@@ -14,6 +15,7 @@ from fbgemm_jit.ops.segments import SHARED_MESSAGES
 # For `BlockCheck` in csrc/ops/column_blocks.h.
 _MESSAGES = (
     *SHARED_MESSAGES,
+    "there is no memory to plan a copy of {0} blocks",
     "the blocks in permute_list have {0} columns, but pooled_embs has {1}",
     "permutes[{0}, {1}] is {2}, but must be at least 0 and below {3}",
     "permutes[{0}, {1}] is {2} and its width is {3}, which do not fit a matrix of {4} columns",
@@ -25,11 +27,11 @@ COPY_LISTED = Operation("column_blocks", "column_blocks", "CopyBlocks<ops::Liste
 _UPLOAD = Operation("steps", "upload", "Upload")
 
 # For `with_element` in csrc/ops/elements.h.
-_KINDS = {d: kind for kind, d in enumerate((*checks.REALS, torch.complex64, torch.complex128))}
+KINDS = {d: kind for kind, d in enumerate((*checks.REALS, torch.complex64, torch.complex128))}
 # The dtypes of which a kernel can add blocks. Any dtype can be copied.
-ADDABLE = (*_KINDS, torch.uint8, torch.int8, torch.int16, *checks.INTEGERS)
-# `kScanBlocks` of csrc/cuda/scan.h.
-_SCAN_WORDS = 1024
+ADDABLE = (*KINDS, torch.uint8, torch.int8, torch.int16, *checks.INTEGERS)
+# `kScanBlocks` of csrc/cuda/scan.h, and the size of a `Block`.
+_SCAN_WORDS, _BLOCK_WORDS = 1024, 7
 
 
 def matrix(
@@ -80,16 +82,18 @@ def copy_blocks(
         return targets
     described: list[int] = []
     for source in sources:
-        described += source.data_ptr(), source.shape[1], source.stride(0), 0
+        described += source.shape[1], source.stride(0), 0, source.data_ptr()
     columns = 0
     for target, width in zip(targets, widths, strict=True):
-        described += target.data_ptr(), width, width, columns
+        described += width, width, columns, target.data_ptr()
         columns += width
-    # Room for a GPU's scan, matrices and blocks, or for the CPU's blocks and pieces.
-    scratch = first.new_empty(_SCAN_WORDS + 2 * len(described) + 24 * count, dtype=torch.int64)
+    scratch = None
+    if gpu.runs_kernels_for(first):
+        words = _SCAN_WORDS + len(described) + _BLOCK_WORDS * count
+        scratch = first.new_empty(words, dtype=torch.int64)
     size = first.itemsize
-    shape = _KINDS.get(first.dtype, -size), size, rows, columns, len(sources), len(targets)
-    run(operation, scratch, count, *table, reverse, *shape, scratch, *described, **names)
+    shape = KINDS.get(first.dtype, -size), size, rows, columns, len(sources), len(targets)
+    run(operation, first, count, *table, reverse, *shape, scratch, *described, **names)
     return targets
 
 

@@ -3,7 +3,6 @@
 The two `inv_*` arguments follow from the others, and so are never read.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import declared, operator
+from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.launch import Field, Integers, Operation, read_size, run
-from fbgemm_jit.ops.pooled.blocks import ADDABLE, COPY_POOLED, copy_blocks, matrix
+from fbgemm_jit.ops.pooled.blocks import ADDABLE, COPY_POOLED, KINDS, copy_blocks, matrix
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 _POOLED_WIDTH = Operation("steps", "column_blocks", "PooledWidth", SHARED_MESSAGES)
@@ -24,11 +24,11 @@ _ARGUMENTS = (
 
 
 def _table(offsets: Tensor, permute: Tensor, device: torch.device) -> tuple[int, Field, Field, int]:
-    offsets = checks.vector("offset_dim_list", offsets, device)
-    permute = checks.vector("permute_list", permute, device)
-    blocks = offsets.shape[0] - 1
+    offsets = checks.dense("offset_dim_list", offsets, device, 1, checks.INTEGERS)
+    permute = checks.dense("permute_list", permute, device, 1, checks.INTEGERS)
+    blocks = offsets.numel() - 1
     checks.require(blocks >= 0, "offset_dim_list is empty, but needs at least 1 entry")
-    return permute.shape[0], Integers(permute), Integers(offsets), blocks
+    return permute.numel(), Integers(permute), Integers(offsets), blocks
 
 
 def _gradient(
@@ -61,8 +61,9 @@ def _copy(
 ) -> Tensor:
     device = pooled_embs.device
     pooled = matrix("pooled_embs", pooled_embs, device, ADDABLE if reverse else None)
-    table = *_table(offset_dim_list, permute_list, device), width if reverse else pooled.shape[1]
-    return copy_blocks(COPY_POOLED, [pooled], [width], reverse, *table, **_NAMES)[0]
+    count, *table = _table(offset_dim_list, permute_list, device)
+    table.append(width if reverse else pooled.shape[1])
+    return copy_blocks(COPY_POOLED, [pooled], [width], reverse, count, *table, **_NAMES)[0]
 
 
 # It serves only the gradients.
@@ -74,46 +75,57 @@ def _has_no_columns(shape: torch.Size) -> bool:
     return len(shape) in (1, 2) and (shape[-1] == 0) is True
 
 
-def _permute(pooled: Tensor, offsets: Tensor, permute: Tensor) -> Tensor:
-    shape = pooled.shape
+def _permute_plain(pooled: Tensor, offsets: Tensor, permute: Tensor) -> Tensor | None:
+    """The usual call on the CPU, in half the Python. Gives None for any other."""
+    head, order = shortcut.head(pooled, offsets), shortcut.address(permute)
+    kind, is_wide = KINDS.get(pooled.dtype), permute.dtype is torch.int64
+    if not (head and order and is_wide and pooled.ndim == 2 and permute.ndim == 1) or kind is None:
+        return None
+    (source, blocks, bounds, wide_bounds), (rows, width) = head, pooled.shape
+    return shortcut.attempt(
+        COPY_POOLED,
+        torch.empty_like(pooled),
+        *(permute.numel(), order, True, bounds, wide_bounds, blocks, width),
+        *(False, kind, pooled.itemsize, rows, width, 1, 1, 0),
+        *(width, width, 0, source, width, width, 0),
+    )
+
+
+def permute(
+    pooled_embs: Tensor,
+    offset_dim_list: Tensor,
+    permute_list: Tensor,
+    inv_offset_dim_list: Tensor,
+    inv_permute_list: Tensor,
+) -> Tensor:
+    """Puts a matrix's blocks of columns in the order of `permute_list`."""
+    result = _permute_plain(pooled_embs, offset_dim_list, permute_list)
+    if result is not None:
+        return result
+    shape = pooled_embs.shape
     if _has_no_columns(shape):
-        return pooled.new_empty(shape)
-    return _copy(pooled, offsets, permute, shape[-1] if shape else 0, False)
+        return pooled_embs.new_empty(shape)
+    return _copy(pooled_embs, offset_dim_list, permute_list, shape[-1] if shape else 0, False)
 
 
-def _duplicate(pooled: Tensor, offsets: Tensor, permute: Tensor) -> Tensor:
-    if _has_no_columns(pooled.shape):
-        return pooled.new_empty(pooled.shape)
-    device = pooled.device
-    pooled = matrix("pooled_embs", pooled, device)
+def duplicate(
+    pooled_embs: Tensor,
+    offset_dim_list: Tensor,
+    permute_list: Tensor,
+    inv_offset_dim_list: Tensor,
+    inv_permute_list: Tensor,
+) -> Tensor:
+    """Joins the blocks of columns in `permute_list`, which may repeat some and leave out others."""
+    if _has_no_columns(pooled_embs.shape):
+        return pooled_embs.new_empty(pooled_embs.shape)
+    pooled = matrix("pooled_embs", pooled_embs, pooled_embs.device)
     width = pooled.new_empty(1, dtype=torch.int64)
-    table = _table(offsets, permute, device)
+    table = _table(offset_dim_list, permute_list, pooled.device)
     run(_POOLED_WIDTH, width, *table, pooled.shape[1], width, **_NAMES)
-    return _copy(pooled, offsets, permute, read_size(width), False)
+    return _copy(pooled, offset_dim_list, permute_list, read_size(width), False)
 
 
-def _declare(name: str, move: Callable[[Tensor, Tensor, Tensor], Tensor], sentence: str) -> None:
-    def function(
-        pooled_embs: Tensor,
-        offset_dim_list: Tensor,
-        permute_list: Tensor,
-        inv_offset_dim_list: Tensor,
-        inv_permute_list: Tensor,
-    ) -> Tensor:
-        return move(pooled_embs, offset_dim_list, permute_list)
-
-    function.__doc__ = sentence
-    for suffix in ("", "_split", "_auto_grad", "_auto_grad_split"):
-        operator(f"{name}{suffix}{_ARGUMENTS}", gradient=_forward_gradient)(function)
-
-
-_declare(
-    "permute_pooled_embs",
-    _permute,
-    "Puts a matrix's blocks of columns in the order of `permute_list`.",
-)
-_declare(
-    "permute_duplicate_pooled_embs",
-    _duplicate,
-    "Joins the blocks of columns in `permute_list`, which may repeat some and leave out others.",
-)
+for _suffix in ("", "_split", "_auto_grad", "_auto_grad_split"):
+    _schema = f"pooled_embs{_suffix}{_ARGUMENTS}"
+    operator(f"permute_{_schema}", gradient=_forward_gradient)(permute)
+    operator(f"permute_duplicate_{_schema}", gradient=_forward_gradient)(duplicate)
