@@ -23,10 +23,12 @@ _PLAIN_KEYS = (
 _signature = functools.cache(inspect.signature)
 
 
-def autograd_kernel(name: str, function: Callable[..., Any], gradient: Gradient) -> Any:
+def autograd_kernel(
+    namespace: str, name: str, function: Callable[..., Any], gradient: Gradient
+) -> Any:
     def redispatch(*args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return getattr(torch.ops.fbgemm_jit, name).default(*args, **kwargs)
+            return getattr(getattr(torch.ops, namespace), name).default(*args, **kwargs)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         below = function if keys in _PLAIN_KEYS else redispatch
