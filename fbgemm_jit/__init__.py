@@ -1,6 +1,7 @@
 """Table-batched embeddings with fused optimizers for PyTorch, compiled on first use."""
 
 from fbgemm_jit import ops, optim
+from fbgemm_jit.compat.install import install
 from fbgemm_jit.embedding import (
     QuantizedTable,
     QuantizedTableBatchedEmbedding,
@@ -20,6 +21,7 @@ __all__ = [
     "Table",
     "TableBatchedEmbedding",
     "TraceError",
+    "install",
     "ops",
     "optim",
     "quantize",

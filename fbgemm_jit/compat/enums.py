@@ -1,0 +1,138 @@
+"""Where tables live, how they are pooled and checked, and the small helpers beside those."""
+
+import enum
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+
+__all__ = [
+    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
+    "INT8_EMB_ROW_DIM_OFFSET",
+    "MAX_PREFETCH_DEPTH",
+    "BoundsCheckMode",
+    "ComputeDevice",
+    "EmbeddingLocation",
+    "EmbeddingSpecInfo",
+    "PoolingMode",
+    "RecordCacheMetrics",
+    "SplitState",
+    "get_bounds_check_version_for_platform",
+    "get_new_embedding_location",
+    "round_up",
+    "tensor_to_device",
+]
+
+DEFAULT_SCALE_BIAS_SIZE_IN_BYTES = 4
+INT8_EMB_ROW_DIM_OFFSET = 8
+MAX_PREFETCH_DEPTH = 100
+
+_Member = TypeVar("_Member", bound=enum.Enum)
+
+
+def _named(kind: type[_Member], key: str) -> _Member:
+    members = {member.name.lower(): member for member in kind}
+    if key not in members:
+        raise InputError(f"{key!r} is no {kind.__name__}; there are {', '.join(members)}")
+    return members[key]
+
+
+class EmbeddingLocation(enum.IntEnum):
+    DEVICE = 0
+    MANAGED = 1
+    MANAGED_CACHING = 2
+    HOST = 3
+    MTIA = 4
+
+    @classmethod
+    def str_values(cls) -> list[str]:
+        return [member.name.lower() for member in cls]
+
+    @classmethod
+    def from_str(cls, key: str) -> "EmbeddingLocation":
+        return _named(cls, key)
+
+    @classmethod
+    def from_device_and_clf(
+        cls, device: torch.device, cache_load_factor: float
+    ) -> "EmbeddingLocation":
+        if device.type not in ("cpu", "cuda"):
+            raise AssertionError(f"the device must be a CPU or a GPU, not {device}")
+        if not 0 <= cache_load_factor <= 1:
+            raise InputError(f"cache_load_factor must be from 0 to 1, not {cache_load_factor}")
+        on_gpu = {0.0: cls.MANAGED, 1.0: cls.DEVICE}.get(cache_load_factor, cls.MANAGED_CACHING)
+        return cls.HOST if device.type == "cpu" else on_gpu
+
+
+class PoolingMode(enum.IntEnum):
+    SUM = 0
+    MEAN = 1
+    NONE = 2
+
+    def do_pooling(self) -> bool:
+        return self is not PoolingMode.NONE
+
+    @classmethod
+    def from_str(cls, key: str) -> "PoolingMode":
+        return _named(cls, key)
+
+
+class BoundsCheckMode(enum.IntEnum):
+    FATAL = 0
+    WARNING = 1
+    IGNORE = 2
+    NONE = 3
+    V2_IGNORE = 4
+    V2_WARNING = 5
+    V2_FATAL = 6
+
+
+class ComputeDevice(enum.IntEnum):
+    CPU = 0
+    CUDA = 1
+    MTIA = 2
+
+    @classmethod
+    def get_available(cls) -> "ComputeDevice":
+        return cls(torch.cuda.is_available())
+
+
+class EmbeddingSpecInfo(enum.IntEnum):
+    feature_names = 0
+    rows = 1
+    dims = 2
+    sparse_type = 3
+    embedding_location = 4
+
+
+class RecordCacheMetrics(NamedTuple):
+    record_cache_miss_counter: bool
+    record_tablewise_cache_miss: bool
+
+
+class SplitState(NamedTuple):
+    dev_size: int
+    host_size: int
+    uvm_size: int
+    placements: list[EmbeddingLocation]
+    offsets: list[int]
+
+
+def round_up(a: int, b: int) -> int:
+    return int(-(-a // b)) * b
+
+
+def tensor_to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A meta tensor has nothing to copy, so it gives zeros."""
+    return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+
+def get_bounds_check_version_for_platform() -> int:
+    """Version 2 is for AMD's GPUs."""
+    return 1
+
+
+def get_new_embedding_location(device: torch.device, cache_load_factor: float) -> EmbeddingLocation:
+    return EmbeddingLocation.from_device_and_clf(device, cache_load_factor)

@@ -1,0 +1,54 @@
+"""Makes `import fbgemm_gpu` and `torch.ops.fbgemm` resolve to this package."""
+
+import importlib
+import importlib.machinery
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+
+from fbgemm_jit.compat.paths import PATHS
+from fbgemm_jit.errors import Error
+from fbgemm_jit.ops import declare
+
+_ROOT = "fbgemm_gpu"
+_lock = threading.Lock()
+
+
+class _Importer:
+    """A finder and loader, which fills each of FBGEMM's modules from those that `PATHS` lists."""
+
+    @classmethod
+    def find_spec(cls, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        root, _, path = name.partition(".")
+        if root != _ROOT or path not in PATHS:
+            return None
+        return importlib.machinery.ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    @staticmethod
+    def exec_module(module: types.ModuleType) -> None:
+        names: dict[str, Any] = {}
+        for source in PATHS[module.__name__.partition(".")[2]]:
+            adapter = importlib.import_module(f"{__package__}.{source}")
+            names |= {name: getattr(adapter, name) for name in adapter.__all__}
+        vars(module).update(names, __all__=[name for name in names if name[0] != "_"])
+
+
+def install() -> None:
+    """Stands in for the FBGEMM wheel in this process. Call it before importing TorchRec."""
+    with _lock:
+        if _Importer in sys.meta_path:  # type: ignore[comparison-overlap]
+            return
+        if _ROOT in sys.modules or hasattr(torch.ops.fbgemm, "permute_2D_sparse_data"):
+            raise Error(
+                "the FBGEMM wheel is already imported, and cannot be replaced; call "
+                "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
+            )
+        declare.register_all("fbgemm")
+        sys.meta_path.insert(0, _Importer)  # type: ignore[arg-type]

@@ -1,0 +1,114 @@
+"""The settings of FBGEMM's optimizers."""
+
+import dataclasses
+import enum
+
+__all__ = [
+    "CounterBasedRegularizationDefinition",
+    "CounterWeightDecayMode",
+    "CowClipDefinition",
+    "DoesNotHavePrefix",
+    "EmainplaceModeDefinition",
+    "EnsembleModeDefinition",
+    "GlobalWeightDecayDefinition",
+    "GradSumDecay",
+    "LearningRateMode",
+    "StepMode",
+    "TailIdThreshold",
+    "UserEnabledConfigDefinition",
+    "WeightDecayMode",
+]
+
+
+class DoesNotHavePrefix(Exception):
+    """The optimizer has no state of that name."""
+
+
+class WeightDecayMode(enum.IntEnum):
+    NONE = 0
+    L2 = 1
+    DECOUPLE = 2
+    COUNTER = 3
+    COWCLIP = 4
+    DECOUPLE_GLOBAL = 5
+
+
+class CounterWeightDecayMode(enum.IntEnum):
+    NONE = 0
+    L2 = 1
+    DECOUPLE = 2
+    ADAGRADW = 3
+
+
+class StepMode(enum.IntEnum):
+    NONE = 0
+    USE_COUNTER = 1
+    USE_ITER = 2
+
+
+class LearningRateMode(enum.IntEnum):
+    EQUAL = -1
+    TAIL_ID_LR_INCREASE = 0
+    TAIL_ID_LR_DECREASE = 1
+    COUNTER_SGD = 2
+
+
+class GradSumDecay(enum.IntEnum):
+    NO_DECAY = -1
+    CTR_DECAY = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TailIdThreshold:
+    val: float = 0
+    is_ratio: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class CounterBasedRegularizationDefinition:
+    counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
+    counter_halflife: int = -1
+    adjustment_iter: int = -1
+    adjustment_ub: float = 1.0
+    learning_rate_mode: LearningRateMode = LearningRateMode.EQUAL
+    grad_sum_decay: GradSumDecay = GradSumDecay.NO_DECAY
+    tail_id_threshold: TailIdThreshold = dataclasses.field(default_factory=TailIdThreshold)
+    max_counter_update_freq: int = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class CowClipDefinition:
+    counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
+    counter_halflife: int = -1
+    weight_norm_coefficient: float = 0.0
+    lower_bound: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalWeightDecayDefinition:
+    start_iter: int = 0
+    lower_bound: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class UserEnabledConfigDefinition:
+    use_rowwise_bias_correction: bool = False
+    use_writeback_bwd_prehook: bool = False
+    writeback_first_feature_only: bool = False
+    precompute_writeback: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class EnsembleModeDefinition:
+    step_ema: float = 10000
+    step_swap: float = 10000
+    step_start: float = 0
+    step_ema_coef: float = 0.6
+    step_mode: StepMode = StepMode.USE_ITER
+
+
+@dataclasses.dataclass(frozen=True)
+class EmainplaceModeDefinition:
+    step_ema: float = 10
+    step_start: float = 0
+    step_ema_coef: float = 0.6
