@@ -93,6 +93,8 @@ def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     batches = len(values) // batch_size if batch_size else 2**63 - 1
     bounds = checked_offsets("csr_seg", csr_seg, batches).mul_(batch_size)
     if values.is_floating_point():
+        # A GPU reports falling offsets only later, and torch must not meet them.
+        bounds = bounds.cummax(0).values
         sums = torch.segment_reduce(values.double(), "sum", offsets=bounds, unsafe=True, initial=0)
         return sums.to(values.dtype)
     sums, running = values.new_empty(count), _running_sums("values", values.long(), len(values), 1)
