@@ -3,7 +3,7 @@
 _CONFIGS = "enums", "row_types", "optimizer_types", "optimizer_configs", "cache_configs"
 _TRAINING = *_CONFIGS, "feature_gates", "monitoring", "split_state", "training", "dense"
 _INFERENCE = *_CONFIGS, "feature_gates", "row_sizes", "inference"
-_SSD = *_CONFIGS, "unsupported"
+_SSD = *_CONFIGS, "key_value_configs", "unsupported"
 _TBE_UTILS = "enums", "row_types", "batches", "requests", "quantize_embs"
 _QUANTIZE = "row_types", "quantize_utils"
 
@@ -24,7 +24,7 @@ PATHS: dict[str, tuple[str, ...]] = {
     "split_embedding_inference_converter": (*_TRAINING, *_INFERENCE, "quantize_embs", "converter"),
     "split_embedding_utils": _TBE_UTILS,
     "split_table_batched_embeddings_ops": (*_TRAINING, *_INFERENCE),
-    "split_table_batched_embeddings_ops_common": _CONFIGS,
+    "split_table_batched_embeddings_ops_common": (*_CONFIGS, "key_value_configs"),
     "split_table_batched_embeddings_ops_inference": _INFERENCE,
     "split_table_batched_embeddings_ops_training": _TRAINING,
     "split_table_batched_embeddings_ops_training_common": (*_CONFIGS, "variable_batches"),

@@ -1,0 +1,27 @@
+"""FBGEMM's switches, each of which is on if the variable FBGEMM_<NAME> is 1."""
+
+import enum
+import os
+
+__all__ = ["FeatureGate", "FeatureGateName"]
+
+
+class FeatureGateName(enum.Enum):
+    TBE_V2 = 1
+    TBE_ENSEMBLE_ROWWISE_ADAGRAD = 2
+    TBE_ROCM_INFERENCE_PACKED_BAGS = 3
+    TBE_ROCM_HIP_BACKWARD_KERNEL = 4
+    BOUNDS_CHECK_INDICES_V2 = 5
+    TBE_REPORT_INPUT_PARAMS = 6
+    TBE_USE_TUNED_SEGMENT_LENGTHS_CTA_B200 = 7
+    BUCKETIZED_PERMUTE_WARP_KERNEL = 8
+    DISABLE_OFFSETS_ADJUSTMENT = 9
+
+    def is_enabled(self) -> bool:
+        return os.environ.get(f"FBGEMM_{self.name}", "").strip() == "1"
+
+
+class FeatureGate:
+    @classmethod
+    def is_enabled(cls, feature: FeatureGateName) -> bool:
+        return feature.is_enabled()

@@ -1,0 +1,205 @@
+"""The interfaces through which a training module reports its statistics and its inputs."""
+
+import abc
+import collections
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = [
+    "AsyncSeriesTimer",
+    "AsyncSeriesTimerRecordedContext",
+    "StdLogStatsReporter",
+    "StdLogStatsReporterConfig",
+    "TBEInfo",
+    "TBEInputInfo",
+    "TBEInputMultiplexer",
+    "TBEInputMultiplexerConfig",
+    "TBEStatsReporter",
+    "TBEStatsReporterConfig",
+]
+
+_log = logging.getLogger(__name__)
+_REPORT = "step %s, module %s, table %s: %s is %s %s"
+
+
+class TBEStatsReporter(abc.ABC):
+    @abc.abstractmethod
+    def should_report(self, iteration_step: int) -> bool: ...
+
+    @abc.abstractmethod
+    def register_stats(self, stats_name: str, amplifier: int = 1) -> None: ...
+
+    @abc.abstractmethod
+    def report_duration(
+        self,
+        iteration_step: int,
+        event_name: str,
+        duration_ms: float,
+        embedding_id: str = "",
+        tbe_id: str = "",
+        time_unit: str = "ms",
+        enable_tb_metrics: bool = False,
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def report_data_amount(
+        self,
+        iteration_step: int,
+        event_name: str,
+        data_bytes: int,
+        embedding_id: str = "",
+        tbe_id: str = "",
+        enable_tb_metrics: bool = False,
+    ) -> None: ...
+
+
+class StdLogStatsReporter(TBEStatsReporter):
+    """Logs at the level INFO."""
+
+    def __init__(self, report_interval: int) -> None:
+        if report_interval <= 0:
+            raise AssertionError(f"report_interval must be positive, not {report_interval}")
+        self.report_interval = report_interval
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(report_interval={self.report_interval})"
+
+    def should_report(self, iteration_step: int) -> bool:
+        return not iteration_step % self.report_interval
+
+    def register_stats(self, stats_name: str, amplifier: int = 1) -> None:
+        """Every name is logged, registered or not."""
+
+    def report_duration(
+        self,
+        iteration_step: int,
+        event_name: str,
+        duration_ms: float,
+        embedding_id: str = "",
+        tbe_id: str = "",
+        time_unit: str = "ms",
+        enable_tb_metrics: bool = False,
+    ) -> None:
+        _log.info(_REPORT, iteration_step, tbe_id, embedding_id, event_name, duration_ms, time_unit)
+
+    def report_data_amount(
+        self,
+        iteration_step: int,
+        event_name: str,
+        data_bytes: int,
+        embedding_id: str = "",
+        tbe_id: str = "",
+        enable_tb_metrics: bool = False,
+    ) -> None:
+        _log.info(_REPORT, iteration_step, tbe_id, embedding_id, event_name, data_bytes, "bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class TBEStatsReporterConfig:
+    interval: int = -1
+
+    def create_reporter(self) -> TBEStatsReporter | None:
+        if self.interval > 0:
+            raise AssertionError("a positive interval needs a subclass that creates a reporter")
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class StdLogStatsReporterConfig(TBEStatsReporterConfig):
+    def create_reporter(self) -> TBEStatsReporter | None:
+        return StdLogStatsReporter(self.interval) if self.interval > 0 else None
+
+
+class AsyncSeriesTimer:
+    """Times spans on a GPU without waiting. A later call reports those that have ended."""
+
+    def __init__(self, report_functor: Callable[[Any, float], None]) -> None:
+        self._report = report_functor
+        self._started: Any = None
+        self._spans: collections.deque[tuple[Any, Any, Any]] = collections.deque()
+
+    def start(self, stream: torch.cuda.Stream | None = None) -> None:
+        if self._started is not None:
+            raise AssertionError("the timer is already running")
+        self._started = _mark(stream)
+        self._report_ended()
+
+    def stop(self, context: Any, stream: torch.cuda.Stream | None = None) -> None:
+        if self._started is None:
+            raise AssertionError("the timer is not running")
+        self._spans.append((_mark(stream), self._started, context))
+        self._started = None
+        self._report_ended()
+
+    def recording(
+        self, context: Any, stream: torch.cuda.Stream | None = None
+    ) -> "AsyncSeriesTimerRecordedContext":
+        return AsyncSeriesTimerRecordedContext(self, context, stream)
+
+    def _report_ended(self) -> None:
+        while self._spans and self._spans[0][0].query():
+            end, start, context = self._spans.popleft()
+            self._report(context, float(start.elapsed_time(end)))
+
+
+def _mark(stream: torch.cuda.Stream | None) -> Any:
+    event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record(stream)
+    return event
+
+
+@dataclasses.dataclass(eq=False)
+class AsyncSeriesTimerRecordedContext:
+    timer: AsyncSeriesTimer
+    context: Any
+    stream: torch.cuda.Stream | None = None
+
+    def __enter__(self) -> None:
+        self.timer.start(self.stream)
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        self.timer.stop(self.context, self.stream)
+
+
+@dataclasses.dataclass(frozen=True)
+class TBEInfo:
+    table_names: list[str]
+    table_heights: list[int]
+    tbe_uuid: str
+    feature_table_map: list[int]
+    table_dims: list[int]
+    full_table_heights: list[int]
+    full_table_dims: list[int]
+    row_offset: list[int]
+    col_offset: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class TBEInputInfo:
+    indices: Tensor
+    offsets: Tensor
+    batch_size_per_feature_per_rank: list[list[int]] | None = None
+
+
+class TBEInputMultiplexer(abc.ABC):
+    @abc.abstractmethod
+    def should_run(self, step: int) -> bool: ...
+
+    @abc.abstractmethod
+    def run(self, tbe_input_info: TBEInputInfo) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TBEInputMultiplexerConfig:
+    start_batch: int = -1
+    total_batch: int = 0
+
+    def create_tbe_input_multiplexer(self, tbe_info: TBEInfo) -> TBEInputMultiplexer | None:
+        if self.start_batch != -1:
+            raise AssertionError("start_batch needs a subclass that creates a multiplexer")
+        return None

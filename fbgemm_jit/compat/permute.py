@@ -1,0 +1,84 @@
+"""Reorder the features of pooled embeddings: `permute[i]` is the one that comes i-th."""
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["PermutePooledEmbeddings", "PermutePooledEmbeddingsSplit"]
+
+
+def _tables(
+    dims: list[int], permute: list[int], device: torch.device | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The operator's four arguments. Plain loops, since TorchScript compiles this too."""
+    starts, new_starts, places = [0], [0], [0] * len(permute)
+    for dim in dims:
+        starts.append(starts[-1] + int(dim))
+    for place, feature in enumerate(permute):
+        new_starts.append(new_starts[-1] + int(dims[feature]))
+        places[feature] = place
+    return (
+        torch.tensor(starts, dtype=torch.int64, device=device),
+        torch.tensor(permute, dtype=torch.int64, device=device),
+        torch.tensor(new_starts, dtype=torch.int64, device=device),
+        torch.tensor(places, dtype=torch.int64, device=device),
+    )
+
+
+@torch.fx.wrap
+def _permuted(
+    pooled: Tensor, starts: Tensor, permute: Tensor, new_starts: Tensor, places: Tensor
+) -> Tensor:
+    """A leaf to fx, which cannot trace the comparison."""
+    device = pooled.device
+    if starts.device != device:
+        starts, permute = starts.to(device), permute.to(device)
+        new_starts, places = new_starts.to(device), places.to(device)
+    result: Tensor = torch.ops.fbgemm_jit.permute_pooled_embs_auto_grad(
+        pooled, starts, permute, new_starts, places
+    )
+    return result
+
+
+class PermutePooledEmbeddings:
+    """Not a module, so it adds nothing to a `state_dict`."""
+
+    def __init__(
+        self, embs_dims: list[int], permute: list[int], device: torch.device | None = None
+    ) -> None:
+        tables = _tables(embs_dims, permute, device)
+        self._offset_dim_list, self._permute, self._inv_offset_dim_list, self._inv_permute = tables
+
+    def __call__(self, pooled_embs: Tensor) -> Tensor:
+        return _permuted(
+            pooled_embs,
+            self._offset_dim_list,
+            self._permute,
+            self._inv_offset_dim_list,
+            self._inv_permute,
+        )
+
+
+class PermutePooledEmbeddingsSplit(nn.Module):
+    _offset_dim_list: Tensor
+    _permute: Tensor
+    _inv_permute: Tensor
+    _inv_offset_dim_list: Tensor
+
+    def __init__(
+        self, embs_dims: list[int], permute: list[int], device: torch.device | None = None
+    ) -> None:
+        super().__init__()
+        starts, order, new_starts, places = _tables(embs_dims, permute, device)
+        self.register_buffer("_offset_dim_list", starts)
+        self.register_buffer("_permute", order)
+        self.register_buffer("_inv_permute", places)
+        self.register_buffer("_inv_offset_dim_list", new_starts)
+
+    def forward(self, pooled_embs: Tensor) -> Tensor:
+        return _permuted(
+            pooled_embs,
+            self._offset_dim_list,
+            self._permute,
+            self._inv_offset_dim_list,
+            self._inv_permute,
+        )

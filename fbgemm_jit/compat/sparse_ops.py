@@ -1,0 +1,19 @@
+"""What programs call in `fbgemm_gpu.sparse_ops`. The operators bring their own fake kernels."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["get_source_mask", "repeat_arange"]
+
+
+def get_source_mask(
+    num_sources: Tensor, num_targets: Tensor, output_size: int | None = None
+) -> Tensor:
+    size = int((num_sources + num_targets).sum()) if output_size is None else output_size
+    mask: Tensor = torch.ops.fbgemm_jit.get_source_mask(num_sources, num_targets, size)
+    return mask
+
+
+def repeat_arange(lengths: Tensor) -> Tensor:
+    ranges: Tensor = torch.ops.fbgemm_jit.repeat_arange(lengths)
+    return ranges
