@@ -84,7 +84,7 @@ def run(operation: Operation, result: Tensor, /, *fields: Field, **names: str) -
     if gpu.runs_kernels_for(result):
         outcome = _run_on_gpu(operation, result, fields, names, fault)
     else:
-        outcome = _cpu_kernel(operation)(_pack([*thread_team()], fields), fault)
+        outcome = cpu_kernel(operation)(_pack([*thread_team()], fields), fault)
     if outcome:
         if outcome == status.DEVICE_ERROR:
             raise status.device_error(fault[0])
@@ -147,18 +147,18 @@ def _pack(words: list[int], fields: Sequence[Any]) -> bytes:
         else:
             words.append(field.data_ptr() if isinstance(field, Tensor) else field)
     try:
-        return _packer(len(words))(*words)
+        return packer(len(words))(*words)
     except struct.error:
         raise InputError(f"a size of {max(words, key=abs)} does not fit 64 bits") from None
 
 
 @functools.cache
-def _packer(words: int) -> Callable[..., bytes]:
+def packer(words: int) -> Callable[..., bytes]:
     return struct.Struct(f"{words}q").pack
 
 
 @functools.cache
-def _cpu_kernel(operation: Operation) -> jit.Kernel:
+def cpu_kernel(operation: Operation) -> jit.Kernel:
     return jit.load(operation)
 
 

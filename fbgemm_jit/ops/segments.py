@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import plain_address
+from fbgemm_jit.ops import shortcut
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.launch import Field, Integers, Operation, empty, has_no_data, read_size, run
+from fbgemm_jit.ops.shortcut import IS_WIDE
 
 # For `SharedCheck` in csrc/ops/checks.h.
 SHARED_MESSAGES = (
@@ -30,7 +33,7 @@ _OFFSETS_OF = Operation("steps", "checks", "OffsetsOf", SHARED_MESSAGES)
 _CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
 _CHECK_INDICES = Operation("map", "checks", "CheckIndices", SHARED_MESSAGES)
 _COPY_SEGMENTS = Operation("steps", "segments", "CopySegments", SHARED_MESSAGES)
-SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
+_SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
 
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
 _NOTHING = (0,) * 6
@@ -138,7 +141,7 @@ def select_segments(
     new_lengths = lengths.new_empty(count, *rest)
     plan = count, Integers(indices), items, group, Integers(lengths), new_lengths, rows
     if hint is None:
-        run(SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
+        run(_SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
         total = read_size(scratch)
     else:
         require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
@@ -149,13 +152,60 @@ def select_segments(
     new_weights = None if weights is None else empty(weights, (total, *weights.shape[1:]))
     if not has_no_data(scratch):
         transfers = *_transfer(values, new_values), *_transfer(weights, new_weights)
-        run(SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
+        run(_SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
     return new_lengths, new_values, new_weights
+
+
+def select_quickly(
+    dims: int,
+    indices: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None,
+    hint: int | None,
+) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The shortcut of `select_segments`, for unchecked tensors. `lengths` must have `dims` axes."""
+    if not (shortcut.takes(values) and 0 < (value_dims := values.ndim) <= 2):
+        return None
+    order, counts = shortcut.address_of(indices, 1), shortcut.address_of(lengths, dims)
+    wide_order, wide_counts = IS_WIDE.get(indices.dtype), IS_WIDE.get(lengths.dtype)
+    source = plain_address(values)
+    if not (order and counts and source) or wide_order is None or wide_counts is None:
+        return None
+    count, bags, rows = indices.numel(), lengths.numel(), values.shape[0]
+    if not rows:
+        return None
+    if weights is not None and not (shortcut.address_of(weights, 1) and weights.numel() == rows):
+        return None
+    if dims == 1:
+        items, group, new_lengths = bags, 1, lengths.new_empty(count)
+    else:
+        items, group = lengths.shape
+        new_lengths = lengths.new_empty(count, group)
+    words = bags + 2 * count + 2
+    _owner, scratch = shortcut.scratch(lengths, words)
+    plan = count, order, wide_order, items, group, counts, wide_counts, new_lengths.data_ptr(), rows
+    total = hint
+    if total is None and shortcut.succeeds(_SELECT_SEGMENTS, *plan, -1, scratch, 1, *_NOTHING * 2):
+        total = ctypes.c_int64.from_address(scratch + 8 * words - 8).value
+    if total is None or not 0 <= total <= rows * count:
+        return None
+    width = values.numel() // rows
+    new_values = empty(values, (total,) if value_dims == 1 else (total, width))
+    first = source, rows, new_values.data_ptr(), total, width * values.itemsize, 0
+    new_weights, second = None, _NOTHING
+    if weights is not None:
+        new_weights = empty(weights, (total,))
+        second = weights.data_ptr(), rows, new_weights.data_ptr(), total, weights.itemsize, 0
+    rest = total, scratch, hint is not None, *first, *second
+    is_done = shortcut.succeeds(_SELECT_SEGMENTS, *plan, *rest)
+    return (new_lengths, new_values, new_weights) if is_done else None
 
 
 def add_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
     """The gradient of any copy of rows. `sources` is the same copy made of `arange(rows)`."""
-    return grad.new_zeros(rows, *grad.shape[1:]).index_add_(0, sources, grad)
+    terms = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    return terms.new_zeros(rows, *grad.shape[1:]).index_add_(0, sources, terms).to(grad.dtype)
 
 
 def _transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:

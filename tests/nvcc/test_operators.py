@@ -25,7 +25,7 @@ def operations_of(case, monkeypatch):
 
     def run_on_cpu(operation, result, fields, names, fault):
         reached.add(operation)
-        return launch._cpu_kernel(operation)(launch._pack([*jit.thread_team()], fields), fault)
+        return launch.cpu_kernel(operation)(launch._pack([*jit.thread_team()], fields), fault)
 
     with monkeypatch.context() as patch:
         patch.setattr(gpu, "runs_kernels_for", lambda tensor: True)

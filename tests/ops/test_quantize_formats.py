@@ -321,8 +321,8 @@ def test_every_instruction_set(monkeypatch, request, isa):
         pytest.skip(f"this CPU lacks {isa}")
     monkeypatch.setenv("FBGEMM_JIT_ISA", isa)
     assert target.host_target().architecture == isa
-    launch._cpu_kernel.cache_clear()
-    request.addfinalizer(launch._cpu_kernel.cache_clear)
+    launch.cpu_kernel.cache_clear()
+    request.addfinalizer(launch.cpu_kernel.cache_clear)
     for dim in WIDTHS:
         check_fused8(hard_rows(dim), "cpu", False)
         check_nbit(hard_rows(2 * dim, F16), "cpu", 4)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import require
-from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, fill_pattern
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
 from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import Level, call_forward, level, padded, unpadded
@@ -37,12 +36,16 @@ def _multiply(
 def _multiply_quickly(
     sums_rows: bool, x: Tensor, y: Tensor, offsets: Tensor, max_L: int
 ) -> Tensor | None:
-    head, y_address, dtype = shortcut.head(x, offsets), shortcut.address(y), x.dtype
+    head, y_address, dtype = (
+        shortcut.head(x, offsets),
+        shortcut.address_of(y, 3 - sums_rows),
+        x.dtype,
+    )
     products = _PRODUCTS.get(dtype)
     if not (head and y_address and products and y.dtype is dtype and max_L >= 0 and x.ndim == 2):
         return None
     (rows, depth), y_shape = x.shape, y.shape
-    width = y_shape[-1] if y_shape else 0
+    width = y_shape[-1]
     if y_shape != ((rows, width) if sums_rows else (head[1], depth, width)):
         return None
     result = x.new_empty(head[1], depth, width) if sums_rows else x.new_empty(rows, width)

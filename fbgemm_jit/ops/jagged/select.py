@@ -1,6 +1,5 @@
 """Chooses whole segments of a jagged tensor, and adds them back."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.picks import Picks
-from fbgemm_jit.ops.launch import empty, has_no_data, read_size
-from fbgemm_jit.ops.segments import SELECT_SEGMENTS, add_back, select_segments
-from fbgemm_jit.ops.sparse import shortcut
+from fbgemm_jit.ops.launch import has_no_data, read_size
+from fbgemm_jit.ops.segments import add_back, select_quickly, select_segments
 
 _WITH_ENDS = "Tensor values, Tensor indices, Tensor input_offsets, Tensor output_offsets"
 _NAMES = {
@@ -22,36 +20,6 @@ _NAMES = {
 }
 _SELECT_NAMES = {"offsets": "input_offsets", "ends": "output_offsets", "hint": _NAMES["hint"]}
 _ADD_NAMES = {"offsets": "output_offsets", "ends": "input_offsets", "hint": "num_dense_input_rows"}
-_NO_TRANSFER = (0,) * 6
-
-
-def _select_quickly(
-    values: Tensor, lengths: Tensor, indices: Tensor, hint: int | None
-) -> list[Tensor] | None:
-    """Is `select_segments`, for a matrix on the CPU."""
-    source = shortcut.address_of(values, 2)
-    counts, order = shortcut.address_of(lengths, 1), shortcut.address_of(indices, 1)
-    wide_counts = shortcut.IS_WIDE.get(lengths.dtype)
-    wide_order = shortcut.IS_WIDE.get(indices.dtype)
-    if not (source and counts and order) or wide_counts is None or wide_order is None:
-        return None
-    count, items, (rows, width) = indices.numel(), lengths.numel(), values.shape
-    words, new_lengths = items + 2 * count + 2, lengths.new_empty(count)
-    _owner, scratch = shortcut.scratch(lengths, words)
-    plan = count, order, wide_order, items, 1, counts, wide_counts, new_lengths.data_ptr(), rows
-    total = hint
-    if total is None and shortcut.succeeds(
-        SELECT_SEGMENTS, *plan, -1, scratch, 1, *_NO_TRANSFER * 2
-    ):
-        total = ctypes.c_int64.from_address(scratch + 8 * words - 8).value
-    if total is None or not 0 <= total <= rows * count:
-        return None
-    result = empty(values, (total, width))
-    transfers = source, rows, result.data_ptr(), total, width * values.itemsize, 0, *_NO_TRANSFER
-    is_done = shortcut.succeeds(
-        SELECT_SEGMENTS, *plan, total, scratch, hint is not None, *transfers
-    )
-    return [result, new_lengths] if is_done else None
 
 
 def _gradient(
@@ -75,8 +43,8 @@ def index_select(
 ) -> list[Tensor]:
     """Gives the values and the lengths of the segments that `indices` lists."""
     hint = num_dense_output_rows
-    if shortcut.takes(values) and (results := _select_quickly(values, lengths, indices, hint)):
-        return results
+    if selected := select_quickly(1, indices, lengths, values, None, hint):
+        return [selected[1], selected[0]]
     device = values.device
     values = checks.rows("values", values, device)
     lengths = checks.vector("lengths", lengths, device)

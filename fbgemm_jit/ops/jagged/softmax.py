@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged import shortcut
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
 from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import call_forward, level

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
-from fbgemm_jit.ops.declare import declared, operator
-from fbgemm_jit.ops.jagged import shortcut
+from fbgemm_jit.ops import checks, shortcut
+from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, read_size, run
 from fbgemm_jit.ops.pooled.blocks import ADDABLE, COPY_POOLED, KINDS, copy_blocks, matrix
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
@@ -66,10 +65,6 @@ def _copy(
     return copy_blocks(COPY_POOLED, [pooled], [width], reverse, count, *table, **_NAMES)[0]
 
 
-# It serves only the gradients.
-declared.pop("_copy_pooled_blocks", None)
-
-
 def _has_no_columns(shape: torch.Size) -> bool:
     """A rank that holds no embeddings may pass such a placeholder, with everyone's blocks."""
     return len(shape) in (1, 2) and (shape[-1] == 0) is True
@@ -77,9 +72,9 @@ def _has_no_columns(shape: torch.Size) -> bool:
 
 def _permute_plain(pooled: Tensor, offsets: Tensor, permute: Tensor) -> Tensor | None:
     """The usual call on the CPU, in half the Python. Gives None for any other."""
-    head, order = shortcut.head(pooled, offsets), shortcut.address(permute)
+    head, order = shortcut.head(pooled, offsets), shortcut.address_of(permute, 1)
     kind, is_wide = KINDS.get(pooled.dtype), permute.dtype is torch.int64
-    if not (head and order and is_wide and pooled.ndim == 2 and permute.ndim == 1) or kind is None:
+    if not (head and order and is_wide and pooled.ndim == 2) or kind is None:
         return None
     (source, blocks, bounds, wide_bounds), (rows, width) = head, pooled.shape
     return shortcut.attempt(

@@ -11,7 +11,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.ops import checks
-from fbgemm_jit.ops.declare import declared, operator
+from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers
 from fbgemm_jit.ops.pooled import blocks
 
@@ -112,10 +112,6 @@ def _regroup(
     return blocks.copy_blocks(
         blocks.COPY_LISTED, sources, new_widths, reverse, count, *table, 0, 0, 0, 0
     )
-
-
-# It serves only the gradient.
-declared.pop("_regroup", None)
 
 
 @operator(

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.jit import gpu
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, offsets_of
-from fbgemm_jit.ops.sparse import shortcut
 
 # Lengths, ids, weights, positions in the bag, places in the result, and ranks.
 Bucketized = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]

@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, copy_segments, offsets_of
-from fbgemm_jit.ops.sparse import shortcut
 
 _PACK = Operation("steps", "pack", "PackSegments", SHARED_MESSAGES)
 _LIMIT = "the length of t_in"

@@ -1,6 +1,5 @@
 """Reorders jagged features. `permute` is a gather, which may repeat or leave out items."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import empty, has_no_data
-from fbgemm_jit.ops.segments import SELECT_SEGMENTS, add_back, offsets_of, select_segments
-from fbgemm_jit.ops.sparse import shortcut
+from fbgemm_jit.ops.launch import has_no_data
+from fbgemm_jit.ops.segments import add_back, offsets_of, select_quickly, select_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -20,48 +18,6 @@ _ARGUMENTS = (
     "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
 )
 _NAMES = {"indices": "permute", "lengths": "lengths", "hint": "permuted_lengths_sum"}
-_NOTHING = (0,) * 6
-
-
-def _permute_quickly(
-    dims: int,
-    permute: Tensor,
-    lengths: Tensor,
-    values: Tensor,
-    weights: Tensor | None,
-    hint: int | None,
-) -> Permuted | None:
-    """Is `select_segments`, for vectors."""
-    order, counts = shortcut.address_of(permute, 1), shortcut.address_of(lengths, dims)
-    source, rows = shortcut.address_of(values, 1), values.numel()
-    wide_order = shortcut.IS_WIDE.get(permute.dtype)
-    wide_counts = shortcut.IS_WIDE.get(lengths.dtype)
-    if not (order and counts and source) or wide_order is None or wide_counts is None:
-        return None
-    if weights is not None and not (shortcut.address_of(weights, 1) and weights.numel() == rows):
-        return None
-    count, bags = permute.numel(), lengths.numel()
-    if dims == 1:
-        items, group, new_lengths = bags, 1, lengths.new_empty(count)
-    else:
-        items, group = lengths.shape
-        new_lengths = lengths.new_empty(count, group)
-    words = bags + 2 * count + 2
-    _owner, scratch = shortcut.scratch(lengths, words)
-    plan = count, order, wide_order, items, group, counts, wide_counts, new_lengths.data_ptr(), rows
-    total = hint
-    if total is None and shortcut.succeeds(SELECT_SEGMENTS, *plan, -1, scratch, 1, *_NOTHING * 2):
-        total = ctypes.c_int64.from_address(scratch + 8 * words - 8).value
-    if total is None or not 0 <= total <= rows * count:
-        return None
-    new_values, new_weights, second = empty(values, (total,)), None, _NOTHING
-    first = source, rows, new_values.data_ptr(), total, values.itemsize, 0
-    if weights is not None:
-        new_weights = empty(weights, (total,))
-        second = weights.data_ptr(), rows, new_weights.data_ptr(), total, weights.itemsize, 0
-    if shortcut.succeeds(SELECT_SEGMENTS, *plan, total, scratch, hint is not None, *first, *second):
-        return new_lengths, new_values, new_weights
-    return None
 
 
 def _permute(
@@ -73,9 +29,7 @@ def _permute(
     hint: int | None,
     values_name: str = "values",
 ) -> Permuted:
-    if shortcut.takes(values) and (
-        permuted := _permute_quickly(dims, permute, lengths, values, weights, hint)
-    ):
+    if permuted := select_quickly(dims, permute, lengths, values, weights, hint):
         return permuted
     device = values.device
     permute = checks.vector("permute", permute, device)

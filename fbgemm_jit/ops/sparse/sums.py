@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.segments import checked_offsets
-from fbgemm_jit.ops.sparse import shortcut
 
 _NUMBERS = checks.INTEGERS + checks.REALS
 _MESSAGES = (

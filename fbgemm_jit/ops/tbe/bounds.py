@@ -3,22 +3,19 @@
 import contextlib
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit import gpu, status, thread_team
-from fbgemm_jit.ops import checks
+from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import INTEGERS, check_tensor, require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged.shortcut import address
-from fbgemm_jit.ops.launch import Field, Integers, Operation, _cpu_kernel, _packer, has_no_data, run
+from fbgemm_jit.ops.launch import Field, Integers, Operation, has_no_data, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 # FBGEMM's modes. The last three are its second CUDA version of the first three, in reverse.
 _FATAL, _WARNING, _IGNORE, _NONE = range(4)
 _MODES = (_FATAL, _WARNING, _IGNORE, _NONE, _IGNORE, _WARNING, _FATAL)
-_IS_WIDE = {torch.int32: False, torch.int64: True}
 
 _MESSAGES = (
     *(message.replace("{offsets}", "B_offsets") for message in SHARED_MESSAGES),
@@ -100,8 +97,8 @@ def _went_quickly(
     """For plain tensors on the CPU. What is unusual or wrong goes the long way."""
     words: list[int] = []
     for tensor in (rows, indices, offsets, warning):
-        start, is_wide = address(tensor), _IS_WIDE.get(tensor.dtype)
-        if not start or is_wide is None or tensor.ndim != 1:
+        start, is_wide = shortcut.address_of(tensor, 1), shortcut.IS_WIDE.get(tensor.dtype)
+        if not start or is_wide is None:
             return False
         words += start, is_wide
     features, ids, bags = rows.numel(), indices.numel(), offsets.numel() - 1
@@ -112,8 +109,7 @@ def _went_quickly(
     if mode != _WARNING:
         words[6] = 0
     words[2:2] = 0, 0, -1, mode == _FATAL
-    request = _packer(19)(*thread_team(), features, bags, bags // features, ids, *words)
-    return not _cpu_kernel(_CHECK)(request, status.Fault())
+    return shortcut.succeeds(_CHECK, features, bags, bags // features, ids, *words)
 
 
 def _check_copies(fields: tuple[Field, ...], mode: int, **tensors: Any) -> None:

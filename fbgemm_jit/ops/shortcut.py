@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.jit import gpu, status, thread_team
-from fbgemm_jit.jit.memory import plain_address
-from fbgemm_jit.ops.launch import Operation, _cpu_kernel, _packer, empty
+from fbgemm_jit.jit.memory import HUGE_PAGE, plain_address, prefer_huge_pages
+from fbgemm_jit.ops.launch import Operation, cpu_kernel, empty, packer
 
 # The second word of `Integers`.
 IS_WIDE = {torch.int32: False, torch.int64: True}
@@ -29,6 +29,14 @@ def address_of(tensor: Tensor, dims: int) -> int:
     return plain_address(tensor) if is_usual else 0
 
 
+def head(source: Tensor, offsets: Tensor) -> tuple[int, int, int, int] | None:
+    """The fields that many structs start with: a source, the number of segments, their offsets."""
+    bounds, is_wide = address_of(offsets, 1), IS_WIDE.get(offsets.dtype)
+    if bounds and is_wide is not None and takes(source) and (start := plain_address(source)):
+        return start, offsets.numel() - 1, bounds, is_wide
+    return None
+
+
 def scratch(like: Tensor, words: int) -> tuple[Any, int]:
     """Its owner, to be kept until the last call, and its address."""
     if words <= _SMALL_WORDS:
@@ -40,4 +48,11 @@ def scratch(like: Tensor, words: int) -> tuple[Any, int]:
 
 def succeeds(operation: Operation, *words: int) -> bool:
     words = thread_team() + words
-    return not _cpu_kernel(operation)(_packer(len(words))(*words), status.Fault())
+    return not cpu_kernel(operation)(packer(len(words))(*words), status.Fault())
+
+
+def attempt(operation: Operation, result: Tensor, *words: int) -> Tensor | None:
+    """For a struct that has `words`, and then its result."""
+    if result.nbytes > HUGE_PAGE:
+        prefer_huge_pages(result)
+    return result if succeeds(operation, *words, result.data_ptr()) else None
