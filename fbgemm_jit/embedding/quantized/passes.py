@@ -61,7 +61,8 @@ class FormatPass(_Pass):
         is_scaled = FORMATS[self.format].head_bytes and self.plan.output != "stored"
         own = [t for t in self.features if self.plan.tables[t].format == self.format]
         pack = math.gcd(4 if self._bits == 32 else 8, *(self.tables[t].dim for t in own))
-        alignment = math.gcd(*(self.plan.row_strides[t] for t in own))
+        strides, starts = self.plan.row_strides, self.plan.first_bytes
+        alignment = math.gcd(*(math.gcd(strides[t], starts[t]) for t in own))
         while alignment % min(pack * self._bits // 8, 4 if is_scaled else 16):
             pack //= 2
         return pack

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.plan import DTYPE_NAMES
-from fbgemm_jit.embedding.quantized.table import QuantizedTable, row_bytes, stored_rows
+from fbgemm_jit.embedding.quantized.table import FORMATS, QuantizedTable, row_bytes, stored_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import Minifloat
 
@@ -33,6 +33,8 @@ class ServingPlan(Layout):
     remapping: Remapping
     fp8_exponent_bits: int
     fp8_exponent_bias: int
+    # Replaces `first_bytes`, for rows that someone else has laid out.
+    given_first_bytes: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +54,19 @@ class ServingPlan(Layout):
                 f"row_alignment must be a power of two up to 128, not {self.row_alignment}"
             )
         _ = self.fp8  # which checks its parameters
+        if self.given_first_bytes is not None:
+            self._check_first_bytes()
+
+    def _check_first_bytes(self) -> None:
+        *starts, total = self.first_bytes
+        for i, (table, start) in enumerate(zip(self.tables, starts, strict=True)):
+            unit = max(FORMATS[table.format].bits // 8, 1)
+            size = max(stored_rows(table), 1) * self.row_strides[i]
+            if start % unit or not 0 <= start <= total - size:
+                raise InputError(
+                    f"{self.describe_table(i)} starts at byte {start}, but must start at a "
+                    f"multiple of {unit}, and end within the {total} bytes of the weights"
+                )
 
     @functools.cached_property
     def fp8(self) -> Minifloat:
@@ -71,6 +86,8 @@ class ServingPlan(Layout):
     @functools.cached_property
     def first_bytes(self) -> tuple[int, ...]:
         """Of each table, and then the total."""
+        if self.given_first_bytes is not None:
+            return self.given_first_bytes
         # On a GPU a pruned id fetches row 0, so there has to be one.
         sizes = (
             _round_up(max(stored_rows(table), 1) * stride, _TABLE_ALIGNMENT)
@@ -128,4 +145,6 @@ def plan_from_text(text: str) -> ServingPlan:
 def _parse(text: str) -> ServingPlan:
     fields = ServingPlan.fields_from(text)
     fields["tables"] = tuple(QuantizedTable(**table) for table in fields["tables"])
+    if fields.get("given_first_bytes"):
+        fields["given_first_bytes"] = tuple(fields["given_first_bytes"])
     return ServingPlan(**fields)

@@ -25,14 +25,19 @@ def build_map(plan: ServingPlan, table: int, rows: Tensor) -> Tensor:
         )
     if plan.remapping == "array":
         return rows
-    ids = (rows != PRUNED).nonzero()[:, 0]
+    kept = int((rows != PRUNED).count_nonzero())
     slots = plan.first_slots[table + 1] - plan.first_slots[table]
-    if len(ids) > slots:
+    if kept > slots:
         raise InputError(
-            f"the remapping keeps {len(ids)} ids, but the hash table of {owner} has room for "
+            f"the remapping keeps {kept} ids, but the hash table of {owner} has room for "
             f"{slots}; use remapping='array'"
         )
-    pairs = rows.new_full((slots, 2), PRUNED, dtype=plan.remapping_dtype)
+    return build_hash_table(rows, slots, plan.remapping_dtype)
+
+
+def build_hash_table(rows: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
+    ids = (rows != PRUNED).nonzero()[:, 0]
+    pairs = rows.new_full((slots, 2), PRUNED, dtype=dtype)
     ops.pruned_hashmap_insert(ids, rows[ids], _span(ids), pairs, _span(pairs))
     return pairs
 

@@ -1,0 +1,203 @@
+"""The n-bit module's forward as one operator: FBGEMM's bounds modes and pruning, and the lookup."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit import ops
+from fbgemm_jit.compat.enums import BoundsCheckMode
+from fbgemm_jit.compat.nbit_plans import Plans, find_plans
+from fbgemm_jit.embedding.inputs import output_shape
+from fbgemm_jit.embedding.quantized import launch
+from fbgemm_jit.embedding.quantized.remapping import PRUNED
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+
+_FATAL, _IGNORE, _NONE = map(
+    int, (BoundsCheckMode.FATAL, BoundsCheckMode.IGNORE, BoundsCheckMode.NONE)
+)
+_WARNING_MODES = int(BoundsCheckMode.WARNING), int(BoundsCheckMode.V2_WARNING)
+
+
+class Call(NamedTuple):
+    """The arguments of the operator, in their order."""
+
+    weights: Tensor
+    indices: Tensor
+    offsets: Tensor
+    per_sample_weights: Tensor | None
+    warning: Tensor
+    rows: Tensor
+    original_rows: Tensor
+    array: Tensor
+    array_offsets: Tensor
+    hash_table: Tensor
+    hash_offsets: Tensor
+    tables: str
+    # The last arguments of `find_plans`.
+    options: Sequence[int]
+    bounds_mode: int
+
+    @property
+    def batch_sizes(self) -> None:
+        return None
+
+    @property
+    def training(self) -> bool:
+        return False
+
+
+def inputs_to_device(
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    bounds_check_warning: Tensor,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Moves a batch to the device of the last argument, unless that is the meta device."""
+    if bounds_check_warning.is_meta:
+        return indices, offsets, per_sample_weights
+    return _moved(indices, offsets, per_sample_weights, bounds_check_warning.device)
+
+
+def _moved(
+    indices: Tensor, offsets: Tensor, factors: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    queued = device.type != "cpu"
+    return (
+        indices.to(device, non_blocking=queued),
+        offsets.to(device, non_blocking=queued),
+        factors.to(device, non_blocking=queued) if factors is not None else None,
+    )
+
+
+torch.fx.wrap("inputs_to_device")
+
+
+def lookup(call: Call) -> Tensor:
+    plans = find_plans(call.tables, call.weights.is_cpu, *call.options)
+    output = _usual_lookup(call, plans)
+    if output is None:
+        output = _checked_lookup(call, plans)
+    if not plans.is_quint4x2:
+        return output
+    packed = _new_quint4x2(output)
+    output.new_empty(0).set_(packed.untyped_storage()).copy_(output.view(-1))
+    return packed
+
+
+def _usual_lookup(call: Call, plans: Plans) -> Tensor | None:
+    """The CPU's kernel checks every id and offset, so a sound batch needs no other check."""
+    weights, indices, offsets, factors, warning, _, _, array, _, hash_table = call[:10]
+    if gpu.runs_kernels_for(weights) or array.numel() or hash_table.numel() or plans.empty_tables:
+        return None
+    # Each call resets the count. And after one faulty batch, the next is likely to be so too.
+    if call.bounds_mode in _WARNING_MODES and warning.item():
+        return None
+    try:
+        return launch.lookup(
+            launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
+        )
+    except InputError:
+        return None
+
+
+def _checked_lookup(call: Call, plans: Plans) -> Tensor:
+    inputs = _native_inputs(call, plans)
+    ids = output_shape(inputs, plans.plan)[0]
+    weights, _, indices, offsets, factors, _, _ = inputs
+    is_pruned, mode = call.array.numel() or call.hash_table.numel(), call.bounds_mode
+    rows, is_on_host = call.original_rows if is_pruned else call.rows, weights.is_cpu
+    ops.bounds_check_indices(rows, indices, offsets, mode, call.warning)
+    first, end = 0, indices.numel()
+    if is_on_host:
+        if mode in _WARNING_MODES and (faults := call.warning.item()):
+            logging.getLogger("fbgemm_jit").warning(
+                "%d indices or offsets were out of range, and have been repaired; "
+                "BoundsCheckMode.FATAL tells which",
+                faults,
+            )
+        # FBGEMM passes over ids that are in no bag.
+        span = int(offsets[0]), int(offsets[-1])
+        if span != (first, end) and first <= span[0] <= span[1] <= end:
+            first, end = span
+            indices, offsets = indices[first:end], offsets - first
+            factors = None if factors is None else factors[first:end]
+        if mode == _NONE:
+            ops.bounds_check_indices(rows, indices, offsets, _FATAL, call.warning)
+            mode = _FATAL
+    if is_pruned:
+        indices = _stored_rows(call, plans, indices, offsets)
+        mode = _IGNORE if mode in _WARNING_MODES else mode  # which keeps the count
+        ops.bounds_check_indices(call.rows, indices, offsets, mode, call.warning)
+    output = launch.lookup(
+        inputs._replace(indices=indices, offsets=offsets, per_sample_weights=factors)
+    )
+    if len(output) < ids:
+        return torch.constant_pad_nd(output, (0, 0, first, ids - end))
+    return output
+
+
+def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
+    weights, remapping = call.weights, call.array
+    indices, offsets, factors = _moved(*call[1:4], weights.device)
+    if factors is not None and (plans.plan.pooling == "none" or not factors.numel()):
+        factors = None
+    elif factors is not None and factors.is_floating_point():
+        factors = factors.float()
+    if plans.empty_tables:
+        dtype, size = plans.plan.remapping_dtype, plans.plan.first_bytes[-1]
+        remapping = weights.new_full((plans.empty_tables,), PRUNED, dtype=dtype)
+        # A GPU fetches a row for a pruned id, and all the tables together may be shorter.
+        if len(weights) < size <= max(plans.plan.row_strides):
+            weights = torch.constant_pad_nd(weights, (0, size - len(weights)))
+    return launch.Inputs(weights, remapping, indices, offsets, factors, None, plans.lenient)
+
+
+def _stored_rows(call: Call, plans: Plans, indices: Tensor, offsets: Tensor) -> Tensor:
+    def remap(ids: Tensor, starts: Tensor) -> Tensor:
+        if call.array.numel():
+            return ops.pruned_array_lookup(ids, starts, call.array, call.array_offsets)
+        return ops.pruned_hashmap_lookup(ids, starts, call.hash_table, call.hash_offsets)
+
+    if not plans.shares_tables:
+        return remap(indices, offsets)
+    # Those operators need each table's ids together.
+    features, device = plans.plan.features, indices.device
+    ends = offsets[1:].view(len(features), -1)[:, -1:].flatten().long().contiguous()
+    positions = torch.arange(len(indices), device=device)
+    owners = torch.searchsorted(ends[:-1], positions, right=True)
+    tables, order = torch.tensor(features).to(device, non_blocking=True)[owners].sort()
+    starts = torch.searchsorted(tables, torch.arange(len(plans.plan.tables) + 1, device=device))
+    return indices.index_copy(0, order, remap(indices[order], starts))
+
+
+def _new_quint4x2(like: Tensor) -> Tensor:
+    return torch.empty(like.shape[0], 2 * like.shape[1], dtype=torch.quint4x2, device=like.device)
+
+
+def _fake_lookup(call: Call) -> Tensor:
+    # A module on the meta device is taken to be for the CPU if its rows are not padded.
+    is_cpu = call.options[2] == 1 if call.weights.device.type == "meta" else call.weights.is_cpu
+    plans = find_plans(call.tables, is_cpu, *call.options)
+    output = launch.fake_lookup(_native_inputs(call, plans))
+    return _new_quint4x2(output) if plans.is_quint4x2 else output
+
+
+_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
+_name = _library.define(
+    "nbit_module_lookup(Tensor weights, Tensor(a!) indices, Tensor(b!) offsets, "
+    "Tensor? per_sample_weights, Tensor(c!) warning, Tensor rows, Tensor original_rows, "
+    "Tensor array, Tensor array_offsets, Tensor hash_table, Tensor hash_offsets, str tables, "
+    "int[] options, int bounds_mode) -> Tensor"
+)
+_library.impl(_name, lambda *args: lookup(Call(*args)), "CompositeExplicitAutograd")
+_library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(
+    f"fbgemm_jit::{_name}", lambda *args: _fake_lookup(Call(*args)), lib=_library
+)
+# TorchScript would take the dtype for a size.
+_name = _library.define("view_as_float16(Tensor(a) data) -> Tensor(a)")
+_library.impl(_name, lambda data: data.view(torch.float16), "CompositeImplicitAutograd")
