@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import codecs, gpu, serving, throughput, timing
+from benchmarks import codecs, gpu, operators, serving, throughput, timing
 from benchmarks.contenders import EmbeddingBag, Ours
 from benchmarks.shapes import Shape, make_batches
 
@@ -48,3 +48,10 @@ def test_disagreement_is_noticed():
     sides["ours"].module.hyperparameters["lr"] *= 1.1
     with pytest.raises(AssertionError, match="not close"):
         throughput.check_agreement(SHAPE, sides, make_batches(SHAPE, 1)[0], torch.ones(8, 20))
+
+
+def test_every_operator_is_timed_and_agrees_with_the_wheel(capsys):
+    pytest.importorskip("fbgemm_gpu")
+    operators.run([torch.get_num_threads()], None, operators.TINY)
+    names = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert names == [*operators.CALLS, "geometric mean"]
