@@ -1,15 +1,24 @@
 """Table-batched embeddings with fused optimizers for PyTorch, compiled on first use."""
 
-from fbgemm_jit import ops, optim
-from fbgemm_jit.compat.install import install
-from fbgemm_jit.embedding import (
-    QuantizedTable,
-    QuantizedTableBatchedEmbedding,
-    Table,
-    TableBatchedEmbedding,
-    quantize,
-)
-from fbgemm_jit.errors import BuildError, Error, InputError, TraceError
+import gc
+
+# Or the many small objects made here set off a pass over all of torch's, which doubles the time.
+_collects = gc.isenabled()
+gc.disable()
+try:
+    from fbgemm_jit import ops, optim
+    from fbgemm_jit.compat.install import install
+    from fbgemm_jit.embedding import (
+        QuantizedTable,
+        QuantizedTableBatchedEmbedding,
+        Table,
+        TableBatchedEmbedding,
+        quantize,
+    )
+    from fbgemm_jit.errors import BuildError, Error, InputError, TraceError
+finally:
+    if _collects:
+        gc.enable()
 
 __version__ = "0.1.0"
 __all__ = [
