@@ -5,13 +5,22 @@ READY := .venv/.ready
 CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 
-.PHONY: demo demo-serving test test-cuda lint bench
+TORCHREC := torchrec==1.8.0
+TORCHREC_BIN := .venv-torchrec/bin
+TORCHREC_READY := .venv-torchrec/.ready
+
+.PHONY: demo demo-serving demo-torchrec test test-cuda lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
 
 demo-serving: $(READY)
 	$(BIN)/python -m examples.serving
+
+# In an environment that never had the FBGEMM wheel.
+demo-torchrec: $(TORCHREC_READY)
+	$(TORCHREC_BIN)/python -m pip check
+	$(TORCHREC_BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/dlrm.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2
@@ -33,9 +42,15 @@ bench: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --quiet --no-deps $(TORCHREC)
 	touch $@
 
 $(CUDA_READY): pyproject.toml requirements-cuda.txt
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_BIN)/python -m pip install --quiet --no-compile -r requirements-cuda.txt -e .
+	touch $@
+
+$(TORCHREC_READY): pyproject.toml companion/pyproject.toml companion/fbgemm_gpu/__init__.py
+	$(PYTHON) -m venv .venv-torchrec
+	$(TORCHREC_BIN)/python -m pip install --quiet torch==2.13.0 -e . ./companion $(TORCHREC)
 	touch $@

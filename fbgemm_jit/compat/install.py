@@ -1,5 +1,6 @@
 """Makes `import fbgemm_gpu` and `torch.ops.fbgemm` resolve to this package."""
 
+import functools
 import importlib
 import importlib.machinery
 import sys
@@ -9,6 +10,11 @@ from typing import Any
 
 import torch
 
+from fbgemm_jit.compat import (
+    nbit_lookup,  # noqa: F401  (for its operators, which saved programs call)
+    script_classes,
+    unified_memory,
+)
 from fbgemm_jit.compat.paths import PATHS
 from fbgemm_jit.errors import Error
 from fbgemm_jit.ops import declare
@@ -38,6 +44,14 @@ class _Importer:
             adapter = importlib.import_module(f"{__package__}.{source}")
             names |= {name: getattr(adapter, name) for name in adapter.__all__}
         vars(module).update(names, __all__=[name for name in names if name[0] != "_"])
+        vars(module)["__getattr__"] = functools.partial(_submodule, module.__name__)
+
+
+def _submodule(parent: str, name: str) -> types.ModuleType:
+    """FBGEMM imports many of its modules eagerly, so programs reach them as attributes."""
+    if not _Importer.find_spec(f"{parent}.{name}"):
+        raise AttributeError(f"module {parent!r} has no attribute {name!r}")
+    return importlib.import_module(f"{parent}.{name}")
 
 
 def install() -> None:
@@ -51,4 +65,6 @@ def install() -> None:
                 "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
             )
         declare.register_all("fbgemm")
+        unified_memory.register()
+        script_classes.register()
         sys.meta_path.insert(0, _Importer)  # type: ignore[arg-type]

@@ -1,0 +1,9 @@
+"""What the tests' child processes share."""
+
+import sys
+
+ENVIRONMENT = {
+    # Waiting threads spin, which is slow on a busy machine.
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
