@@ -1,0 +1,238 @@
+"""The forward pass of FBGEMM's split module."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fbgemm_jit.compat import training_step, variable_batches
+from fbgemm_jit.compat.enums import BoundsCheckMode
+from fbgemm_jit.compat.gradient_masks import only_where, writeback_mask
+from fbgemm_jit.compat.split_state import expect
+from fbgemm_jit.compat.trained_tables import as_offsets
+from fbgemm_jit.compat.training_cache import EmptyCache
+from fbgemm_jit.compat.training_optimizer import FusedOptimizer
+from fbgemm_jit.compat.training_reports import Reports
+from fbgemm_jit.compat.variable_batches import VBEMetadata, running_sums, upload
+from fbgemm_jit.embedding import operators
+from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
+
+_WARNING, _IGNORE = BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value
+
+
+class SplitLookup(FusedOptimizer, EmptyCache, Reports):
+    placeholder_autograd_tensor: nn.Parameter
+    bounds_check_mode_int: int
+    bounds_check_warning: Tensor
+    rows_per_table: Tensor
+    use_writeback_bwd_prehook: bool
+    embedding_table_index_type: torch.dtype
+    _writeback_first_feature_only: bool
+    _is_sparse: bool
+    # The kind of `training_step.sweep`, if there is one, and its settings.
+    _sweep: str
+    _sweep_settings: list[float]
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        total_unique_indices: int | None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        sizes, totals, factors = batch_size_per_feature_per_rank, None, per_sample_weights
+        offsets = as_offsets(offsets, indices)
+        if sizes is not None:
+            expect(not self.use_writeback_bwd_prehook, "writeback cannot take a variable batch")
+            totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
+        if vbe_output is not None or vbe_output_offsets is not None:
+            variable_batches.check_allocated_vbe_output(
+                self.output_dtype, sizes, vbe_output, vbe_output_offsets
+            )
+
+        # The lookup checks every id. On the CPU it refuses at once, so repairs can wait for that.
+        is_eager = _is_eager(indices)
+        repairs = self.bounds_check_mode_int in (_WARNING, _IGNORE)
+        may_wait = is_eager and feature_requires_grad is None and not gpu.runs_kernels_for(indices)
+        repairs_later = repairs and may_wait and not self._sweep
+        if not repairs_later and (repairs or self._sweep):
+            self._check_bounds(indices, offsets, totals)
+        if factors is not None:
+            factors = self._sample_weights(factors, feature_requires_grad, offsets, totals)
+
+        anchor, inputs = self._operands(indices, offsets, factors, totals, is_eager)
+        if repairs_later:
+            output = self._look_up_or_repair(anchor, inputs)
+        elif self._is_sparse and torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # A compiled graph cannot hold a sparse gradient.
+            output = torch.compiler.disable(operators.lookup)(anchor, inputs)
+        else:
+            output = operators.lookup(anchor, inputs)
+
+        if self._counts:
+            self.iter.add_(1)
+        if not torch.compiler.is_compiling():
+            self._note_call(indices, offsets, sizes, output)
+        if self.use_writeback_bwd_prehook and output.requires_grad:
+            output = only_where(self._writeback_mask(indices, offsets), output)
+        if sizes is None:
+            return output
+        if vbe_output is None or vbe_output_offsets is None:
+            return variable_batches.order_by_rank(output, sizes, self._feature_dims)
+        return variable_batches.write_blocks(
+            output, sizes, self._feature_dims, vbe_output, vbe_output_offsets
+        )
+
+    def _operands(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        factors: Tensor | None,
+        totals: list[int] | None,
+        is_eager: bool,
+    ) -> tuple[Tensor | None, Inputs]:
+        weights, anchor, states = self._current_weights(), None, []
+        values, trains = self._hyperparameters, torch.is_grad_enabled()
+        # FBGEMM's backward pass updates the tables in evaluation mode too.
+        needs_rule = trains or (self._scales_lookup and self.training)
+        if not self._is_sparse and (needs_rule or self._sweep or not is_eager):
+            anchor = self.placeholder_autograd_tensor
+            weights = weights.detach() if weights.requires_grad else weights
+            states = [getattr(self, name) for name in self._kernel_states]
+            states = states if is_eager else [state.detach() for state in states]
+            capture = training_step.capture if is_eager else torch.ops.fbgemm_jit.embedding_capture
+            steps = self.iter if self._reads_step else None
+            values = capture(values, self.learning_rate_tensor, steps)
+            if self._sweep:
+                values = self._swept(values, weights, states)
+            if self._start_slot and not self.training:
+                values[self._start_slot].fill_(math.inf)
+            if self._has_max_counter:
+                states.append(self.max_counter - 1)
+        tables = weights, states, values, self._updates, self._seed
+        return anchor, Inputs(
+            *tables, indices, offsets, factors, totals, self._plan_text, needs_rule
+        )
+
+    def _swept(self, values: Tensor, weights: Tensor, states: list[Tensor]) -> Tensor:
+        kind, tensors = self._sweep, [weights, getattr(self, self._states[-1].attribute).detach()]
+        if kind == "counter":
+            tensors = [states[-1].detach()]
+        elif not self.training:
+            kind = ""
+        result: Tensor = torch.ops.fbgemm_jit.embedding_sweep(
+            *(values, self.iter, self._host_iter, self.max_counter),
+            *(tensors, self._plan_text, kind, self._sweep_settings),
+        )
+        return result
+
+    def _look_up_or_repair(self, anchor: Tensor | None, inputs: Inputs) -> Tensor:
+        warns = self.bounds_check_mode_int == _WARNING
+        try:
+            output = operators.lookup(anchor, inputs)
+        except InputError as error:
+            fault = str(error)
+        else:
+            if warns:
+                self.bounds_check_warning.zero_()
+            return output
+        operators.check_are_tensors(inputs)
+        self._check_bounds(inputs.indices, inputs.offsets, inputs.batch_sizes)
+        output = operators.lookup(anchor, inputs)
+        if warns:
+            logging.getLogger("fbgemm_jit").warning("the bounds check repaired a batch: %s", fault)
+        return output
+
+    def _check_bounds(self, indices: Tensor, offsets: Tensor, totals: Sequence[int] | None) -> None:
+        torch.ops.fbgemm_jit.bounds_check_indices(
+            *(self.rows_per_table, indices, offsets, self.bounds_check_mode_int),
+            self.bounds_check_warning,
+            B_offsets=None if totals is None else upload(running_sums(totals), offsets.device),
+            max_B=-1 if totals is None else offsets.numel(),
+        )
+
+    def _note_call(
+        self, indices: Tensor, offsets: Tensor, sizes: list[list[int]] | None, output: Tensor
+    ) -> None:
+        # Not through attributes: nn.Module's __setattr__ is slow.
+        members = self.__dict__
+        members["step"] += 1
+        if self.timesteps_prefetched:
+            self.timesteps_prefetched.pop(0)
+        else:
+            members["timestep"] += 1
+        if self.use_writeback_bwd_prehook:
+            members["_last_batch"] = indices, offsets
+        if self.stats_reporter is not None or self.tbe_input_multiplexer is not None:
+            self._report(indices, offsets, sizes, output)
+
+    def _writeback_mask(self, indices: Tensor, offsets: Tensor) -> Tensor:
+        first_only = self._writeback_first_feature_only
+        return writeback_mask(indices, offsets, self._feature_dims, self._is_pooled, first_only)
+
+    def writeback_hook(self, module: object, grad: tuple[Tensor]) -> tuple[Tensor]:
+        """What writeback makes of the last batch's gradient. `forward` does so without a hook."""
+        return (grad[0].where(self._writeback_mask(*self.__dict__["_last_batch"]), 0),)
+
+    def prepare_inputs(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        force_cast_input_types: bool = True,
+        prefetch_pipeline: bool = False,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None, VBEMetadata]:
+        """Casts a batch and checks its bounds. `forward` needs neither to be done first."""
+        sizes, totals, factors = batch_size_per_feature_per_rank, None, per_sample_weights
+        destination = vbe_output, vbe_output_offsets
+        if sizes is not None:
+            totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
+        if vbe_output is not None or vbe_output_offsets is not None:
+            variable_batches.check_allocated_vbe_output(self.output_dtype, sizes, *destination)
+        if force_cast_input_types or indices.dtype != offsets.dtype:
+            indices = indices.int() if self.embedding_table_index_type is torch.int32 else indices
+            offsets = offsets.to(indices.dtype)
+            factors = None if factors is None else factors.float()
+        self._check_bounds(indices, offsets, totals)
+        dims = torch.tensor(self._feature_dims, device="cpu")
+        metadata = variable_batches.generate_vbe_metadata(
+            offsets, sizes, self.pooling_mode, dims, self.current_device, *destination
+        )
+        return indices, offsets, factors, metadata
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """With no cache to fill, it only checks the bounds."""
+        self.prepare_inputs(indices, offsets, None, batch_size_per_feature_per_rank, False)
+        if not torch.compiler.is_compiling():
+            self.timestep += 1
+            self.timesteps_prefetched.append(self.timestep)
+
+
+def _is_eager(indices: Tensor) -> bool:
+    """Whether these are real ids, and nothing records the operators."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(indices) is Tensor
+        and not indices.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._get_tracing_state()
+    )

@@ -1,0 +1,102 @@
+"""What FBGEMM's split module tells a stats reporter and an input multiplexer."""
+
+import itertools
+
+from torch import Tensor
+
+from fbgemm_jit.compat.monitoring import (
+    TBEInfo,
+    TBEInputInfo,
+    TBEInputMultiplexerConfig,
+    TBEStatsReporterConfig,
+)
+from fbgemm_jit.compat.trained_tables import TrainedTables
+
+
+class Reports(TrainedTables):
+    use_cpu: bool
+
+    def _make_reports(
+        self,
+        table_names: list[str] | None,
+        stats: TBEStatsReporterConfig | None,
+        inputs: TBEInputMultiplexerConfig | None,
+        shards: list[tuple[int, int, int, int]] | None,
+    ) -> None:
+        self.step = self.detailed_mem_breakdown_report_count = 0
+        self.max_detailed_mem_breakdown_reports = 10
+        self.table_names = table_names
+        self.logging_table_name = self.get_table_name_for_logging(table_names)
+        self.stats_reporter = stats.create_reporter() if stats else None
+        self.tbe_input_multiplexer = None
+        if inputs is not None:
+            rows, dims = zip(*self._shapes, strict=True)
+            whole = shards or [(*shape, 0, 0) for shape in self._shapes]
+            heights, widths, first_rows, first_columns = map(list, zip(*whole, strict=True))
+            self.tbe_input_multiplexer = inputs.create_tbe_input_multiplexer(
+                tbe_info=TBEInfo(
+                    table_names=table_names or [f"table-{table}" for table in range(len(rows))],
+                    table_heights=list(rows),
+                    tbe_uuid=self.uuid,
+                    feature_table_map=self.feature_table_map,
+                    table_dims=list(dims),
+                    full_table_heights=heights,
+                    full_table_dims=widths,
+                    row_offset=first_rows,
+                    col_offset=first_columns,
+                )
+            )
+
+    @staticmethod
+    def get_table_name_for_logging(table_names: list[str] | None) -> str:
+        names = ["<Unknown>"] if table_names is None else sorted(set(table_names))
+        return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
+
+    def _report(
+        self, indices: Tensor, offsets: Tensor, sizes: list[list[int]] | None, output: Tensor
+    ) -> None:
+        reporter, multiplexer = self.stats_reporter, self.tbe_input_multiplexer
+        if multiplexer is not None and multiplexer.should_run(self.step):
+            multiplexer.run(tbe_input_info=TBEInputInfo(indices, offsets, sizes))
+        if reporter is None or not reporter.should_report(self.step):
+            return
+        amounts = {
+            "fwd_input_size": indices.nbytes,
+            "fwd_input_count": indices.numel(),
+            **self._memory_use(),
+            "fwd_output_size": output.nbytes,
+            "fwd_output_count": output.numel(),
+        }
+        for event, amount in amounts.items():
+            reporter.report_data_amount(
+                iteration_step=self.step,
+                event_name=f"tbe.{event}",
+                data_bytes=amount,
+                embedding_id=self.logging_table_name,
+                tbe_id=self.uuid,
+            )
+
+    def _memory_use(self) -> dict[str, int]:
+        """The host's memory is reported as "uvm"."""
+        used = "uvm" if self.use_cpu else "hbm"
+        total = sum(tensor.nbytes for tensor in itertools.chain(self.parameters(), self.buffers()))
+        amounts = {f"total_{place}_usage": total * (place == used) for place in ("hbm", "uvm")}
+        if self.detailed_mem_breakdown_report_count >= self.max_detailed_mem_breakdown_reports:
+            return amounts
+        self.detailed_mem_breakdown_report_count += 1
+
+        def size(*prefixes: str) -> int:
+            names = itertools.product(prefixes, ("dev", "host", "uvm"))
+            return sum(getattr(self, "_".join(name)).nbytes for name in names)
+
+        rows, states = size("weights"), size("momentum1", "momentum2")
+        parts = {
+            "embeddings": rows,
+            "optimizer_states": states,
+            **dict.fromkeys(("cache", "cache_weights", "cache_aux"), 0),
+            "total_static_sparse": rows + states,
+            "ephemeral": total - rows - states,
+        }
+        for place, (part, amount) in itertools.product(("hbm", "uvm"), parts.items()):
+            amounts[f"{place}.{part}"] = amount * (place == used)
+        return amounts

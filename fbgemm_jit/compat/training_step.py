@@ -1,0 +1,103 @@
+"""What FBGEMM does before a lookup: it captures the step's numbers, and now and then sweeps tables.
+
+Both are operators so that torch.compile neither traces their reads on the host, nor puts them off
+until the backward pass.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.compat.optimizer_configs import StepMode
+from fbgemm_jit.compat.trained_tables import split_tables
+from fbgemm_jit.compat.training_rules import LR_SLOT, STEP_SLOT
+from fbgemm_jit.embedding.plan import Plan, plan_from_text
+from fbgemm_jit.embedding.table import row_chunks
+from fbgemm_jit.embedding.values import decode_rows, encode_rows
+
+EMA_SETTINGS = "step_ema", "step_start", "step_ema_coef"
+ENSEMBLE_SETTINGS = *EMA_SETTINGS, "step_swap", "step_mode"
+
+
+def capture(fixed: Tensor, lr: Tensor, steps: Tensor | None) -> Tensor:
+    """`lr` is on the host. `steps` has yet to count this lookup, and its slot holds a 1."""
+    values = fixed.clone()
+    values[LR_SLOT].fill_(lr.item())
+    if steps is not None:
+        values[STEP_SLOT:].add_(steps)
+    return values
+
+
+def average_halves(weights: Tensor, plan: Plan, step: int, settings: Sequence[float]) -> None:
+    """The second half of each row is a moving average of the first."""
+    period, start, share = settings
+    if step % int(period) or step < int(start):
+        return
+    for table in split_tables(weights, plan):
+        for chunk in row_chunks(len(table), 4 * table.shape[1]):
+            values = table[chunk] if table.itemsize > 1 else decode_rows(table[chunk])
+            trained, average = values.chunk(2, dim=1)
+            average.lerp_(trained, share)
+            if table.itemsize == 1:
+                encode_rows(values, table[chunk])
+
+
+def average_and_swap(
+    weights: Tensor, averages: Tensor, plan: Plan, step: int, settings: Sequence[float]
+) -> None:
+    period, start, kept, swap_period, mode = settings
+    averages_now, swaps_now = step % int(period) == 0, step % int(swap_period) == 0
+    if not (averages_now or swaps_now):
+        return
+    share = 1 - kept if step > int(start) else 1
+    for table, mean in zip(split_tables(weights, plan), split_tables(averages, plan), strict=True):
+        for chunk in row_chunks(len(table), 4 * table.shape[1]):
+            if averages_now:
+                mean[chunk].lerp_(decode_rows(table[chunk]).to(mean.dtype), share)
+            if swaps_now:
+                encode_rows(mean[chunk], table[chunk])
+        if averages_now and mode == StepMode.NONE:
+            mean.zero_()
+
+
+def sweep(
+    values: Tensor,
+    steps: Tensor,
+    host_steps: Tensor,
+    max_counter: Tensor,
+    tensors: Sequence[Tensor],
+    plan: str,
+    kind: str,
+    settings: Sequence[float],
+) -> Tensor:
+    """Gives a copy of `values`, for the lookup to depend on: the writes to tables are undeclared.
+
+    `host_steps` spares a GPU's host the wait for `steps`. A 0 there has it read again.
+    """
+    if steps.is_cpu or not host_steps.item():
+        host_steps.copy_(steps)
+    step = int(host_steps.add_(1))
+    if kind == "ema":
+        average_halves(tensors[0], plan_from_text(plan), step, settings)
+    elif kind == "ensemble":
+        average_and_swap(tensors[0], tensors[1], plan_from_text(plan), step, settings)
+    elif kind == "counter" and step % int(settings[0]) == 0:
+        max_counter.copy_(tensors[0].max() + 1)
+    return values.clone()
+
+
+_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
+for _schema, _kernel in (
+    ("embedding_capture(Tensor fixed, Tensor lr, Tensor? steps) -> Tensor", capture),
+    (
+        "embedding_sweep(Tensor values, Tensor steps, Tensor(a!) host_steps, "
+        "Tensor(b!) max_counter, Tensor[] tensors, str plan, str kind, float[] settings) -> Tensor",
+        sweep,
+    ),
+):
+    _name = _library.define(_schema)
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"fbgemm_jit::{_name}", lambda first, *_: torch.empty_like(first), lib=_library
+    )
