@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import _named
 
 __all__ = [
@@ -40,11 +41,6 @@ _STRATEGIES = {
         "threshold_calculation_bucket_num",
     ),
 }
-
-
-def _expect(holds: bool, message: str) -> None:
-    if not holds:
-        raise AssertionError(message)
 
 
 class BackendType(enum.IntEnum):
@@ -120,17 +116,17 @@ class EvictionPolicy(NamedTuple):
 
     def validate(self) -> None:
         mode, strategy = self.eviction_trigger_mode, self.eviction_strategy
-        _expect(mode in _TRIGGERS, f"there is no eviction_trigger_mode {mode}")
+        expect(mode in _TRIGGERS, f"there is no eviction_trigger_mode {mode}")
         if not mode:
             return
-        _expect(strategy in _STRATEGIES, f"there is no eviction_strategy {strategy}")
+        expect(strategy in _STRATEGIES, f"there is no eviction_strategy {strategy}")
         for name in _TRIGGERS[mode] + _STRATEGIES[strategy]:
-            _expect(getattr(self, name) is not None, f"this mode and strategy need {name}")
+            expect(getattr(self, name) is not None, f"this mode and strategy need {name}")
         interval = self.eviction_step_intervals or 0
-        _expect(mode != 1 or interval > 0, f"eviction_step_intervals is {interval}, not positive")
+        expect(mode != 1 or interval > 0, f"eviction_step_intervals is {interval}, not positive")
         needed = {name: getattr(self, name) for name in _STRATEGIES[strategy]}
         counts = {name: len(each) for name, each in needed.items() if hasattr(each, "__len__")}
-        _expect(len({*counts.values()}) == 1, f"these lists differ in length: {counts}")
+        expect(len({*counts.values()}) == 1, f"these lists differ in length: {counts}")
 
 
 class KVZCHParams(NamedTuple):
@@ -147,11 +143,11 @@ class KVZCHParams(NamedTuple):
     feature_score_collection_enabled: bool = False
 
     def validate(self) -> None:
-        _expect(
+        expect(
             len(self.bucket_offsets or ()) == len(self.bucket_sizes or ()),
             "bucket_offsets and bucket_sizes differ in length",
         )
-        _expect(
+        expect(
             self.enable_optimizer_offloading or not self.backend_return_whole_row,
             "backend_return_whole_row needs enable_optimizer_offloading",
         )

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import EmbeddingLocation, SplitState
 from fbgemm_jit.compat.row_types import SparseType, pad4
 
@@ -74,6 +75,7 @@ class EmbOptimType(enum.Enum):
     def empty_states(
         self, rows: list[int], dims: list[int], optimizer_state_dtypes: _StateTypes = {}
     ) -> list[list[Tensor]]:
+        expect(len(rows) == len(dims), f"rows has {len(rows)} entries, but dims has {len(dims)}")
         return [
             [
                 torch.zeros(

@@ -4,8 +4,8 @@ _CONFIGS = "enums", "row_types", "optimizer_types", "optimizer_configs", "cache_
 _TRAINING = *_CONFIGS, "feature_gates", "monitoring", "split_state", "training", "dense"
 _INFERENCE = *_CONFIGS, "feature_gates", "row_sizes", "inference"
 _SSD = *_CONFIGS, "key_value_configs", "unsupported"
-_TBE_UTILS = "enums", "row_types", "batches", "requests", "quantize_embs"
-_QUANTIZE = "row_types", "quantize_utils"
+_TBE_UTILS = "enums", "row_types", "batches", "random_ids", "requests", "quantize_embs"
+_QUANTIZE = "row_types", "mx4", "quantize_utils"
 
 PATHS: dict[str, tuple[str, ...]] = {
     "": ("root",),
@@ -53,5 +53,7 @@ PATHS: dict[str, tuple[str, ...]] = {
     "tbe.utils.quantize": _TBE_UTILS,
     "tbe.utils.requests": _TBE_UTILS,
     "tbe_input_multiplexer": ("monitoring",),
-    "triton": _QUANTIZE,
+    "triton": ("mx4",),
+    "triton.common": ("mx4",),
+    "triton.quantize_ref": ("mx4",),
 }
