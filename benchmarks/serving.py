@@ -13,19 +13,30 @@ from benchmarks.contenders import Contender, MergedBags, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.throughput import check_outputs, compare
 from benchmarks.timing import Calls
+from fbgemm_jit.compat.enums import EmbeddingLocation
+from fbgemm_jit.compat.inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_jit.compat.row_types import SparseType
 
 FORMATS = ("int8", "int4", "int2", "fp16")
 PEERS = ("wheel", "torch operator", "torch module")
 _DISTINCT_ROWS = 10_007
 
 
-def run(shapes: Sequence[Shape], threads: Sequence[int], formats: Sequence[str] = FORMATS) -> None:
+def run(
+    shapes: Sequence[Shape],
+    threads: Sequence[int],
+    formats: Sequence[str] = FORMATS,
+    drop_in: bool = False,
+) -> None:
+    """With `drop_in`, "ours" is the adapter that stands in for FBGEMM's module."""
     # A shape's dtype is that of trained rows, and plays no part here.
     distinct = [shape for shape in shapes if shape.dtype == torch.float32]
-    compare(distinct, threads, lambda shape: _passes(shape, formats), PEERS)
+    compare(distinct, threads, lambda shape: _passes(shape, formats, drop_in), PEERS)
 
 
-def _passes(shape: Shape, formats: Sequence[str]) -> Iterator[tuple[str, dict[str, Calls]]]:
+def _passes(
+    shape: Shape, formats: Sequence[str], drop_in: bool
+) -> Iterator[tuple[str, dict[str, Calls]]]:
     batches = make_batches(shape, 8)
     for name in formats:
         ours = Ours(shape, name)
@@ -35,6 +46,8 @@ def _passes(shape: Shape, formats: Sequence[str]) -> Iterator[tuple[str, dict[st
             sides["torch module"] = TorchModule(shape, ours.module)
         if has_wheel():
             sides["wheel"] = Wheel(ours.module)
+        if drop_in:
+            sides["ours"] = DropIn(ours.module)
         check_outputs(sides, batches[0], 2e-3 if name == "fp16" else 1e-4)
         yield f"{name} forward", {k: [*map(side.forward, batches)] for k, side in sides.items()}
         del ours, sides
@@ -65,6 +78,23 @@ class Wheel(Contender):
             [("", t.rows, t.dim, fbgemm.SparseType(t.format), host) for t in like.tables],
             device="cpu",
             output_dtype=fbgemm.SparseType.FP32,
+        )
+        self.module.initialize_weights()
+        self.module.weights_host.copy_(like.weights)
+
+    def forward(self, batch: Batch) -> Callable[[], Any]:
+        return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
+
+
+class DropIn(Contender):
+    def __init__(self, like: fj.QuantizedTableBatchedEmbedding) -> None:
+        self.module = IntNBitTableBatchedEmbeddingBagsCodegen(
+            [
+                ("", t.rows, t.dim, SparseType(t.format), EmbeddingLocation.HOST)
+                for t in like.tables
+            ],
+            device="cpu",
+            output_dtype=SparseType.FP32,
         )
         self.module.initialize_weights()
         self.module.weights_host.copy_(like.weights)

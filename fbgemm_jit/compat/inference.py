@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.compat import nbit_lookup
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm
 from fbgemm_jit.compat.enums import (
     DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
@@ -139,6 +140,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
             hash_offsets,
             self._tables_text,
             [
+                self.weights_physical_placements[0],
                 int(self.pooling_mode),
                 self.output_dtype,
                 self.row_alignment,
@@ -149,7 +151,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
             ],
             self.bounds_check_mode_int,
         )
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             call = nbit_lookup.Call(*arguments)
             if may_skip_dispatcher(indices, call):
                 return nbit_lookup.lookup(call)
@@ -219,8 +221,10 @@ def _check_tables(specs: list[Spec], features: list[int], pooling: PoolingMode) 
         raise AssertionError("with PoolingMode.NONE, all tables need the same width")
     for table, (_, _, dim, kind, location) in enumerate(specs):
         check_location(location)
-        if dim * kind.bit_rate() % 8:
-            raise AssertionError(f"table {table}: {dim} {kind} values do not fill whole bytes")
+        expect(
+            dim * kind.bit_rate() % 8 == 0,
+            f"table {table}: {dim} {kind} values do not fill whole bytes",
+        )
 
 
 def _checked_device(
@@ -232,9 +236,9 @@ def _checked_device(
         given = "cpu" if True in on_host else torch.cuda.current_device()
     device = torch.device(given)
     use_cpu = True in on_host if device.type == "meta" else device.type == "cpu"
-    if on_host != {use_cpu}:
-        raise AssertionError(
-            f"tables are all at EmbeddingLocation.HOST on the CPU, and all at DEVICE on a GPU, "
-            f"but the device is {device} and they are at {sorted({s[4].name for s in specs})}"
-        )
+    expect(
+        on_host == {use_cpu},
+        f"tables are all at EmbeddingLocation.HOST on the CPU, and all at DEVICE on a GPU, "
+        f"but the device is {device} and they are at {sorted({s[4].name for s in specs})}",
+    )
     return use_cpu, device

@@ -6,6 +6,7 @@ import uuid
 import torch
 from torch import Tensor
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm, UVMCacheStatsIndex
 from fbgemm_jit.compat.enums import MAX_PREFETCH_DEPTH, RecordCacheMetrics
 from fbgemm_jit.compat.nbit_pruning import NBitPruning
@@ -36,11 +37,13 @@ class Counter:
 
 
 class NBitCache(NBitPruning):
+    table_wise_cache_miss: Tensor
+    lxu_cache_weights: Tensor
+
     def _start_without_cache(
         self, algorithm: CacheAlgorithm, ways: int, metrics: RecordCacheMetrics, has_stats: bool
     ) -> None:
-        if ways not in (1, 32, 64):
-            raise AssertionError(f"cache_assoc must be 1, 32 or 64, not {ways}")
+        expect(ways in (1, 32, 64), f"cache_assoc must be 1, 32 or 64, not {ways}")
         self.uuid = str(uuid.uuid4())
         self.cache_algorithm, self.cache_assoc = algorithm, ways
         self.record_cache_metrics, self.gather_uvm_cache_stats = metrics, has_stats
@@ -71,7 +74,7 @@ class NBitCache(NBitPruning):
 
     @torch.jit.export
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             self.timestep_counter.increment()
             self.timestep_prefetch_size.increment()
 
@@ -89,8 +92,7 @@ class NBitCache(NBitPruning):
     @torch.jit.export
     def get_table_wise_cache_miss(self) -> Tensor:
         _require(self.record_cache_metrics[1], "record_tablewise_cache_miss")
-        misses: Tensor = self.table_wise_cache_miss
-        return misses
+        return self.table_wise_cache_miss
 
     def get_cache_miss_counter(self) -> Tensor:
         _require(self.record_cache_metrics[0], "record_cache_miss_counter")
@@ -115,5 +117,4 @@ class NBitCache(NBitPruning):
 
 
 def _require(is_on: bool, option: str) -> None:
-    if not is_on:
-        raise AssertionError(f"the module keeps these counts only with {option}=True")
+    expect(is_on, f"the module keeps these counts only with {option}=True")

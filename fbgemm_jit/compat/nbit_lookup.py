@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fbgemm_jit import ops
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.nbit_plans import Plans, find_plans
 from fbgemm_jit.embedding.inputs import output_shape
@@ -15,11 +14,17 @@ from fbgemm_jit.embedding.quantized import launch
 from fbgemm_jit.embedding.quantized.remapping import PRUNED
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops.pruning.maps import pruned_array_lookup, pruned_hashmap_lookup
+from fbgemm_jit.ops.tbe.bounds import bounds_check_indices
 
 _FATAL, _IGNORE, _NONE = map(
     int, (BoundsCheckMode.FATAL, BoundsCheckMode.IGNORE, BoundsCheckMode.NONE)
 )
 _WARNING_MODES = int(BoundsCheckMode.WARNING), int(BoundsCheckMode.V2_WARNING)
+
+# A refused lookup is wasted, and a program that passes one -1 or bad id tends to pass more.
+_WAIT_AFTER_REFUSAL = 32
+_calls_to_wait: dict[str, int] = {}
 
 
 class Call(NamedTuple):
@@ -37,7 +42,7 @@ class Call(NamedTuple):
     hash_table: Tensor
     hash_offsets: Tensor
     tables: str
-    # The last arguments of `find_plans`.
+    # The other arguments of `find_plans`.
     options: Sequence[int]
     bounds_mode: int
 
@@ -77,7 +82,7 @@ torch.fx.wrap("inputs_to_device")
 
 
 def lookup(call: Call) -> Tensor:
-    plans = find_plans(call.tables, call.weights.is_cpu, *call.options)
+    plans = find_plans(call.tables, *call.options)
     output = _usual_lookup(call, plans)
     if output is None:
         output = _checked_lookup(call, plans)
@@ -93,14 +98,17 @@ def _usual_lookup(call: Call, plans: Plans) -> Tensor | None:
     weights, indices, offsets, factors, warning, _, _, array, _, hash_table = call[:10]
     if gpu.runs_kernels_for(weights) or array.numel() or hash_table.numel() or plans.empty_tables:
         return None
-    # Each call resets the count. And after one faulty batch, the next is likely to be so too.
-    if call.bounds_mode in _WARNING_MODES and warning.item():
+    if (wait := _calls_to_wait.get(plans.strict, 0)) > 0:
+        _calls_to_wait[plans.strict] = wait - 1
+        return None
+    if call.bounds_mode in _WARNING_MODES and warning.item():  # which the check resets
         return None
     try:
         return launch.lookup(
             launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
         )
     except InputError:
+        _calls_to_wait[plans.strict] = _WAIT_AFTER_REFUSAL
         return None
 
 
@@ -110,7 +118,7 @@ def _checked_lookup(call: Call, plans: Plans) -> Tensor:
     weights, _, indices, offsets, factors, _, _ = inputs
     is_pruned, mode = call.array.numel() or call.hash_table.numel(), call.bounds_mode
     rows, is_on_host = call.original_rows if is_pruned else call.rows, weights.is_cpu
-    ops.bounds_check_indices(rows, indices, offsets, mode, call.warning)
+    bounds_check_indices(rows, indices, offsets, mode, call.warning)
     first, end = 0, indices.numel()
     if is_on_host:
         if mode in _WARNING_MODES and (faults := call.warning.item()):
@@ -126,23 +134,25 @@ def _checked_lookup(call: Call, plans: Plans) -> Tensor:
             indices, offsets = indices[first:end], offsets - first
             factors = None if factors is None else factors[first:end]
         if mode == _NONE:
-            ops.bounds_check_indices(rows, indices, offsets, _FATAL, call.warning)
+            bounds_check_indices(rows, indices, offsets, _FATAL, call.warning)
             mode = _FATAL
     if is_pruned:
         indices = _stored_rows(call, plans, indices, offsets)
         mode = _IGNORE if mode in _WARNING_MODES else mode  # which keeps the count
-        ops.bounds_check_indices(call.rows, indices, offsets, mode, call.warning)
+        bounds_check_indices(call.rows, indices, offsets, mode, call.warning)
     output = launch.lookup(
         inputs._replace(indices=indices, offsets=offsets, per_sample_weights=factors)
     )
-    if len(output) < ids:
+    if output.shape[0] < ids:
         return torch.constant_pad_nd(output, (0, 0, first, ids - end))
     return output
 
 
 def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
     weights, remapping = call.weights, call.array
-    indices, offsets, factors = _moved(*call[1:4], weights.device)
+    indices, offsets, factors = call[1:4]
+    if not (weights.is_cpu and indices.is_cpu and offsets.is_cpu and factors is None):
+        indices, offsets, factors = _moved(indices, offsets, factors, weights.device)
     if factors is not None and (plans.plan.pooling == "none" or not factors.numel()):
         factors = None
     elif factors is not None and factors.is_floating_point():
@@ -159,8 +169,8 @@ def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
 def _stored_rows(call: Call, plans: Plans, indices: Tensor, offsets: Tensor) -> Tensor:
     def remap(ids: Tensor, starts: Tensor) -> Tensor:
         if call.array.numel():
-            return ops.pruned_array_lookup(ids, starts, call.array, call.array_offsets)
-        return ops.pruned_hashmap_lookup(ids, starts, call.hash_table, call.hash_offsets)
+            return pruned_array_lookup(ids, starts, call.array, call.array_offsets)
+        return pruned_hashmap_lookup(ids, starts, call.hash_table, call.hash_offsets)
 
     if not plans.shares_tables:
         return remap(indices, offsets)
@@ -179,9 +189,7 @@ def _new_quint4x2(like: Tensor) -> Tensor:
 
 
 def _fake_lookup(call: Call) -> Tensor:
-    # A module on the meta device is taken to be for the CPU if its rows are not padded.
-    is_cpu = call.options[2] == 1 if call.weights.device.type == "meta" else call.weights.is_cpu
-    plans = find_plans(call.tables, is_cpu, *call.options)
+    plans = find_plans(call.tables, *call.options)
     output = launch.fake_lookup(_native_inputs(call, plans))
     return _new_quint4x2(output) if plans.is_quint4x2 else output
 

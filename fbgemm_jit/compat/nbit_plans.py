@@ -39,7 +39,7 @@ def describe_tables(specs: Sequence[tuple[Any, ...]], features: Sequence[int]) -
 @functools.cache
 def find_plans(
     description: str,
-    is_cpu: bool,
+    location: int,
     pooling_mode: int,
     output_dtype: int,
     row_alignment: int,
@@ -73,7 +73,7 @@ def find_plans(
         tuple(features),
         pooling,
         False,
-        _output_name(output, kinds, pooling, is_cpu),
+        _output_name(output, kinds, pooling, location == EmbeddingLocation.HOST),
         row_alignment,
         "array",
         *((fp8_bits, fp8_bias) if SparseType.FP8 in kinds else (4, 7)),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit import ops
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import round_up
 from fbgemm_jit.compat.nbit_tables import NBitTables
 from fbgemm_jit.embedding.quantized.remapping import PRUNED, build_hash_table
@@ -37,7 +38,7 @@ class NBitPruning(NBitTables):
             ends.append(ends[-1] + size)
         self.index_remappings_array = torch.cat(maps)
         self.index_remappings_array_offsets = self._integers(ends)
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             self._drop_hash_table()
 
     def set_index_remappings(
@@ -62,17 +63,23 @@ class NBitPruning(NBitTables):
         update_weights: Tensor,
     ) -> None:
         """Takes original ids, and their padded rows end to end. Pruned ids are passed over."""
-        if len(update_table_indices) != len(update_row_indices):
-            raise AssertionError("each row to update needs one table index and one row index")
-        if self._hash_table()[0].numel():
-            raise AssertionError("this update needs use_array_for_index_remapping=True")
+        expect(
+            len(update_table_indices) == len(update_row_indices),
+            "each row to update needs one table index and one row index",
+        )
+        expect(
+            not self._hash_table()[0].numel(),
+            "this update needs use_array_for_index_remapping=True",
+        )
         tables, rows = self._integers(update_table_indices), self._integers(update_row_indices)
+        specs = self.embedding_specs
+        strides = self._integers([*map(self._row_stride, range(len(specs)))])[tables]
+        starts = strides.cumsum(0) - strides
         if self.index_remappings_array.numel():
             rows = ops.pruned_array_lookup_from_row_idx(
                 rows, tables, self.index_remappings_array, self.index_remappings_array_offsets
             )
-        specs = self.embedding_specs
-        strides = self._integers([*map(self._row_stride, range(len(specs)))])[tables]
+            tables, rows, starts = (each[rows != PRUNED] for each in (tables, rows, starts))
         ops.emb_inplace_update(
             self._weights(),
             self.weights_uvm,
@@ -83,7 +90,7 @@ class NBitPruning(NBitTables):
             update_weights,
             tables,
             rows,
-            strides.cumsum(0) - strides,
+            starts,
             self.row_alignment,
         )
 

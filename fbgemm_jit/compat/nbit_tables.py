@@ -73,7 +73,7 @@ class NBitTables(nn.Module):
         self.weights_physical_placements = [place.value for place in places]
         self.weights_physical_offsets = starts
         self._cacheline_alignment = int(cacheline_alignment)
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             self._tables_text = describe_tables(self.embedding_specs, self.feature_table_map)
 
     def initialize_logical_weights_placements_and_offsets(self) -> None:
@@ -192,7 +192,7 @@ class NBitTables(nn.Module):
 
     def _new_bytes(self, size: int) -> Tensor:
         weights = torch.empty(size, dtype=torch.uint8, device=self.current_device)
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             prefer_huge_pages(weights)
         return weights.zero_()
 

@@ -49,23 +49,26 @@ class ServingPlan(Layout):
         for name in ("row_alignment", "fp8_exponent_bits", "fp8_exponent_bias"):
             if type(getattr(self, name)) is not int:
                 raise InputError(f"{name} must be an integer, not {getattr(self, name)!r}")
-        if self.row_alignment not in [2**i for i in range(8)]:
+        if self.given_first_bytes is not None:
+            self._check_given_layout()
+        elif self.row_alignment not in [2**i for i in range(8)]:
             raise InputError(
                 f"row_alignment must be a power of two up to 128, not {self.row_alignment}"
             )
         _ = self.fp8  # which checks its parameters
-        if self.given_first_bytes is not None:
-            self._check_first_bytes()
 
-    def _check_first_bytes(self) -> None:
+    def _check_given_layout(self) -> None:
+        if self.row_alignment < 1:
+            raise InputError(f"row_alignment must be at least 1, not {self.row_alignment}")
         *starts, total = self.first_bytes
         for i, (table, start) in enumerate(zip(self.tables, starts, strict=True)):
-            unit = max(FORMATS[table.format].bits // 8, 1)
-            size = max(stored_rows(table), 1) * self.row_strides[i]
-            if start % unit or not 0 <= start <= total - size:
+            unit, stride = max(FORMATS[table.format].bits // 8, 1), self.row_strides[i]
+            end = start + max(stored_rows(table), 1) * stride
+            if start % unit or stride % unit or start < 0 or end > total:
                 raise InputError(
-                    f"{self.describe_table(i)} starts at byte {start}, but must start at a "
-                    f"multiple of {unit}, and end within the {total} bytes of the weights"
+                    f"{self.describe_table(i)} has rows of {stride} bytes that start at byte "
+                    f"{start}, but each must start at a multiple of {unit}, and all must lie "
+                    f"within the {total} bytes of the weights"
                 )
 
     @functools.cached_property
