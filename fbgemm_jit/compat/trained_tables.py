@@ -16,7 +16,7 @@ from fbgemm_jit.compat.split_state import expect
 from fbgemm_jit.compat.variable_batches import running_sums, upload
 from fbgemm_jit.embedding.layout import Pooling
 from fbgemm_jit.embedding.plan import DTYPE_NAMES, Plan, plan_from_text
-from fbgemm_jit.embedding.table import Table, row_chunks
+from fbgemm_jit.embedding.table import Shard, row_chunks
 from fbgemm_jit.embedding.values import encode_rows
 from fbgemm_jit.optim.rule import Rule
 
@@ -97,7 +97,7 @@ class TrainedTables(nn.Module):
 
     def _make_plan(self, rule: Rule | None, sparse: bool, stochastic_rounding: bool) -> None:
         plan = Plan(
-            tables=tuple(Table(*shape) for shape in self._shapes),
+            tables=tuple(Shard(*shape) for shape in self._shapes),
             features=tuple(map(int, self.feature_table_map)),
             pooling=_POOLING[PoolingMode(self.pooling_mode)],
             skip_bad_ids=False,

@@ -149,7 +149,7 @@ def address_of(
     """Users may replace any of the module's tensors, so each is checked at each call."""
     address = plain_address(tensor)
     is_in_place = device is None or tensor.device == device
-    if address and tensor.numel() == size and tensor.dtype is dtype and is_in_place:
+    if (address or not size) and tensor.numel() == size and tensor.dtype is dtype and is_in_place:
         return address
     raise _unusable(tensor, name, dtype, size, device or tensor.device)
 

@@ -89,6 +89,8 @@ def checked_shape(inputs: AnyInputs, plan: Layout) -> tuple[int, ...]:
             f"one call takes at most {MAX_IDS} indices and as many offsets, "
             f"not {inputs.indices.numel()} and {inputs.offsets.numel()}"
         )
+    if not plan.first_rows[-1] and inputs.indices.numel():
+        raise InputError(f"there are {inputs.indices.numel()} indices, but the tables have no rows")
     return shape
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fbgemm_jit import jit
 from fbgemm_jit.embedding.layout import KernelLayout, Placement
-from fbgemm_jit.embedding.table import Table
+from fbgemm_jit.embedding.table import Shard, Table
 from fbgemm_jit.embedding.variants import Lookup, SampleGradient, Update, Usage
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.emit import emit
@@ -77,7 +77,8 @@ class Plan(KernelLayout):
     def placement(self, table: int, dtype: torch.dtype) -> Placement:
         rows, dim = self.tables[table].rows, self.tables[table].dim
         stride = dim + SCALING_BYTES if dtype is torch.uint8 else dim
-        return Placement(rows, dim, self.first_weight(table, dtype), stride)
+        # A GPU reads row 0 in place of a bad id, and an empty table may lie at the very end.
+        return Placement(rows, dim, self.first_weight(table, dtype) if rows else 0, stride)
 
     def widest_pack(self, usage: Usage) -> int:
         # The backward pass keeps several fp32 values for each column, so its packs stay at four.
@@ -119,7 +120,9 @@ def plan_from_text(text: str) -> Plan:
 
 def _parse(text: str) -> Plan:
     fields = Plan.fields_from(text)
-    fields["tables"] = tuple(Table(**table) for table in fields["tables"])
+    fields["tables"] = tuple(
+        (Table if table["rows"] else Shard)(**table) for table in fields["tables"]
+    )
     fields["rule"] = fields["rule"] and Rule.from_json(fields["rule"])
     return Plan(**fields)
 

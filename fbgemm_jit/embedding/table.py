@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from fbgemm_jit.errors import InputError
 
@@ -21,18 +21,26 @@ class Table:
     dim: int
     name: str | None = None
 
+    _fewest_rows: ClassVar[int] = 1
+
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None):
             raise InputError(f"a table's name must be a string, not {self.name!r}")
         owner = "a table" if self.name is None else f"table {self.name!r}"
-        for field, limit in (("rows", MAX_ROWS), ("dim", MAX_DIM)):
+        for field, least, limit in (("rows", self._fewest_rows, MAX_ROWS), ("dim", 1, MAX_DIM)):
             value = integer_or_none(getattr(self, field))
-            if value is None or not 1 <= value <= limit:
+            if value is None or not least <= value <= limit:
                 raise InputError(
-                    f"{field} of {owner} must be an integer from 1 to {limit}, "
+                    f"{field} of {owner} must be an integer from {least} to {limit}, "
                     f"not {getattr(self, field)!r}"
                 )
             object.__setattr__(self, field, value)
+
+
+class Shard(Table):
+    """One rank's part of a table, which may have no rows."""
+
+    _fewest_rows = 0
 
 
 def find_table(tables: Sequence[Table], table: int | str) -> int:
