@@ -10,11 +10,6 @@ from typing import Any
 
 import torch
 
-from fbgemm_jit.compat import (
-    nbit_lookup,  # noqa: F401  (for its operators, which saved programs call)
-    script_classes,
-    unified_memory,
-)
 from fbgemm_jit.compat.paths import PATHS
 from fbgemm_jit.errors import Error
 from fbgemm_jit.ops import declare
@@ -64,6 +59,9 @@ def install() -> None:
                 "the FBGEMM wheel is already imported, and cannot be replaced; call "
                 "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
             )
+        # Here, to keep the package quick to import. Saved programs call nbit_lookup's operators.
+        from fbgemm_jit.compat import nbit_lookup, script_classes, unified_memory  # noqa: F401
+
         declare.register_all("fbgemm")
         unified_memory.register()
         script_classes.register()
