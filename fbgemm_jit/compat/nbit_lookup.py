@@ -190,7 +190,9 @@ def _new_quint4x2(like: Tensor) -> Tensor:
 
 def _fake_lookup(call: Call) -> Tensor:
     plans = find_plans(call.tables, *call.options)
-    output = launch.fake_lookup(_native_inputs(call, plans))
+    # The weights' number may depend on data, and then nothing can be asked of it.
+    unweighted = call._replace(per_sample_weights=None)
+    output = launch.fake_lookup(_native_inputs(unweighted, plans))
     return _new_quint4x2(output) if plans.is_quint4x2 else output
 
 

@@ -102,3 +102,30 @@ def test_a_script_brings_meta_tables_to_life():
     assert module.get_feature_num_per_table() == [1, 2]
     with pytest.raises(torch.jit.Error, match="MANAGED"):
         module.reset_weights_placements_and_offsets(torch.device("cpu"), 1)
+
+
+class Hidden(torch.nn.Module):
+    """As TorchRec does, it keeps its tables out of its children, and slices by the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = [ours(TWO)]
+
+    def forward(self, indices, offsets, factors):
+        count = offsets[-1].item()
+        torch._check(count >= 0)
+        torch._check(count <= indices.shape[0])
+        return self.tables[0].forward(indices[:count], offsets, factors[:count])
+
+
+def test_export_with_hidden_tables_and_sizes_from_the_data():
+    indices, offsets = batch([20, 9])
+    inputs = indices.repeat(2), offsets, torch.randn(2 * len(indices))
+    program = torch.export.export(Hidden(), inputs, strict=False)
+    assert_close(program.module()(*inputs), Hidden()(*inputs))
+
+
+def test_an_export_can_be_decomposed():
+    module, inputs = ours(TWO), batch([20, 9])
+    program = torch.export.export(module, inputs).run_decompositions()
+    assert_close(program.module()(*inputs), module(*inputs))

@@ -71,6 +71,9 @@ class ServingPlan(Layout):
                     f"within the {total} bytes of the weights"
                 )
 
+    def to_text(self) -> str:
+        return super().to_text().replace(',"given_first_bytes":null}', "}")
+
     @functools.cached_property
     def fp8(self) -> Minifloat:
         """It saturates at its largest code."""
