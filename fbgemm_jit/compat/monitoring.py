@@ -148,7 +148,7 @@ class AsyncSeriesTimer:
 
 
 def _mark(stream: torch.cuda.Stream | None) -> Any:
-    event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event: Any = torch.cuda.Event(enable_timing=True)
     event.record(stream)
     return event
 

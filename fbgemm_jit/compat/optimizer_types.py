@@ -3,6 +3,7 @@
 import enum
 import itertools
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from fbgemm_jit.compat.row_types import SparseType, pad4
 __all__ = ["EmbOptimType", "OptimType"]
 
 _StateTypes = Mapping[str, SparseType]
+_ALL_FP32: _StateTypes = MappingProxyType({})
 # Whether each state has a value for every element, or else one for the row.
 _IS_PER_ELEMENT = {
     "exact_row_wise_adagrad": {"momentum1": False},
@@ -56,12 +58,12 @@ class EmbOptimType(enum.Enum):
             name: D if wide else 1 for name, wide in _IS_PER_ELEMENT.get(self.value, {}).items()
         }
 
-    def state_size_nbytes(self, D: int, optimizer_state_dtypes: _StateTypes = {}) -> int:
+    def state_size_nbytes(self, D: int, optimizer_state_dtypes: _StateTypes = _ALL_FP32) -> int:
         spans = self.byte_offsets_along_row(D, SparseType.INT8, optimizer_state_dtypes).values()
         return max((end - pad4(D) for _, end in spans), default=0)
 
     def byte_offsets_along_row(
-        self, D: int, weights_precision: SparseType, optimizer_state_dtypes: _StateTypes = {}
+        self, D: int, weights_precision: SparseType, optimizer_state_dtypes: _StateTypes = _ALL_FP32
     ) -> dict[str, tuple[int, int]]:
         """A per-row state comes first, and is padded to 4 bytes."""
         states, spans = _IS_PER_ELEMENT.get(self.value, {}), {}
@@ -73,7 +75,7 @@ class EmbOptimType(enum.Enum):
         return spans
 
     def empty_states(
-        self, rows: list[int], dims: list[int], optimizer_state_dtypes: _StateTypes = {}
+        self, rows: list[int], dims: list[int], optimizer_state_dtypes: _StateTypes = _ALL_FP32
     ) -> list[list[Tensor]]:
         expect(len(rows) == len(dims), f"rows has {len(rows)} entries, but dims has {len(dims)}")
         return [
@@ -89,7 +91,7 @@ class EmbOptimType(enum.Enum):
     def ssd_state_splits(
         self,
         embedding_specs: list[tuple[int, int]],
-        optimizer_state_dtypes: _StateTypes = {},
+        optimizer_state_dtypes: _StateTypes = _ALL_FP32,
         enable_optimizer_offloading: bool = False,
     ) -> list[tuple[SplitState, str, torch.dtype]]:
         counter = {"row_counter": False} if self is EmbOptimType.ADAM else {}

@@ -1,27 +1,20 @@
 """Reorder the features of pooled embeddings: `permute[i]` is the one that comes i-th."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
 __all__ = ["PermutePooledEmbeddings", "PermutePooledEmbeddingsSplit"]
 
 
-def _tables(
-    dims: list[int], permute: list[int], device: torch.device | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The operator's four arguments. Plain loops, since TorchScript compiles this too."""
-    starts, new_starts, places = [0], [0], [0] * len(permute)
-    for dim in dims:
-        starts.append(starts[-1] + int(dim))
-    for place, feature in enumerate(permute):
-        new_starts.append(new_starts[-1] + int(dims[feature]))
-        places[feature] = place
-    return (
-        torch.tensor(starts, dtype=torch.int64, device=device),
-        torch.tensor(permute, dtype=torch.int64, device=device),
-        torch.tensor(new_starts, dtype=torch.int64, device=device),
-        torch.tensor(places, dtype=torch.int64, device=device),
-    )
+def _tables(dims: list[int], permute: list[int], device: torch.device | None) -> list[Tensor]:
+    """The operator's four arguments."""
+    starts = [0, *itertools.accumulate(dims)]
+    new_starts = [0, *itertools.accumulate(dims[feature] for feature in permute)]
+    places = sorted(range(len(permute)), key=permute.__getitem__)
+    tables = starts, permute, new_starts, places
+    return [torch.tensor(table, dtype=torch.int64, device=device) for table in tables]
 
 
 @torch.fx.wrap

@@ -1,0 +1,62 @@
+"""Runs the same code on one of the wheel's modules and on what stands in for it."""
+
+import dataclasses
+import enum
+import importlib
+import types
+import warnings
+from collections.abc import Mapping
+
+import pytest
+import torch
+
+from fbgemm_jit.compat.paths import PATHS
+
+
+def wheel_module(path):
+    pytest.importorskip("fbgemm_gpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return importlib.import_module(f"fbgemm_gpu.{path}".rstrip("."))
+
+
+def our_module(path):
+    adapters = [importlib.import_module(f"fbgemm_jit.compat.{name}") for name in PATHS[path]]
+    return types.SimpleNamespace(
+        **{name: getattr(adapter, name) for adapter in adapters for name in adapter.__all__}
+    )
+
+
+def plain(value):
+    """A form in which the two packages' values are equal if they mean the same."""
+    kind = type(value).__name__
+    if isinstance(value, enum.Enum):
+        return kind, value.name, value.value
+    if isinstance(value, torch.Tensor):
+        return value.dtype, tuple(value.shape), value.tolist()
+    if dataclasses.is_dataclass(value):
+        return kind, plain(vars(value))
+    if isinstance(value, Mapping):
+        return [(plain(key), plain(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple):
+        return kind, [plain(each) for each in value]
+    return value
+
+
+def assert_same(path, program):
+    """`program(module)` must return the same from the same seed."""
+    results = []
+    for module in (our_module(path), wheel_module(path)):
+        torch.manual_seed(0)
+        results.append(plain(program(module)))
+    assert results[0] == results[1]
+
+
+def assert_same_or_both_refuse(path, program):
+    try:
+        program(wheel_module(path))
+    except (AssertionError, ValueError, RuntimeError) as error:
+        with pytest.raises(type(error)):
+            program(our_module(path))
+    else:
+        assert_same(path, program)
