@@ -125,6 +125,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
     def _forward_impl(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            usual = nbit_lookup.try_usual_lookup(self, indices, offsets, per_sample_weights)
+            if usual is not None:
+                return usual
         hash_table, hash_offsets = self._hash_table()
         arguments = (
             self._weights(),
@@ -140,7 +144,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
             hash_offsets,
             self._tables_text,
             [
-                self.weights_physical_placements[0],
+                self._location,
                 int(self.pooling_mode),
                 self.output_dtype,
                 self.row_alignment,

@@ -1,15 +1,17 @@
 """The n-bit module's forward as one operator: FBGEMM's bounds modes and pruning, and the lookup."""
 
 import logging
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.nbit_plans import Plans, find_plans
 from fbgemm_jit.embedding.inputs import output_shape
+from fbgemm_jit.embedding.operators import may_skip_dispatcher
 from fbgemm_jit.embedding.quantized import launch
 from fbgemm_jit.embedding.quantized.remapping import PRUNED
 from fbgemm_jit.errors import InputError
@@ -25,6 +27,12 @@ _WARNING_MODES = int(BoundsCheckMode.WARNING), int(BoundsCheckMode.V2_WARNING)
 # A refused lookup is wasted, and a program that passes one -1 or bad id tends to pass more.
 _WAIT_AFTER_REFUSAL = 32
 _calls_to_wait: dict[str, int] = {}
+
+# The arguments of `find_plans`, as the module names them.
+_read_settings = operator.itemgetter(
+    *("_tables_text", "_location", "pooling_mode", "output_dtype", "row_alignment"),
+    *("_cacheline_alignment", "scale_bias_size_in_bytes", "fp8_exponent_bits", "fp8_exponent_bias"),
+)
 
 
 class Call(NamedTuple):
@@ -83,7 +91,11 @@ torch.fx.wrap("inputs_to_device")
 
 def lookup(call: Call) -> Tensor:
     plans = find_plans(call.tables, *call.options)
-    output = _usual_lookup(call, plans)
+    weights, indices, offsets, factors, warning, _, _, array, _, hash_table = call[:10]
+    output = None
+    if not (array.numel() or hash_table.numel()):
+        inputs = launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
+        output = _unchecked_lookup(inputs, plans, call.bounds_mode, warning)
     if output is None:
         output = _checked_lookup(call, plans)
     if not plans.is_quint4x2:
@@ -93,22 +105,44 @@ def lookup(call: Call) -> Tensor:
     return packed
 
 
-def _usual_lookup(call: Call, plans: Plans) -> Tensor | None:
+def try_usual_lookup(
+    module: nn.Module, indices: Tensor, offsets: Tensor, factors: Tensor | None
+) -> Tensor | None:
+    """For eager calls. A small batch takes less time than reading a module's attributes does."""
+    if torch.compiler.is_compiling():
+        return None
+    state: Any = module.__dict__
+    buffers = state["_buffers"]
+    array = buffers["index_remappings_array"]
+    is_hashed = (
+        state["index_remapping_hash_table_cpu"] or buffers["index_remapping_hash_table"].numel()
+    )
+    if is_hashed or array.numel() or not (state["weight_initialized"] and state["host_size"]):
+        return None
+    plans = find_plans(*_read_settings(state))
+    weights = state.get("weights_host")  # None, and so declined, if it has been made a buffer
+    inputs = launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
+    if weights is None or plans.is_quint4x2 or not may_skip_dispatcher(indices, inputs):
+        return None
+    mode = state["bounds_check_mode_int"]
+    return _unchecked_lookup(inputs, plans, mode, buffers["bounds_check_warning"])
+
+
+def _unchecked_lookup(
+    inputs: launch.Inputs, plans: Plans, mode: int, warning: Tensor
+) -> Tensor | None:
     """The CPU's kernel checks every id and offset, so a sound batch needs no other check."""
-    weights, indices, offsets, factors, warning, _, _, array, _, hash_table = call[:10]
-    if gpu.runs_kernels_for(weights) or array.numel() or hash_table.numel() or plans.empty_tables:
+    if plans.empty_tables or gpu.runs_kernels_for(inputs.weights):
         return None
-    if (wait := _calls_to_wait.get(plans.strict, 0)) > 0:
-        _calls_to_wait[plans.strict] = wait - 1
+    if (wait := _calls_to_wait.get(inputs.plan, 0)) > 0:
+        _calls_to_wait[inputs.plan] = wait - 1
         return None
-    if call.bounds_mode in _WARNING_MODES and warning.item():  # which the check resets
+    if mode in _WARNING_MODES and warning.item():  # which the check resets
         return None
     try:
-        return launch.lookup(
-            launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
-        )
+        return launch.lookup(inputs)
     except InputError:
-        _calls_to_wait[plans.strict] = _WAIT_AFTER_REFUSAL
+        _calls_to_wait[inputs.plan] = _WAIT_AFTER_REFUSAL
         return None
 
 

@@ -72,7 +72,7 @@ class NBitTables(nn.Module):
         )
         self.weights_physical_placements = [place.value for place in places]
         self.weights_physical_offsets = starts
-        self._cacheline_alignment = int(cacheline_alignment)
+        self._location, self._cacheline_alignment = places[0].value, int(cacheline_alignment)
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             self._tables_text = describe_tables(self.embedding_specs, self.feature_table_map)
 

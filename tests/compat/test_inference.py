@@ -200,6 +200,13 @@ def test_attributes_are_read_at_each_call(device):
     assert not module(*inputs).any()
 
 
+def test_weights_may_be_made_a_buffer():
+    module, inputs = ours(TWO), batch([20, 9])
+    expected = module(*inputs)
+    module.register_buffer("weights_host", vars(module).pop("weights_host"))
+    assert_close(module(*inputs), expected)
+
+
 @pytest.mark.parametrize(
     ("tables", "options", "error", "words"),
     [
