@@ -4,6 +4,7 @@ import abc
 import functools
 import importlib.util
 import itertools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 import fbgemm_jit as fj
 from benchmarks.shapes import Batch, Shape
+from fbgemm_jit.compat import enums, training
 
 LEARNING_RATE = 0.01
 
@@ -66,8 +68,7 @@ class Ours(Trainer):
 
 class Wheel(Trainer):
     def __init__(self, shape: Shape, optimizer: str) -> None:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-
+        fbgemm = self.library()
         rules = {"sgd": "EXACT_SGD", "adagrad": "EXACT_ROWWISE_ADAGRAD"}
         place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
         self.module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -77,11 +78,25 @@ class Wheel(Trainer):
             weights_precision=fbgemm.SparseType.from_dtype(shape.dtype),
         )
 
+    def library(self) -> Any:
+        return importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+
     def tables(self) -> list[Tensor]:
         return list(self.module.split_embedding_weights())
 
     def forward(self, batch: Batch) -> Callable[[], Any]:
         return functools.partial(self.module, batch.indices, batch.offsets, batch.weights)
+
+
+class DropIn(Wheel):
+    """Our kernels behind FBGEMM's interface, with the same arguments as the wheel gets."""
+
+    def __init__(self, shape: Shape, optimizer: str) -> None:
+        super().__init__(shape, optimizer)
+        self.module.init_embedding_weights_uniform(-(shape.rows**-0.5), shape.rows**-0.5)
+
+    def library(self) -> Any:
+        return types.SimpleNamespace(**vars(enums) | vars(training))
 
 
 class MergedBags(Contender):

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from benchmarks.contenders import Contender, EmbeddingBag, Ours, Trainer, Wheel, has_wheel
+from benchmarks.contenders import Contender, DropIn, EmbeddingBag, Ours, Trainer, Wheel, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
 
 PEERS = ("wheel", "torch")
 
 
-def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
-    compare(shapes, thread_counts, _passes)
+def run(shapes: Sequence[Shape], thread_counts: Sequence[int], drop_in: bool = False) -> None:
+    """With `drop_in`, "ours" is the module that has FBGEMM's interface."""
+    compare(shapes, thread_counts, lambda shape: _passes(shape, drop_in))
 
 
 def compare(
@@ -50,11 +51,11 @@ def compare(
         print_row("**geometric mean**", name, threads, "", means)
 
 
-def _passes(shape: Shape) -> Iterator[tuple[str, dict[str, Calls]]]:
+def _passes(shape: Shape, drop_in: bool) -> Iterator[tuple[str, dict[str, Calls]]]:
     batches = make_batches(shape, 8)
     grad = torch.randn(shape.batch, sum(shape.dims))
     for optimizer, label in (("sgd", "SGD step"), ("adagrad", "rowwise Adagrad step")):
-        sides: dict[str, Trainer] = {"ours": Ours(shape, optimizer)}
+        sides: dict[str, Trainer] = {"ours": (DropIn if drop_in else Ours)(shape, optimizer)}
         if has_wheel():
             sides["wheel"] = Wheel(shape, optimizer)
         if optimizer == "sgd":  # torch has no rowwise Adagrad

@@ -41,7 +41,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainedTables):
             device,
         )
         self.embedding_specs, self.use_cpu, self.use_mtia = embedding_specs, use_cpu, use_mtia
-        self._make_plan(None, sparse=False, stochastic_rounding=False)
+        self._choose_rule()
         self.weights_physical_offsets = starts = list(self._plan.first_elements)
         weights = torch.empty(starts[-1], dtype=self._check_precision(), device=device)
         self.weights = nn.Parameter(prefer_huge_pages(weights).normal_())

@@ -21,6 +21,8 @@ from fbgemm_jit.embedding.values import encode_rows
 from fbgemm_jit.optim.rule import Rule
 
 _POOLING: tuple[Pooling, ...] = "sum", "mean", "none"
+# The attributes that FBGEMM reads at each call, and that we build into the plan and its numbers.
+_SETTINGS = "pooling_mode", "output_dtype", "optimizer_args", "gwd_start_iter", "gwd_lower_bound"
 
 
 class TrainedTables(nn.Module):
@@ -75,6 +77,14 @@ class TrainedTables(nn.Module):
         self._add_buffer("hash_size_cumsum", [*starts, self.total_hash_size])
         self.register_buffer("feature_dims", torch.tensor(self._feature_dims, device="cpu"))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_change = name in self.__dict__
+        super().__setattr__(name, value)
+        if is_change and name in _SETTINGS:
+            self._is_pooled = self.pooling_mode != PoolingMode.NONE
+            self._choose_rule()
+            self._follow_weights()
+
     def log(self, msg: str) -> None:
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
 
@@ -94,6 +104,9 @@ class TrainedTables(nn.Module):
     @property
     def _plan(self) -> Plan:
         return plan_from_text(self._plan_text)
+
+    def _choose_rule(self) -> None:
+        self._make_plan(None, sparse=False, stochastic_rounding=False)
 
     def _make_plan(self, rule: Rule | None, sparse: bool, stochastic_rounding: bool) -> None:
         plan = Plan(

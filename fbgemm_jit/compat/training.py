@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit import optim
-from fbgemm_jit.compat import training_rules, training_step
+from fbgemm_jit.compat import training_step
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm, MultiPassPrefetchConfig
 from fbgemm_jit.compat.enums import (
     INT8_EMB_ROW_DIM_OFFSET,
     BoundsCheckMode,
-    ComputeDevice,
-    EmbeddingLocation,
     PoolingMode,
     RecordCacheMetrics,
 )
@@ -29,7 +27,8 @@ from fbgemm_jit.compat.optimizer_configs import (
 )
 from fbgemm_jit.compat.optimizer_types import OptimType
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.split_state import Spec, expect, refuse_unbuilt
+from fbgemm_jit.compat.split_state import Spec, expect
+from fbgemm_jit.compat.training_checks import Default, check_optimizer, is_for_cpu, own_values
 from fbgemm_jit.compat.training_lookup import SplitLookup
 from fbgemm_jit.compat.training_rules import OptimizerArgs
 from fbgemm_jit.compat.variable_batches import check_allocated_vbe_output, generate_vbe_metadata
@@ -64,10 +63,6 @@ class PrefetchedInfo:
     hash_zch_runtime_meta: Tensor | None
 
 
-class _Default(float):
-    """Tells a number that was left out from one that was given."""
-
-
 class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
     """Takes FBGEMM's arguments. `optimizer` may also be a `fbgemm_jit.optim.Optimizer`.
 
@@ -93,15 +88,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         stochastic_rounding: bool = True,
         gradient_clipping: bool = False,
         max_gradient: float = 1.0,
-        max_norm: float = _Default(0.0),
-        learning_rate: float = _Default(0.01),
-        eps: float = _Default(1e-8),
-        momentum: float = _Default(0.9),
-        weight_decay: float = _Default(0.0),
+        max_norm: float = Default(0.0),
+        learning_rate: float = Default(0.01),
+        eps: float = Default(1e-8),
+        momentum: float = Default(0.9),
+        weight_decay: float = Default(0.0),
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
-        eta: float = _Default(0.001),
-        beta1: float = _Default(0.9),
-        beta2: float = _Default(0.999),
+        eta: float = Default(0.001),
+        beta1: float = Default(0.9),
+        beta2: float = Default(0.999),
         ensemble_mode: EnsembleModeDefinition | None = None,
         emainplace_mode: EmainplaceModeDefinition | None = None,
         counter_based_regularization: CounterBasedRegularizationDefinition | None = None,
@@ -130,7 +125,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
     ) -> None:
         if enable_raw_embedding_streaming:
             raise NotImplementedError("fbgemm_jit does not support raw embedding streaming")
-        use_cpu = _is_for_cpu(embedding_specs)
+        use_cpu = is_for_cpu(embedding_specs)
         if device is None:
             device = "cpu" if use_cpu else torch.cuda.current_device()
         super().__init__(
@@ -150,14 +145,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
         self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
         self._writeback_first_feature_only = extra.writeback_first_feature_only
-        self._check_optimizer(
-            counter_based_regularization, cowclip_regularization, global_weight_decay
+        check_optimizer(
+            *(optimizer, weight_decay_mode, extra),
+            *(counter_based_regularization, cowclip_regularization, global_weight_decay),
         )
         numbers = {"lr": learning_rate, "max_norm": max_norm, "eps": eps, "eta": eta}
         numbers |= {"momentum": momentum, "weight_decay": weight_decay}
         numbers |= {"beta1": beta1, "beta2": beta2}
         if isinstance(optimizer, optim.Optimizer):
-            self._own_values = _own_values(optimizer, numbers)
+            self._own_values = own_values(optimizer, numbers)
             learning_rate = self._own_values.pop("lr", learning_rate)
         self.learning_rate_tensor = torch.tensor(
             float(learning_rate), dtype=torch.float32, device="cpu"
@@ -169,15 +165,25 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         counting = counter_based_regularization or cowclip_regularization
         counting = counting if optimizer is OptimType.EXACT_ROWWISE_ADAGRAD else None
         self.optimizer_args = OptimizerArgs(
-            *(stochastic_rounding, gradient_clipping, max_gradient, float(max_norm), float(eps)),
-            *(float(beta1), float(beta2), float(weight_decay)),
-            int(counting.counter_weight_decay_mode if counting else weight_decay_mode),
-            *(float(eta), float(momentum), counting.counter_halflife if counting else -1),
-            *(counter.adjustment_iter, counter.adjustment_ub, int(counter.learning_rate_mode)),
-            *(int(counter.grad_sum_decay), counter.tail_id_threshold.val),
-            *(int(counter.tail_id_threshold.is_ratio), self.total_hash_size),
-            *(cowclip.weight_norm_coefficient, cowclip.lower_bound, int(weight_decay_mode)),
-            self.use_rowwise_bias_correction,
+            stochastic_rounding=stochastic_rounding,
+            gradient_clipping=gradient_clipping,
+            max_gradient=max_gradient,
+            weight_decay_mode=int(
+                counting.counter_weight_decay_mode if counting else weight_decay_mode
+            ),
+            counter_halflife=counting.counter_halflife if counting else -1,
+            adjustment_iter=counter.adjustment_iter,
+            adjustment_ub=counter.adjustment_ub,
+            learning_rate_mode=int(counter.learning_rate_mode),
+            grad_sum_decay=int(counter.grad_sum_decay),
+            tail_id_threshold=counter.tail_id_threshold.val,
+            is_tail_id_thresh_ratio=int(counter.tail_id_threshold.is_ratio),
+            total_hash_size=self.total_hash_size,
+            weight_norm_coefficient=cowclip.weight_norm_coefficient,
+            lower_bound=cowclip.lower_bound,
+            regularization_mode=int(weight_decay_mode),
+            use_rowwise_bias_correction=self.use_rowwise_bias_correction,
+            **{name: float(value) for name, value in numbers.items() if name != "lr"},
         )
 
         self._make_storage(
@@ -222,37 +228,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         self.bounds_check_mode_int = BoundsCheckMode[name.removeprefix("V2_")].value
         self._add_buffer("bounds_check_warning", [0])
 
-    def _check_optimizer(self, counter: object, cowclip: object, global_decay: object) -> None:
-        kind, mode = self.optimizer, self.weight_decay_mode
-        is_own = isinstance(kind, optim.Optimizer)
-        expect(
-            is_own or kind in training_rules.SUPPORTED,
-            "optimizer must be an instance of fbgemm_jit.optim.Optimizer, or one of "
-            f"{', '.join(known.name for known in training_rules.SUPPORTED)}, not {kind!r}",
-        )
-        expect(not (is_own and mode), "an Optimizer has its own decay, and no weight_decay_mode")
-        expect(
-            (mode == WeightDecayMode.COUNTER) == (counter is not None),
-            "WeightDecayMode.COUNTER and counter_based_regularization need each other",
-        )
-        expect(
-            (mode == WeightDecayMode.COWCLIP) == (cowclip is not None),
-            "WeightDecayMode.COWCLIP and cowclip_regularization need each other",
-        )
-        expect(
-            mode != WeightDecayMode.DECOUPLE_GLOBAL
-            or (kind is OptimType.EXACT_ROWWISE_ADAGRAD and global_decay is not None),
-            "WeightDecayMode.DECOUPLE_GLOBAL needs EXACT_ROWWISE_ADAGRAD and global_weight_decay",
-        )
-        expect(
-            not self.use_rowwise_bias_correction or kind is OptimType.ADAM,
-            "use_rowwise_bias_correction needs OptimType.ADAM",
-        )
-        expect(
-            not self.use_writeback_bwd_prehook or kind is OptimType.EXACT_SGD,
-            "use_writeback_bwd_prehook needs OptimType.EXACT_SGD",
-        )
-
     def _choose_sweep(
         self,
         ensemble: EnsembleModeDefinition | None,
@@ -271,25 +246,3 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         elif self._has_max_counter and counter_period > 0:
             kind, settings = "counter", [counter_period]
         self._sweep, self._sweep_settings = kind, [float(value) for value in settings]
-
-
-def _is_for_cpu(specs: list[Spec]) -> bool:
-    locations = {EmbeddingLocation(spec[2]) for spec in specs}
-    devices = {ComputeDevice(spec[3]) for spec in specs}
-    refuse_unbuilt([*locations, *devices])
-    use_cpu = ComputeDevice.CUDA not in devices
-    expect(
-        len(devices) <= 1
-        and locations <= {EmbeddingLocation.HOST if use_cpu else EmbeddingLocation.DEVICE},
-        "the tables must all be on the HOST with a CPU, or all on the DEVICE with CUDA",
-    )
-    return use_cpu
-
-
-def _own_values(optimizer: optim.Optimizer, numbers: dict[str, float]) -> dict[str, float]:
-    values = training_rules.own_rule(optimizer)[1]
-    given = {name: float(value) for name, value in numbers.items() if type(value) is not _Default}
-    # TorchRec always reads and sets a learning rate.
-    if unknown := sorted(given.keys() - values.keys() - {"lr"}):
-        raise InputError(f"{type(optimizer).__name__} has no number named {' or '.join(unknown)}")
-    return values | given

@@ -49,13 +49,6 @@ class FusedOptimizer(TrainedTables):
     # The numbers of a user's own optimizer.
     _own_values: dict[str, float]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_change = name in self.__dict__
-        super().__setattr__(name, value)
-        if is_change and name in ("optimizer_args", "gwd_start_iter", "gwd_lower_bound"):
-            self._choose_rule()
-            self._follow_weights()
-
     def _choose_rule(self) -> None:
         args, kind = self.optimizer_args, self.optimizer
         if kind is OptimType.NONE:
@@ -95,8 +88,14 @@ class FusedOptimizer(TrainedTables):
         def add(prefix: str, dtype: torch.dtype, rowwise: bool, **options: Any) -> None:
             split = construct_split_state(self.embedding_specs, rowwise, False, **options)
             apply_split_helper(
-                *(self.register_buffer, functools.partial(setattr, self), self.current_device),
-                *(self.use_cpu, self.feature_table_map, split, prefix, dtype),
+                self.register_buffer,
+                functools.partial(setattr, self),
+                self.current_device,
+                self.use_cpu,
+                self.feature_table_map,
+                split,
+                prefix,
+                dtype,
                 preallocated_host_buffer=given.get(prefix),
             )
 

@@ -12,6 +12,8 @@ from fbgemm_jit.compat.monitoring import (
 )
 from fbgemm_jit.compat.trained_tables import TrainedTables
 
+_CACHE_STATE = "cache_index_table_map", "lxu_cache_state", "lxu_state"
+
 
 class Reports(TrainedTables):
     use_cpu: bool
@@ -90,12 +92,16 @@ class Reports(TrainedTables):
             return sum(getattr(self, "_".join(name)).nbytes for name in names)
 
         rows, states = size("weights"), size("momentum1", "momentum2")
+        # With no cache, these are placeholders of a few bytes.
+        cache = sum(getattr(self, name).nbytes for name in _CACHE_STATE)
         parts = {
             "embeddings": rows,
             "optimizer_states": states,
-            **dict.fromkeys(("cache", "cache_weights", "cache_aux"), 0),
-            "total_static_sparse": rows + states,
-            "ephemeral": total - rows - states,
+            "cache": cache,
+            "cache_weights": 0,
+            "cache_aux": cache,
+            "total_static_sparse": rows + states + cache,
+            "ephemeral": total - rows - states - cache,
         }
         for place, (part, amount) in itertools.product(("hbm", "uvm"), parts.items()):
             amounts[f"{place}.{part}"] = amount * (place == used)

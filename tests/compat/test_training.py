@@ -78,6 +78,14 @@ def test_replaced_rows_are_the_ones_trained():
     assert_close(module.weights_dev, expected.weights_host)
 
 
+def test_assigned_settings_take_effect():
+    module, expected = split(), split(pooling_mode="MEAN", gradient_clipping=True)
+    module.pooling_mode = OURS.PoolingMode.MEAN
+    module.optimizer_args = module.optimizer_args._replace(gradient_clipping=True)
+    train([module, expected], 2)
+    assert_same_state(module, expected)
+
+
 def test_preallocated_buffers_are_used():
     given = {"weights": torch.zeros(19 * 8), "momentum1": torch.zeros(19)}
     module = split(preallocated_host_buffers=given, **ROWWISE)
@@ -207,6 +215,16 @@ def test_compiled_training(case, compiler, device):
             output.square().sum().backward()
     assert_same_state(*modules)
     assert modules[0].bounds_check_warning == 1
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_two_lookups_of_one_batch_before_a_backward(compiles, device):
+    module, expected = split(device=device, **ADAM), split(**ADAM)
+    batch = batch_for(module)
+    for each in (compile_whole(module, "inductor") if compiles else module, expected):
+        tensors = [tensor.to(each.current_device) for tensor in (batch.indices, batch.offsets)]
+        (each(*tensors) + 2 * each(*tensors)).sum().backward()
+    assert_same_state(module, expected)
 
 
 def test_compiled_variable_batch(device):
