@@ -146,8 +146,14 @@ class TrainedTables(nn.Module):
             # Drawing a seed would shift the numbers that the program draws next.
             self._updates, self._seed = upload(0, device), upload(torch.initial_seed() >> 1, device)
 
+    def _tensor(self, name: str) -> Tensor:
+        """Quicker than nn.Module's __getattr__."""
+        found = self._buffers.get(name)
+        found = self._parameters.get(name) if found is None else found
+        return getattr(self, name) if found is None else found
+
     def _current_weights(self) -> Tensor:
-        weights: Tensor = getattr(self, self._weights_name)
+        weights = self._tensor(self._weights_name)
         if weights.device != self._updates.device:
             # Outside any graph, which would drop an update that writes only to its own tensors.
             torch.compiler.disable(self._follow_weights)()

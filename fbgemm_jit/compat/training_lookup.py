@@ -36,6 +36,7 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
     # The kind of `training_step.sweep`, if there is one, and its settings.
     _sweep: str
     _sweep_settings: list[float]
+    _last_capture: tuple[Tensor, float, Tensor] | None = None
 
     def forward(
         self,
@@ -66,6 +67,9 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         may_wait = is_eager and feature_requires_grad is None and not gpu.runs_kernels_for(indices)
         repairs_later = repairs and may_wait and not self._sweep
         if not repairs_later and (repairs or self._sweep):
+            if torch.compiler.is_compiling():
+                # A declared write would make autograd refuse any earlier lookup of this batch.
+                indices, offsets = indices.clone(), offsets.clone()
             self._check_bounds(indices, offsets, totals)
         if factors is not None:
             factors = self._sample_weights(factors, feature_requires_grad, offsets, totals)
@@ -80,7 +84,7 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             output = operators.lookup(anchor, inputs)
 
         if self._counts:
-            self.iter.add_(1)
+            self._tensor("iter").add_(1)
         if not torch.compiler.is_compiling():
             self._note_call(indices, offsets, sizes, output)
         if self.use_writeback_bwd_prehook and output.requires_grad:
@@ -106,13 +110,11 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         # FBGEMM's backward pass updates the tables in evaluation mode too.
         needs_rule = trains or (self._scales_lookup and self.training)
         if not self._is_sparse and (needs_rule or self._sweep or not is_eager):
-            anchor = self.placeholder_autograd_tensor
+            anchor = self._tensor("placeholder_autograd_tensor")
             weights = weights.detach() if weights.requires_grad else weights
-            states = [getattr(self, name) for name in self._kernel_states]
+            states = [self._tensor(name) for name in self._kernel_states]
             states = states if is_eager else [state.detach() for state in states]
-            capture = training_step.capture if is_eager else torch.ops.fbgemm_jit.embedding_capture
-            steps = self.iter if self._reads_step else None
-            values = capture(values, self.learning_rate_tensor, steps)
+            values = self._captured(values, is_eager)
             if self._sweep:
                 values = self._swept(values, weights, states)
             if self._start_slot and not self.training:
@@ -123,6 +125,22 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         return anchor, Inputs(
             *tables, indices, offsets, factors, totals, self._plan_text, needs_rule
         )
+
+    def _captured(self, fixed: Tensor, is_eager: bool) -> Tensor:
+        lr, steps = self.learning_rate_tensor, self.iter if self._reads_step else None
+        if not is_eager:
+            return torch.ops.fbgemm_jit.embedding_capture(fixed, lr, steps)  # type: ignore[no-any-return]
+        if steps is not None or not fixed.is_cpu:
+            return training_step.capture(fixed, lr, steps)
+        # Nothing writes to the result, so a small step can spare making it again.
+        last, rate = self._last_capture, lr.item()
+        if last is None or last[0] is not fixed or last[1] != rate:
+            last = self.__dict__["_last_capture"] = (
+                fixed,
+                rate,
+                training_step.capture(fixed, lr, None),
+            )
+        return last[2]
 
     def _swept(self, values: Tensor, weights: Tensor, states: list[Tensor]) -> Tensor:
         kind, tensors = self._sweep, [weights, getattr(self, self._states[-1].attribute).detach()]
@@ -144,7 +162,7 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             fault = str(error)
         else:
             if warns:
-                self.bounds_check_warning.zero_()
+                self._tensor("bounds_check_warning").zero_()
             return output
         operators.check_are_tensors(inputs)
         self._check_bounds(inputs.indices, inputs.offsets, inputs.batch_sizes)

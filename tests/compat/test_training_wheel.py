@@ -133,8 +133,9 @@ def test_construction_leaves_the_generator_alone():
     assert torch.equal(*rows)
 
 
-def test_each_forward_counts_and_keeps_its_numbers():
-    modules = twins(**CASES["counter l2"])
+@pytest.mark.parametrize("case", ["counter l2", "l2"])
+def test_each_forward_counts_and_keeps_its_numbers(case):
+    modules = twins(**CASES[case])
     first, second = (batch_for(modules[0]) for _ in range(2))
     for module in modules:
         module.set_optimizer_step(1)
