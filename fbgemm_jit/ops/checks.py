@@ -29,8 +29,12 @@ def check_tensor(
     dims: int | None,
     dtypes: tuple[torch.dtype, ...] | None,
     device: torch.device,
+    is_passed_on: bool = False,
 ) -> bool:
-    """None allows any. Tells whether a kernel can take the tensor as it is."""
+    """None allows any. Tells whether a kernel can take the tensor as it is.
+
+    One that `is_passed_on` goes only to other operators, and so may be a wrapper.
+    """
     if dims is not None and tensor.dim() != dims:
         raise InputError(f"{name} must be {dims}-D, but has shape {list(tensor.shape)}")
     if dtypes is not None and tensor.dtype not in dtypes:
@@ -40,9 +44,26 @@ def check_tensor(
         require(tensor.numel() == 0, "{} is on {}, but must be on {}", name, tensor.device, device)
     elif type(tensor) is Tensor and plain_address(tensor):
         return True
-    elif not has_no_data(tensor):
+    elif not (has_no_data(tensor) or (is_passed_on and is_wrapper(tensor))):
         checked_address(tensor, name)
     return False
+
+
+def check_operand(
+    name: str,
+    tensor: Tensor,
+    dims: int | None,
+    dtypes: tuple[torch.dtype, ...] | None,
+    device: torch.device,
+) -> None:
+    """For a composite operator, which is given tensors before torch has unwrapped them."""
+    check_tensor(name, tensor, dims, dtypes, device, is_passed_on=True)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Such as a collective's pending result, a fake tensor, or one of `torch.func`."""
+    is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return is_subclass or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def check_length(name: str, tensor: Tensor, length: int, reason: str) -> None:

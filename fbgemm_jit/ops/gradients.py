@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 # Takes the result's gradient, in the result's own form, and gives those of arguments by name. Its
@@ -31,6 +32,8 @@ def autograd_kernel(
             return getattr(getattr(torch.ops, namespace), name).default(*args, **kwargs)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, args)
         below = function if keys in _PLAIN_KEYS else redispatch
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
             return below(*args, **kwargs)
@@ -42,6 +45,17 @@ def autograd_kernel(
         return pytree.tree_unflatten(results, forms[0])
 
     return kernel
+
+
+def no_second_derivative(grad: Any) -> dict[str, Any]:
+    """The gradient of a backward operator, which torch would otherwise take to be zero."""
+    raise NotImplementedError("this operator of fbgemm_jit has no second derivative")
+
+
+def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
+    """A kernel would drop them, and so give a derivative of zero."""
+    if any(forward_ad.unpack_dual(t).tangent is not None for a in arguments for t in _tensors(a)):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
 
 
 def _tensors(value: Any) -> list[Tensor]:

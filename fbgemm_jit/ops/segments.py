@@ -144,14 +144,11 @@ def select_segments(
         run(_SELECT_SEGMENTS, scratch, *plan, -1, scratch, 1, *_NOTHING, *_NOTHING, **names)
         total = read_size(scratch)
     else:
-        require(hint >= 0, "{} is {}, but cannot be negative", names["hint"], hint)
-        message = "{} is {}, but there are no rows to choose"
-        require((hint == 0) | (rows > 0), message, names["hint"], hint)
-        total = hint
+        total = checked_hint(names["hint"], hint, rows)
     new_values = empty(values, (total, *row_shape))
     new_weights = None if weights is None else empty(weights, (total, *weights.shape[1:]))
     if not has_no_data(scratch):
-        transfers = *_transfer(values, new_values), *_transfer(weights, new_weights)
+        transfers = *transfer(values, new_values), *transfer(weights, new_weights)
         run(_SELECT_SEGMENTS, scratch, *plan, total, scratch, hint is not None, *transfers, **names)
     return new_lengths, new_values, new_weights
 
@@ -208,7 +205,24 @@ def add_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
     return terms.new_zeros(rows, *grad.shape[1:]).index_add_(0, sources, terms).to(grad.dtype)
 
 
-def _transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:
+def concatenate(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    """Is `torch.cat`, which under autocast on the CPU refuses the other 16-bit float."""
+    with torch._C._DisableAutocast():
+        return torch.cat(tensors, axis)
+
+
+def checked_hint(name: str, hint: int | None, source_rows: int) -> int:
+    """Gives -1 for none. A gradient would have no row to add to, if rows could come of nothing."""
+    if hint is None:
+        return -1
+    require(hint >= 0, "{} is {}, but cannot be negative", name, hint)
+    message = "{} is {}, but there are no rows to choose"
+    require((hint == 0) | (source_rows > 0), message, name, hint)
+    return hint
+
+
+def transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:
+    """The fields of a C++ `Transfer` that fills with 0."""
     if source is None or target is None or not target.numel():
         return _NOTHING
     rows = target.shape[0]

@@ -103,7 +103,6 @@ REFUSALS = {
     "max_lengths_per_key[1] is -2": (STACKED, ROWS, LENGTHS, [0, 2, 5], [2, -2]),
     "but B is 2 and D is 3": (f"{STACKED}_backward", 2, 3, 5, [DENSE], [OFFSETS], [0, 5]),
     "y has shape [2, 3, 1], but needs [2, 3, 2]": (ADD, ROWS, [OFFSETS], DENSE[..., :1]),
-    "y must be torch.float32": (ADD, ROWS, [OFFSETS], DENSE.half()),
     "x_offsets[0][2] is 5, but must be from 0 to 4, the length of x_values": (
         (ADD, ROWS[:4], [OFFSETS], DENSE)
     ),

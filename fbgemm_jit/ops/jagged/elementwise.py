@@ -1,4 +1,4 @@
-"""Sums and products of a jagged tensor `x` and dense ones. Nothing broadcasts.
+"""Sums and products of a jagged tensor `x` and dense ones. Nothing broadcasts, but dtypes mix.
 
 They are torch's own arithmetic on copies, and so are their gradients.
 """
@@ -29,11 +29,13 @@ def _lengths(x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) ->
     """Those that `y` cuts each level to, once it is known to fit `x`."""
     device, shape = x_values.device, list(y.shape)
     require(x_values.dim() > 0, "x_values must have at least 1 dimension, but has 0")
-    checks.check_tensor("x_values", x_values, None, None, device)
-    checks.check_tensor(name, y, None, (x_values.dtype,), device)
-    levels = levels_of("x_offsets", x_offsets, device)
-    check_dense_form(name, shape, levels)
-    check_levels(levels, ("the length of x_values", x_values.shape[0]))
+    checks.check_operand("x_values", x_values, None, None, device)
+    checks.check_operand(name, y, None, None, device)
+    # The operators that follow check all this too, but under other names.
+    if not any(map(checks.is_wrapper, x_offsets)):
+        levels = levels_of("x_offsets", x_offsets, device)
+        check_dense_form(name, shape, levels)
+        check_levels(levels, ("the length of x_values", x_values.shape[0]))
     outer = shape[: len(x_offsets) + 1]
     check_shape(name, y, (*outer, *x_values.shape[1:]), "rows like those of x_values")
     return outer[1:]
@@ -49,7 +51,8 @@ def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the dense sum of `y` and `x`, which is cut or padded with zeros to its shape."""
     lengths = _lengths(x_values, x_offsets, "y", y)
     x: Tensor = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
-    return x.add_(y.to(x.device))
+    check_shape("y", y, x.shape, "that of the dense form of x")
+    return x + y.to(x.device)
 
 
 @operator(
@@ -59,7 +62,7 @@ def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
 def add_to_jagged(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     """Gives the jagged sum of `x` and `y`, in which rows that `y` lacks stay as they are."""
     _lengths(x_values, x_offsets, "y", y)
-    return _rows_of(y, x_values, x_offsets).add_(x_values), x_offsets
+    return _rows_of(y, x_values, x_offsets) + x_values, x_offsets
 
 
 @operator(
@@ -72,8 +75,8 @@ def add_two_forward(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1:
     _lengths(x_values, x_offsets, "y_0", y_0)
     _lengths(x_values, x_offsets, "y_1", y_1)
     check_shape("y_1", y_1, y_0.shape, "that of y_0")
-    total = _rows_of(y_0, x_values, x_offsets).add_(x_values)
-    return total.add_(_rows_of(y_1, x_values, x_offsets))
+    total = _rows_of(y_0, x_values, x_offsets) + x_values
+    return total + _rows_of(y_1, x_values, x_offsets)
 
 
 @operator(
@@ -92,7 +95,8 @@ def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Te
     lengths = _lengths(x_values, x_offsets, "y", y)
     # In the dense form, so that a row which is cut gives 0 even if it is infinite.
     x = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
-    return _rows_of(x.mul_(y.to(x.device)), x_values, x_offsets)
+    check_shape("y", y, x.shape, "that of the dense form of x")
+    return _rows_of(x * y.to(x.device), x_values, x_offsets)
 
 
 @operator(f"jagged_dense_elementwise_mul({_X}, Tensor y) -> (Tensor, Tensor[])", composite=True)
@@ -111,7 +115,7 @@ def multiply_backward(
 ) -> tuple[Tensor, Tensor]:
     """Gives the gradients of `x_values` and `y` in `jagged_dense_elementwise_mul`."""
     lengths = _lengths(x_values, x_offsets, "y", y)
-    checks.check_tensor("grad_output", grad_output, None, (x_values.dtype,), x_values.device)
+    checks.check_operand("grad_output", grad_output, None, None, x_values.device)
     check_shape("grad_output", grad_output, x_values.shape, "that of x_values")
     y_grad = _ops.jagged_to_padded_dense(grad_output * x_values, x_offsets, lengths)
-    return multiply_forward(grad_output, x_offsets, y), y_grad
+    return multiply_forward(grad_output, x_offsets, y).to(x_values.dtype), y_grad.to(y.dtype)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks, shortcut
@@ -21,6 +22,8 @@ from fbgemm_jit.ops.segments import SHARED_MESSAGES, fill_pattern
 OFFSET_MESSAGES = (*SHARED_MESSAGES[:3], SHARED_MESSAGES[3] + ", {limit}", *SHARED_MESSAGES[4:])
 _COPY_LEVEL = Operation("steps", "padding", "CopyLevel", OFFSET_MESSAGES)
 _CHECK_LEVEL = Operation("map", "checks", "CheckOffsets", OFFSET_MESSAGES)
+
+_PLAIN = frozenset((Tensor, int, float, type(None)))
 
 # The name of some offsets, those, and how many segments they bound.
 Level = tuple[str, Tensor, int]
@@ -62,11 +65,25 @@ def check_dense_form(name: str, shape: Sequence[int], levels: list[Level]) -> No
 
 
 def call_forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Calls the operator of the function's name, directly if no tracer or gradient has a stake."""
-    is_watched = torch._C._any_requires_grad(*arguments) or torch._C._len_torch_dispatch_stack()
-    if is_watched or type(arguments[0]) is not Tensor:
+    """Calls the operator of the function's name, directly if nothing in torch has a stake."""
+    if (
+        torch._C._any_requires_grad(*arguments)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _has_subclass(arguments)
+        or arguments[0].is_conj()
+    ):
         function = getattr(torch.ops.fbgemm_jit, function.__name__)
     return function(*arguments)
+
+
+def _has_subclass(arguments: Sequence[Any]) -> bool:
+    for argument in arguments:
+        kind = type(argument)
+        if kind not in _PLAIN and (kind is not list or _has_subclass(argument)):
+            return True
+    return False
 
 
 def padded(

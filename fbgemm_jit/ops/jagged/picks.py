@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.launch import Field, Integers, Operation, empty, has_no_data, run
-from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back
+from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, checked_hint, transfer
 
 _MESSAGES = (
     *SHARED_MESSAGES,
@@ -34,13 +34,13 @@ class Picks(NamedTuple):
 
     def check(self, hint: int | None, names: dict[str, str]) -> None:
         """Of a `target` of ends. `names` has the keys "offsets", "ends" and "hint"."""
-        hint = _checked_hint(names["hint"], hint, self.source_rows)
+        hint = checked_hint(names["hint"], hint, self.source_rows)
         run(_CHECK, self.target, *self._packed(), hint, indices="indices", **names)
 
     def plan(self, lengths: Tensor, hint_name: str, hint: int | None) -> Tensor:
         """Fills in a `target` of offsets, and gives its lengths."""
         new_lengths = lengths.new_empty(self.keys * self.indices.shape[0])
-        hint = _checked_hint(hint_name, hint, self.source_rows)
+        hint = checked_hint(hint_name, hint, self.source_rows)
         fields = *self._packed(), Integers(lengths), Integers(new_lengths), hint
         run(_PLAN, self.target, *fields, indices="indices", offsets="offsets", hint=hint_name)
         return new_lengths
@@ -64,24 +64,7 @@ class Picks(NamedTuple):
         )
 
 
-def _checked_hint(name: str, hint: int | None, source_rows: int) -> int:
-    """Gives -1 for none. A gradient would have no row to add to, if rows could come of nothing."""
-    if hint is None:
-        return -1
-    require(hint >= 0, "{} is {}, but cannot be negative", name, hint)
-    require(
-        (hint == 0) | (source_rows > 0), "{} is {}, but there are no rows to choose", name, hint
-    )
-    return hint
-
-
 def numbers(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Is `arange`, which fails obscurely for the largest counts."""
     require(count < 2**62, "a result of {} rows is more than any memory holds", count)
     return torch.arange(count, dtype=dtype, device=device)
-
-
-def transfer(source: Tensor, target: Tensor) -> tuple[Field, ...]:
-    """The fields of a C++ `Transfer` that fills with 0."""
-    rows = target.shape[0]
-    return source, source.shape[0], target, rows, target.nbytes // (rows or 1), 0

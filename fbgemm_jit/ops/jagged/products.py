@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.gradients import no_second_derivative
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
 from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import Level, call_forward, level, padded, unpadded
@@ -164,7 +165,8 @@ def vector_products(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
 
 
 @operator(
-    f"batched_dense_vec_jagged_2d_mul_backward(Tensor grad_output, {_VECTORS}) -> (Tensor, Tensor)"
+    f"batched_dense_vec_jagged_2d_mul_backward(Tensor grad_output, {_VECTORS}) -> (Tensor, Tensor)",
+    gradient=no_second_derivative,
 )
 def vector_products_backward(
     grad_output: Tensor, v: Tensor, a_values: Tensor, a_offsets: Tensor

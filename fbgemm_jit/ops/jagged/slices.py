@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged.picks import transfer
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
-from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, copy_segments, offsets_of
+from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, copy_segments, offsets_of, transfer
 
 _MESSAGES = (
     *SHARED_MESSAGES,

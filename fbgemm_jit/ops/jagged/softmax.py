@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.gradients import no_second_derivative
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
 from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import call_forward, level
@@ -51,7 +52,8 @@ def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tenso
 
 @operator(
     "jagged_softmax_backward(Tensor grad_output, Tensor output, Tensor x_offsets, int max_L) "
-    "-> Tensor"
+    "-> Tensor",
+    gradient=no_second_derivative,
 )
 def jagged_softmax_backward(
     grad_output: Tensor, output: Tensor, x_offsets: Tensor, max_L: int

@@ -9,7 +9,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.levels import level, padded, unpadded
-from fbgemm_jit.ops.segments import offsets_of
+from fbgemm_jit.ops.segments import concatenate, offsets_of
 
 _ARGUMENTS = "Tensor values, Tensor lengths, int[] offset_per_key, int[] max_lengths_per_key"
 
@@ -53,7 +53,8 @@ def _joined(parts: list[Tensor], offset_per_key: list[int], rows: int) -> Tensor
     """With zeros for the rows that belong to no key."""
     like = parts[0]
     before = like.new_zeros(offset_per_key[0], *like.shape[1:])
-    return torch.cat([before, *parts, like.new_zeros(rows - offset_per_key[-1], *like.shape[1:])])
+    after = like.new_zeros(rows - offset_per_key[-1], *like.shape[1:])
+    return concatenate([before, *parts, after])
 
 
 def _gradient(

@@ -6,12 +6,13 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.segments import concatenate
 
 
 def _check_alike(name: str, tensors: list[Tensor], free_axis: int | None = None) -> None:
     first = tensors[0]
     for i, tensor in enumerate(tensors):
-        checks.check_tensor(f"{name}[{i}]", tensor, first.dim(), None, tensor.device)
+        checks.check_operand(f"{name}[{i}]", tensor, first.dim(), None, tensor.device)
         for axis, (size, needed) in enumerate(zip(tensor.shape, first.shape, strict=True)):
             message = "axis {0} of {1}[{2}] is {3}, but that of {1}[0] is {4}"
             if axis != free_axis:
@@ -41,7 +42,7 @@ def merge(
         size = pooled_embeddings[0].shape[1 - axis]
         message = "uncat_dim_size is {}, but axis {} of pooled_embeddings is {}"
         checks.require(uncat_dim_size == size, message, uncat_dim_size, 1 - axis, size)
-    return torch.cat(all_to_one(pooled_embeddings, target_device), axis)
+    return concatenate(all_to_one(pooled_embeddings, target_device), axis)
 
 
 @operator(
@@ -63,8 +64,8 @@ def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tens
     first, *rest = input_tensors
     total = first.to(target_device, copy=True)
     for i, tensor in enumerate(rest, 1):
-        checks.check_tensor(f"input_tensors[{i}]", tensor, None, (first.dtype,), tensor.device)
-        total += tensor.to(target_device)
+        checks.check_operand(f"input_tensors[{i}]", tensor, None, (first.dtype,), tensor.device)
+        total = total + tensor.to(target_device)
     return total
 
 
@@ -73,9 +74,11 @@ def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tens
 )
 def feature_wise_linear(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """Gives `bias[j] + A[i, j] @ B[j]` for each row i and feature j."""
-    checks.check_tensor("A", A, 3, (*checks.REALS, *checks.INTEGERS), A.device)
-    checks.check_tensor("B", B, 3, (A.dtype,), A.device)
-    checks.check_tensor("bias", bias, 2, (A.dtype,), A.device)
+    checks.check_operand("A", A, 3, (*checks.REALS, *checks.INTEGERS), A.device)
+    is_cast = torch._C._is_any_autocast_enabled() and A.is_floating_point()
+    dtypes = checks.REALS if is_cast else (A.dtype,)
+    checks.check_operand("B", B, 3, dtypes, A.device)
+    checks.check_operand("bias", bias, 2, dtypes, A.device)
     (_, features, inner), (count, depth, width) = A.shape, B.shape
     fits = (count == features) & (depth == inner)
     checks.require(fits, "B has shape {}, which does not fit A's {}", [*B.shape], [*A.shape])

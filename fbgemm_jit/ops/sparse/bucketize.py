@@ -129,7 +129,8 @@ def _bucketize(
     indices = checks.vector("indices", indices, device)
     bags, count, features = lengths.numel(), indices.numel(), 1
     if block_sizes is not None:
-        block_sizes = checks.vector("block_sizes", block_sizes, device)
+        # TorchRec's pools may give one feature's as a scalar.
+        block_sizes = checks.dense("block_sizes", block_sizes, device, None, checks.INTEGERS)
         features = block_sizes.numel()
     fits = (ranks > 0) & (ranks * bags < 2**59)
     require(fits, "my_size is {}, but must be at least 1, and its bags must fit in memory", ranks)

@@ -85,7 +85,10 @@ def pack_segments_v2(
 
 @operator(
     "pack_segments_backward(Tensor data, Tensor lengths, SymInt total_length, SymInt max_length) "
-    "-> Tensor"
+    "-> Tensor",
+    gradient=lambda grad, lengths, max_length: {
+        "data": torch.ops.fbgemm_jit.pack_segments(grad, lengths, max_length)
+    },
 )
 def pack_segments_backward(
     data: Tensor, lengths: Tensor, total_length: int, max_length: int

@@ -157,7 +157,7 @@ def _fill_from_start(name: str, out: Tensor | None, result: Tensor) -> Tensor:
     if out is None:
         return result
     dtypes = checks.INTEGERS if result.dtype is torch.int32 else (result.dtype,)
-    checks.check_tensor(name, out, None, dtypes, result.device)
+    checks.check_operand(name, out, None, dtypes, result.device)
     size, room = result.numel(), out.numel()
     checks.require(size <= room, "{} has {} elements, but needs {}", name, room, size)
     if has_no_data(result):

@@ -72,7 +72,7 @@ def lengths_range(t_in: Tensor, shape: list[int] | None = None) -> Tensor:
 )
 def lengths_range_out(output: Tensor, t_in: Tensor, shape: list[int] | None = None) -> Tensor:
     """Writes the result of `lengths_range` to `output`, which is resized to fit."""
-    checks.check_tensor("output", output, None, checks.INTEGERS, t_in.device)
+    checks.check_operand("output", output, None, checks.INTEGERS, t_in.device)
     same = output.device == t_in.device
     checks.require(same, "output is on {}, but must be on {}", output.device, t_in.device)
     result = torch.ops.fbgemm_jit.lengths_range(t_in, shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
-from fbgemm_jit.ops.segments import checked_offsets
+from fbgemm_jit.ops.segments import checked_offsets, concatenate
 from fbgemm_jit.ops.sparse.ranges import closed_offsets
 
 _MESSAGES = ("{offsets} gives bag {0} a length of {1}, but its source has {2}",)
@@ -161,7 +161,8 @@ def cat_reorder_indices(
     checks.require(len(cat_ad_indices) > 0, "cat_ad_indices has 0 tensors, but needs at least 1")
     device, dtype = cat_ad_offsets.device, cat_ad_indices[0].dtype
     dtypes = checks.INTEGERS if dtype in checks.INTEGERS else (dtype,)
-    values = torch.cat([checks.vector("cat_ad_indices", t, device, dtypes) for t in cat_ad_indices])
+    parts = [checks.vector("cat_ad_indices", part, device, dtypes) for part in cat_ad_indices]
+    values = concatenate(parts)
     batch = _batch(batch_offsets, device, num_ads_in_batch, broadcast_indices, max_batch_size)
     reason = "one more than cat_ad_indices has tensors"
     checks.check_length("batch_offsets", batch_offsets, len(cat_ad_indices) + 1, reason)
