@@ -22,6 +22,8 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 
 _WARNING, _IGNORE = BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value
+# Adding a Python number would make such a tensor at each call.
+_ONE = torch.ones((), dtype=torch.int64, device="cpu")
 
 
 class SplitLookup(FusedOptimizer, EmptyCache, Reports):
@@ -84,7 +86,7 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             output = operators.lookup(anchor, inputs)
 
         if self._counts:
-            self._tensor("iter").add_(1)
+            self._tensor("iter").add_(_ONE)
         if not torch.compiler.is_compiling():
             self._note_call(indices, offsets, sizes, output)
         if self.use_writeback_bwd_prehook and output.requires_grad:

@@ -205,6 +205,13 @@ def test_no_optimizer_gives_a_sparse_gradient(device):
             method()
 
 
+def test_a_sparse_gradient_on_the_host_under_compile():
+    modules = [split(optimizer="NONE") for _ in range(2)]
+    modules[0].compile(backend="aot_eager")
+    train(modules, 1)
+    assert_close(*(module.weights_host.grad.to_dense() for module in modules))
+
+
 def test_own_optimizer(device):
     module = split(device=device, optimizer=Fading(), eps=2.0)
     follower = Follower(module, functools.partial(fading, lr=0.1, eps=2.0))
