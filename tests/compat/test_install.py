@@ -149,7 +149,7 @@ def test_the_companion_needs_no_line_of_code_even_in_a_spawned_worker(companion,
 
 
 @needs("torchrec")
-def test_the_dlrm_example_learns_on_two_ranks_through_the_companion(
+def test_the_dlrm_example_learns_through_the_companion_and_its_ranks_build_each_kernel_once(
     companion, tmp_path, pytestconfig
 ):
     example = pytestconfig.rootpath / "examples/dlrm.py"
@@ -160,7 +160,9 @@ def test_the_dlrm_example_learns_on_two_ranks_through_the_companion(
         PYTHONPATH=companion,
         FBGEMM_JIT_CACHE_DIR=tmp_path,
     )
-    assert "fbgemm_jit: building update" in done.stderr
+    built = re.findall(r"fbgemm_jit: building (\w+)", done.stderr)
+    assert "update" in built
+    assert len(built) == len(list(tmp_path.glob("*/*/kernel.so")))
     first, _, last = map(float, re.findall(r"loss (\d\.\d+)", done.stdout))
     # The dense features alone give about 0.65.
     assert first > 0.65 and last < 0.5

@@ -1,0 +1,208 @@
+"""What TorchRec does in one process: jagged tensors, fused DLRM, and quantized serving."""
+
+import copy
+import functools
+
+import torch
+import torchrec
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.global_settings import set_propogate_device
+from torchrec.distributed.quant_embedding import QuantEmbeddingCollectionSharder
+from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.fx import symbolic_trace
+from torchrec.inference.modules import (
+    DEFAULT_FUSED_PARAMS,
+    quantize_inference_model,
+    shard_quant_model,
+)
+from torchrec.models.dlrm import DLRM
+from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
+from torchrec.modules.regroup import KTRegroupAsDict
+from torchrec.modules.tensor_pool import TensorPool
+from torchrec.pt2.utils import register_fake_classes
+from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
+from torchrec.sparse import jagged_tensor
+
+from tests.compat.torchrec_programs import cases, models, plain
+
+CPU = torch.device("cpu")
+
+
+def contents(jagged):
+    return [jagged.values(), jagged.weights_or_none(), jagged.lengths(), jagged.offsets()]
+
+
+def keyed_jagged_tensors(variable):
+    features = models.keyed(cases.batch(0, variable=variable), weighted=True, variable=variable)
+    halves = features.split([1, 3])
+    return {
+        "whole": contents(features),
+        "length_per_key": features.length_per_key(),
+        "permute": contents(features.permute([3, 0, 2, 1])),
+        "repeat": contents(features.permute([1, 1, 3])),
+        "split": [contents(half) for half in halves],
+        "concat": contents(torchrec.KeyedJaggedTensor.concat([features, features])),
+        "to_dict": {name: contents(jagged) for name, jagged in features.to_dict().items()},
+        "padded": features["item"].to_padded_dense(3, padding_value=-1),
+        "padded weights": features["item"].to_padded_dense_weights(5),
+    }
+
+
+def keyed_tensors():
+    values = [torch.randn(5, 12, requires_grad=True), torch.randn(5, 11, requires_grad=True)]
+    groups = [["d", "a"], ["b", "c", "e"]]
+    ways = {
+        "regroup": torchrec.KeyedTensor.regroup,
+        "permute_multi_embedding": jagged_tensor.permute_multi_embedding,
+        "regroup_kts": jagged_tensor.regroup_kts,
+        "module": lambda tensors, groups: list(
+            KTRegroupAsDict(groups, ["x", "y"])(tensors).values()
+        ),
+    }
+    results = {}
+    for name, regroup in ways.items():
+        tensors = [
+            torchrec.KeyedTensor(["a", "b"], [4, 8], values[0]),
+            torchrec.KeyedTensor(["c", "d", "e"], [3, 2, 6], values[1]),
+        ]
+        outputs = list(regroup(tensors, groups))
+        gradients = [torch.randn_like(output) for output in outputs]
+        results[name] = outputs, torch.autograd.grad(outputs, values, gradients)
+    return results
+
+
+def tensor_pool():
+    pool = TensorPool(10, 4, torch.float32, device=CPU, enable_uvm=True)
+    pool.update(torch.tensor([7, 2]), torch.randn(2, 4))
+    return pool.lookup(torch.tensor([2, 3, 7]))
+
+
+def dlrm(optimizer, fused=True):
+    model = DLRM(models.collection("cpu"), 3, [8, cases.DIM], [8, 1])
+    dense = [tensor for key, tensor in model.named_parameters() if "sparse_arch" not in key]
+    optimizer_class, options = models.FUSED_OPTIMIZERS[optimizer], {"lr": cases.LR, "eps": 1e-3}
+    inputs, labels = torch.randn(cases.BATCH, 3), torch.rand(cases.BATCH, 1)
+    if fused:
+        model = fuse_embedding_optimizer(model, optimizer_class, options, CPU)
+    bags = model.sparse_arch.embedding_bag_collection
+    tables = {table: bags.embedding_bags[table].weight for table in cases.ROWS}
+    for table, rows in cases.first_rows().items():
+        tables[table].detach().copy_(rows)
+    unfused = None if fused else optimizer_class(tables.values(), **options)
+    dense_optimizer, losses = torch.optim.SGD(dense, cases.LR), []
+    for step in range(cases.STEPS):
+        batch = cases.batch(step)
+        logits = model(inputs, models.keyed(batch))
+        losses.append(torch.nn.functional.binary_cross_entropy_with_logits(logits, labels))
+        dense_optimizer.zero_grad()
+        losses[-1].backward()
+        dense_optimizer.step()
+        if unfused:
+            plain.step_used_rows(unfused, tables, [batch])
+    rows = {table: rows.detach().clone() for table, rows in tables.items()}
+    return {"losses": torch.stack(losses).detach(), "rows": rows}
+
+
+def quantized(dtype=torch.int8, split_scale_bias=False, **kind):
+    model = models.Lookup(models.collection("cpu", **kind))
+    rows = cases.first_rows()
+    model.load_state_dict({key: rows[models.table_in(key)] for key in model.state_dict()})
+    if split_scale_bias:
+        quant_prep_enable_quant_state_dict_split_scale_bias(model.tables)
+    return quantize_inference_model(model, quantization_dtype=dtype)
+
+
+def serve(dtype=torch.int8, **kind):
+    model = quantized(dtype, **kind)
+    with torch.inference_mode():
+        outputs = model(models.keyed(cases.batch(0), kind.get("weighted", False)))
+    return {"outputs": outputs, "shapes": {key: x.shape for key, x in model.state_dict().items()}}
+
+
+def sharded(way, sequences=False):
+    model = quantized(split_scale_bias=True, sequences=sequences)
+    sharder = (
+        QuantEmbeddingCollectionSharder if sequences else QuantEmbeddingBagCollectionSharder
+    )(fused_params=DEFAULT_FUSED_PARAMS)
+    placement = {
+        "table_wise": sharding_plan.table_wise(1, compute_kernel="quant"),
+        "row_wise": sharding_plan.row_wise(compute_kernel="quant"),
+        "column_wise": sharding_plan.column_wise([0, 1], compute_kernel="quant"),
+    }[way]
+    plan = sharding_plan.construct_module_sharding_plan(
+        model.tables, dict.fromkeys(cases.ROWS, placement), sharder, 2, 2, "cpu"
+    )
+    state = copy.deepcopy(model.state_dict())
+    set_propogate_device(True)
+    model, _ = shard_quant_model(
+        model, 2, "cpu", "cpu", [sharder], sharding_plan=ShardingPlan({"tables": plan})
+    )
+    model.load_state_dict(
+        {key: rows for key, rows in state.items() if ".tbes." not in key}, strict=False
+    )
+    return model
+
+
+def serve_sharded(way, sequences=False):
+    return sharded(way, sequences)(models.keyed(cases.batch(0)))
+
+
+class FromTensors(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, values: torch.Tensor, lengths: torch.Tensor):
+        keys = list(cases.TABLE_OF)
+        return self.model(torchrec.KeyedJaggedTensor(keys, values, lengths=lengths))
+
+
+def tensors(step):
+    features = models.keyed(cases.batch(step))
+    return features.values(), features.lengths()
+
+
+def script(build, path):
+    model = FromTensors(build())
+    model(*tensors(0))
+    traced = symbolic_trace(model, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"])
+    scripted = torch.jit.script(traced)
+    scripted.save(path)
+    torch.save(tensors(1), path.with_suffix(".inputs"))
+    return {"eager": model(*tensors(1)), "converted": scripted(*tensors(1))}
+
+
+def export(strict):
+    register_fake_classes()
+    model = FromTensors(quantized())
+    model(*tensors(0))  # TorchRec's first call stores the order of the features
+    shapes = {0: torch.export.Dim.DYNAMIC}, None
+    program = torch.export.export(model, tensors(0), dynamic_shapes=shapes, strict=strict)
+    return {"eager": model(*tensors(1)), "converted": program.module()(*tensors(1))}
+
+
+def scenarios(run):
+    call = functools.partial
+    yield "keyed jagged tensors", call(keyed_jagged_tensors, False)
+    yield "keyed jagged tensors variable", call(keyed_jagged_tensors, True)
+    yield "keyed tensors", keyed_tensors
+    yield "tensor pool", tensor_pool
+    for optimizer in models.FUSED_OPTIMIZERS:
+        # The CPU wheel has no Adam, so torch's own tables and optimizer stand in.
+        fused = run.side == "ours" or optimizer != "adam"
+        yield f"dlrm {optimizer}", call(dlrm, optimizer, fused)
+    yield "serve int8", serve
+    yield "serve int4", call(serve, torch.quint4x2)
+    yield "serve fp16", call(serve, torch.float16)
+    yield "serve weighted", call(serve, weighted=True)
+    yield "serve sequences", call(serve, sequences=True)
+    for way in cases.SHARDINGS[:3]:
+        yield f"serve {way}", call(serve_sharded, way)
+        if way != "column_wise":  # which TorchRec refuses on the CPU
+            yield f"serve {way} sequences", call(serve_sharded, way, True)
+    yield "script plain", call(script, quantized, run.output / "plain.script")
+    yield "script sharded", call(script, call(sharded, "table_wise"), run.output / "sharded.script")
+    yield "export", call(export, False)
+    if run.side == "ours":  # torch refuses the queue that the wheel's module holds
+        yield "export strict", call(export, True)
