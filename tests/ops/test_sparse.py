@@ -288,3 +288,21 @@ def test_large_reordering(broadcasts, many, device):
     )
     hint = {"num_indices_after_broadcast": int(reordered_lengths(**ads).sum())}
     assert_as_reference("reorder_batched_ad_indices", device, **ids(draw, ads), **hint)
+
+
+def test_flat_arguments_may_come_as_matrices(device):
+    lengths, values = (
+        torch.tensor([[1, 0], [2, 1]], device=device),
+        torch.arange(4.0, device=device),
+    )
+    permute = torch.tensor([2, 0, 3], device=device)
+    new_lengths, moved, _ = fj.ops.permute_1D_sparse_data(permute, lengths, values)
+    assert (new_lengths.tolist(), moved.tolist()) == ([2, 1, 1], [1, 2, 0, 3])
+    bounds = torch.tensor([0, 1, 4], device=device)
+    assert fj.ops.segment_sum_csr(1, bounds, lengths).tolist() == [1, 3]
+
+
+def test_more_int32_ids_than_their_places_can_count():
+    ids = torch.empty(2**31, dtype=torch.int32, device="meta")
+    with pytest.raises(fj.InputError, match="2147483648 entries, whose places overflow int32"):
+        fj.ops.block_bucketize_sparse_features(ids[:1], ids, False, True, ids[:1], 2)

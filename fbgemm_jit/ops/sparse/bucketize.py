@@ -92,7 +92,7 @@ def _bucketize_quickly(
     if not (counts and ids and sizes and operation) or wide_sizes is None:
         return None
     bags, count, features = lengths.numel(), indices.numel(), block_sizes.numel()
-    if not (features and 0 < ranks * bags < 2**59) or bags % features:
+    if not (features and 0 < ranks * bags < 2**59 and count < 2**31) or bags % features:
         return None
     new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
     positions = empty(indices, (count,)) if with_positions else None
@@ -135,6 +135,8 @@ def _bucketize(
     fits = (ranks > 0) & (ranks * bags < 2**59)
     require(fits, "my_size is {}, but must be at least 1, and its bags must fit in memory", ranks)
     require((bags > 0) | (count == 0), "indices has {} entries, but lengths has none", count)
+    if indices.dtype is torch.int32 and (with_positions or with_places):
+        require(count < 2**31, "indices has {} entries, whose places overflow int32", count)
 
     first_bags = boundaries = new_weights = None
     if batch_sizes is not None:

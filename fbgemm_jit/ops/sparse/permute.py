@@ -33,7 +33,8 @@ def _permute(
         return permuted
     device = values.device
     permute = checks.vector("permute", permute, device)
-    lengths = checks.dense("lengths", lengths, device, dims, checks.INTEGERS)
+    lengths = checks.dense("lengths", lengths, device, 2 if dims == 2 else None, checks.INTEGERS)
+    lengths = lengths if dims == 2 else lengths.flatten()
     values = checks.rows(values_name, values, device)
     if weights is not None:
         weights = checks.rows("weights", weights, device)
@@ -47,13 +48,9 @@ def _gradient(
 ) -> dict[str, Any]:
     _, values, weights = grads
     rows = values_shape[0]
-    _, sources, _ = torch.ops.fbgemm_jit.permute_2D_sparse_data(
-        permute,
-        lengths if lengths.dim() == 2 else lengths[:, None],
-        torch.arange(rows, device=values.device),
-        None,
-        values.shape[0],
-    )
+    numbers = torch.arange(rows, device=values.device)
+    copy = torch.ops.fbgemm_jit.permute_2D_sparse_data
+    _, sources, _ = copy(permute, lengths, numbers, None, values.shape[0])
     return {
         name: add_back(grad, sources, rows)
         for name, grad in (("values", values), ("weights", weights))
@@ -61,7 +58,20 @@ def _gradient(
     }
 
 
-@operator(f"permute_1D_sparse_data{_ARGUMENTS}", gradient=_gradient)
+def _flat_gradient(
+    grads: Permuted, permute: Tensor, lengths: Tensor, values_shape: torch.Size, stride: int
+) -> dict[str, Any]:
+    if stride == 0:
+        permute, stride = permute[:0], 1
+    return _gradient(grads, permute, lengths.reshape(-1, stride), values_shape)
+
+
+@operator(
+    f"permute_1D_sparse_data{_ARGUMENTS}",
+    gradient=lambda grads, permute, lengths, values_shape: _flat_gradient(
+        grads, permute, lengths, values_shape, 1
+    ),
+)
 def permute_1d(
     permute: Tensor,
     lengths: Tensor,
@@ -110,7 +120,8 @@ def permute_sparse_features(
 
 @operator(
     "permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor values, SymInt stride, "
-    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
+    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)",
+    gradient=_flat_gradient,
 )
 def permute_2d_input_1d(
     permute: Tensor,

@@ -82,7 +82,7 @@ def exclusive_cumsum(t_in: Tensor) -> Tensor:
 @operator("segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor")
 def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     """Sums `values` between neighbouring offsets, which `csr_seg` gives in whole batches."""
-    values = checks.vector("values", values, values.device, _NUMBERS)
+    values = checks.dense("values", values, values.device, None, _NUMBERS).flatten()
     csr_seg = checks.vector("csr_seg", csr_seg, values.device)
     checks.require(batch_size >= 0, "batch_size is {}, but cannot be negative", batch_size)
     count = csr_seg.shape[0] - 1

@@ -47,7 +47,12 @@ def permuted_flat(lengths, stride, permute, **others):
     return lengths.flatten(), values, weights
 
 
-@case("permute_2D_sparse_data_input1D", reference=permuted_flat, waits=has_no_hint)
+@case(
+    "permute_2D_sparse_data_input1D",
+    reference=permuted_flat,
+    differentiable=("values", "weights"),
+    waits=has_no_hint,
+)
 def _(draw):
     arguments = features(draw)
     lengths = arguments["lengths"]
