@@ -22,7 +22,7 @@ class _Importer:
     """A finder and loader, which fills each of FBGEMM's modules from those that `PATHS` lists."""
 
     @classmethod
-    def find_spec(cls, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(cls, name: str, *unused: object) -> importlib.machinery.ModuleSpec | None:
         root, _, path = name.partition(".")
         if root != _ROOT or path not in PATHS:
             return None
@@ -52,7 +52,7 @@ def _submodule(parent: str, name: str) -> types.ModuleType:
 def install() -> None:
     """Stands in for the FBGEMM wheel in this process. Call it before importing TorchRec."""
     with _lock:
-        if _Importer in sys.meta_path:  # type: ignore[comparison-overlap]
+        if _Importer in sys.meta_path:
             return
         if _ROOT in sys.modules or hasattr(torch.ops.fbgemm, "permute_2D_sparse_data"):
             raise Error(
@@ -65,4 +65,4 @@ def install() -> None:
         declare.register_all("fbgemm")
         unified_memory.register()
         script_classes.register()
-        sys.meta_path.insert(0, _Importer)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Importer)
