@@ -9,7 +9,7 @@ TORCHREC := torchrec==1.8.0
 TORCHREC_BIN := .venv-torchrec/bin
 TORCHREC_READY := .venv-torchrec/.ready
 
-.PHONY: demo demo-serving demo-torchrec test test-cuda lint bench
+.PHONY: demo demo-serving demo-torchrec test test-cuda fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
@@ -29,6 +29,11 @@ test: $(READY)
 test-cuda: $(READY) $(CUDA_READY)
 	$(CUDA_BIN)/python -m pytest -n 2 tests/nvcc
 	$(BIN)/python -m tests.stand_in -n 2
+
+# Valid and damaged input, under the sanitizers. SEEDS=1000 is a long run.
+SEEDS ?= 12
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzz -n 2 --fuzz-seeds $(SEEDS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

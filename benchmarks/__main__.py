@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=(*PARTS, *GPU_PARTS), default=PARTS)
     parser.add_argument("--shapes", nargs="+", help="only the shapes or operators with these names")
     parser.add_argument("--formats", nargs="+", default=serving.FORMATS, help="for serving")
+    parser.add_argument("--drop-in", action="store_true", help="time the fbgemm_gpu adapters")
     every_thread = torch.get_num_threads()
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({every_thread, 1})[::-1])
     options = parser.parse_args()
@@ -50,9 +51,9 @@ def main() -> None:
             group = shapes.FURTHER if part.endswith("further") else shapes.MAIN
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
             if part.startswith("serving"):
-                serving.run(chosen, options.threads, options.formats)
+                serving.run(chosen, options.threads, options.formats, options.drop_in)
             else:
-                throughput.run(chosen, options.threads)
+                throughput.run(chosen, options.threads, options.drop_in)
 
 
 if __name__ == "__main__":
