@@ -9,12 +9,13 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import AnyInputs, Inputs
 from fbgemm_jit.embedding.layout import KernelLayout, Layout
-from fbgemm_jit.embedding.plan import Plan
+from fbgemm_jit.embedding.plan import SCALING_BYTES, Plan
 from fbgemm_jit.embedding.variants import Pass
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import checked_address, plain_address
 from fbgemm_jit.optim.rule import MAX_STATES
 
+_pack_address = struct.Struct("Q").pack
 _pack_batch = struct.Struct("9q").pack
 _pack_storage = struct.Struct(f"{4 + MAX_STATES}Q").pack
 # A `Storage` for a lookup that needs no state, which is quicker to check.
@@ -57,7 +58,8 @@ def list_features(plan: KernelLayout, dtype: torch.dtype, device: torch.device |
             table,
             *placements[table],
             plan.first_elements[table],
-            plan.first_rows[table],
+            # A GPU reads the state of row 0 in place of a bad id's, even in a table with no rows.
+            plan.first_rows[table] if plan.tables[table].rows else 0,
             columns[feature],
             own_columns[feature],
             int(following[table] == feature),
@@ -88,6 +90,9 @@ def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
     factors, factors_address = inputs.per_sample_weights, 0
     if factors is not None:
         factors, factors_address = _contiguous(factors, "per_sample_weights")
+    padded = _padded_weights(call)
+    if padded is not None:
+        storage = _pack_address(padded.data_ptr()) + storage[8:]
     bags = offsets.numel() - 1
     batch = _pack_batch(
         indices_address,
@@ -106,7 +111,21 @@ def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
         0 if result is None else result.data_ptr(),
         0 if lookup_step is None else lookup_step.data_ptr(),
     )
-    return batch + storage + results, (indices, offsets, factors)
+    return batch + storage + results, (indices, offsets, factors, padded)
+
+
+def _padded_weights(call: Call) -> Tensor | None:
+    """A GPU reads row 0 in place of a bad id. An empty table's may outreach all the others."""
+    weights, plan = call.inputs.weights, call.plan
+    if call.kind != "lookup" or weights.numel() >= plan.max_dim + SCALING_BYTES:
+        return None
+    if not isinstance(plan, Plan):
+        return None
+    stride = max(plan.placement(table, weights.dtype).row_stride for table in plan.features)
+    missing = (stride - weights.numel()) * weights.itemsize
+    if missing <= 0:
+        return None
+    return torch.constant_pad_nd(weights.detach().view(-1).view(torch.uint8), (0, missing))
 
 
 def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
