@@ -1,15 +1,19 @@
 """FBGEMM's module whose tables get a gradient."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat import variable_batches
-from fbgemm_jit.compat.enums import ComputeDevice, PoolingMode
+from fbgemm_jit.compat.enums import EmbeddingLocation, PoolingMode, check_location
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.split_state import refuse_unbuilt
+from fbgemm_jit.compat.stray_ids import look_up_trained_rows
 from fbgemm_jit.compat.trained_tables import TrainedTables, as_offsets
 from fbgemm_jit.embedding import operators
 from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
 __all__ = ["DenseTableBatchedEmbeddingBagsCodegen"]
@@ -30,7 +34,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainedTables):
         output_dtype: SparseType = SparseType.FP32,
         use_mtia: bool = False,
     ) -> None:
-        refuse_unbuilt([ComputeDevice.MTIA] if use_mtia else [])
+        if use_mtia:
+            check_location(EmbeddingLocation.MTIA)
         device = torch.device("cpu" if use_cpu else f"cuda:{torch.cuda.current_device()}")
         super().__init__(
             embedding_specs,
@@ -64,10 +69,19 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainedTables):
             factors = self._sample_weights(factors, feature_requires_grad, offsets, totals)
         weights = self._current_weights()
         private = self._hyperparameters, self._updates, self._seed
-        output = operators.lookup(
-            None,
-            Inputs(weights, [], *private, indices, offsets, factors, totals, self._plan_text, True),
+        inputs = Inputs(
+            weights, [], *private, indices, offsets, factors, totals, self._plan_text, True
         )
+        if operators.may_skip_dispatcher(indices, inputs) and not gpu.runs_kernels_for(weights):
+            output = _look_up_on_host(inputs)
+        else:
+            output = operators.lookup(None, inputs)
         if sizes is None:
             return output
         return variable_batches.order_by_rank(output, sizes, self._feature_dims)
+
+
+def _look_up_on_host(inputs: Inputs) -> Tensor:
+    with contextlib.suppress(InputError):
+        return operators.lookup(None, inputs)
+    return look_up_trained_rows(None, inputs)

@@ -120,6 +120,15 @@ class SplitState(NamedTuple):
     offsets: list[int]
 
 
+def check_location(location: int) -> None:
+    """TorchScript compiles it, so it takes the enum's value."""
+    if location not in (EmbeddingLocation.DEVICE.value, EmbeddingLocation.HOST.value):
+        raise NotImplementedError(
+            "fbgemm_jit does not support MANAGED, MANAGED_CACHING or MTIA yet; put the tables and "
+            "their states on the HOST with a CPU, or on the DEVICE with CUDA"
+        )
+
+
 def round_up(a: int, b: int) -> int:
     return int(-(-a // b)) * b
 

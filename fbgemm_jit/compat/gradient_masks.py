@@ -38,7 +38,9 @@ def writeback_mask(
     """Over the output: where a feature first uses each row. A bag goes by its first id."""
     ids, features = indices.numel(), len(dims)
     owners = features_of_ids(ids, offsets, features, None)
-    keys, order = (indices.long() * features + owners).sort(stable=True)
+    positions = torch.arange(ids, device=indices.device)
+    keys = (indices.long() * features + owners).where(positions >= offsets[0], -1)
+    keys, order = keys.sort(stable=True)
     is_new = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
     is_first = torch.zeros_like(is_new).scatter(0, order, is_new)
     if first_feature_only:

@@ -12,13 +12,14 @@ from fbgemm_jit.compat.enums import (
     EmbeddingLocation,
     PoolingMode,
     RecordCacheMetrics,
+    check_location,
     get_bounds_check_version_for_platform,
     get_new_embedding_location,
     tensor_to_device,
 )
 from fbgemm_jit.compat.nbit_cache import NBitCache
 from fbgemm_jit.compat.nbit_lookup import inputs_to_device
-from fbgemm_jit.compat.nbit_tables import Spec, check_location
+from fbgemm_jit.compat.nbit_tables import Spec
 from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.embedding.operators import may_skip_dispatcher
 

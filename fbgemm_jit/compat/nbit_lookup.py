@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.nbit_plans import Plans, find_plans
+from fbgemm_jit.compat.stray_ids import look_up_without_strays
 from fbgemm_jit.embedding.inputs import output_shape
 from fbgemm_jit.embedding.operators import may_skip_dispatcher
 from fbgemm_jit.embedding.quantized import launch
@@ -148,38 +149,29 @@ def _unchecked_lookup(
 
 def _checked_lookup(call: Call, plans: Plans) -> Tensor:
     inputs = _native_inputs(call, plans)
-    ids = output_shape(inputs, plans.plan)[0]
-    weights, _, indices, offsets, factors, _, _ = inputs
+    output_shape(inputs, plans.plan)
     is_pruned, mode = call.array.numel() or call.hash_table.numel(), call.bounds_mode
-    rows, is_on_host = call.original_rows if is_pruned else call.rows, weights.is_cpu
-    bounds_check_indices(rows, indices, offsets, mode, call.warning)
-    first, end = 0, indices.numel()
-    if is_on_host:
-        if mode in _WARNING_MODES and (faults := call.warning.item()):
-            logging.getLogger("fbgemm_jit").warning(
-                "%d indices or offsets were out of range, and have been repaired; "
-                "BoundsCheckMode.FATAL tells which",
-                faults,
-            )
-        # FBGEMM passes over ids that are in no bag.
-        span = int(offsets[0]), int(offsets[-1])
-        if span != (first, end) and first <= span[0] <= span[1] <= end:
-            first, end = span
-            indices, offsets = indices[first:end], offsets - first
-            factors = None if factors is None else factors[first:end]
-        if mode == _NONE:
+    rows, is_on_host = call.original_rows if is_pruned else call.rows, inputs.weights.is_cpu
+    bounds_check_indices(rows, inputs.indices, inputs.offsets, mode, call.warning)
+    if is_on_host and mode in _WARNING_MODES and (faults := call.warning.item()):
+        logging.getLogger("fbgemm_jit").warning(
+            "%d indices or offsets were out of range, and have been repaired; "
+            "BoundsCheckMode.FATAL tells which",
+            faults,
+        )
+
+    def look_up(inputs: launch.Inputs) -> Tensor:
+        indices, offsets = inputs.indices, inputs.offsets
+        later_mode = _IGNORE if mode in _WARNING_MODES else mode  # which keeps the count
+        if is_on_host and mode == _NONE:
+            later_mode = _FATAL
             bounds_check_indices(rows, indices, offsets, _FATAL, call.warning)
-            mode = _FATAL
-    if is_pruned:
-        indices = _stored_rows(call, plans, indices, offsets)
-        mode = _IGNORE if mode in _WARNING_MODES else mode  # which keeps the count
-        bounds_check_indices(call.rows, indices, offsets, mode, call.warning)
-    output = launch.lookup(
-        inputs._replace(indices=indices, offsets=offsets, per_sample_weights=factors)
-    )
-    if output.shape[0] < ids:
-        return torch.constant_pad_nd(output, (0, 0, first, ids - end))
-    return output
+        if is_pruned:
+            inputs = inputs._replace(indices=_stored_rows(call, plans, indices, offsets))
+            bounds_check_indices(call.rows, inputs.indices, offsets, later_mode, call.warning)
+        return launch.lookup(inputs)
+
+    return look_up_without_strays(look_up, inputs, plans.plan) if is_on_host else look_up(inputs)
 
 
 def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:

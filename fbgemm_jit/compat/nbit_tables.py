@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.compat.enums import EmbeddingLocation
+from fbgemm_jit.compat.enums import EmbeddingLocation, check_location
 from fbgemm_jit.compat.nbit_plans import describe_tables
 from fbgemm_jit.compat.row_sizes import (
     has_scale_and_bias,
@@ -21,14 +21,6 @@ from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
-
-
-def check_location(location: int) -> None:
-    if location not in (EmbeddingLocation.DEVICE.value, EmbeddingLocation.HOST.value):
-        raise NotImplementedError(
-            "tables can be at EmbeddingLocation.HOST or DEVICE; MANAGED, MANAGED_CACHING and MTIA "
-            "are not supported"
-        )
 
 
 class NBitTables(nn.Module):

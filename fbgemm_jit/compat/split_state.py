@@ -1,16 +1,18 @@
 """How FBGEMM stores a quantity: three flat tensors, and each feature's place in one of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import (
     INT8_EMB_ROW_DIM_OFFSET,
     ComputeDevice,
     EmbeddingLocation,
     SplitState,
+    check_location,
 )
 from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.jit.memory import prefer_huge_pages
@@ -19,21 +21,6 @@ __all__ = ["apply_split_helper", "construct_split_state", "get_available_compute
 
 Spec = tuple[int, int, EmbeddingLocation, ComputeDevice]
 _TENSOR_OF = {EmbeddingLocation.DEVICE: "dev", EmbeddingLocation.HOST: "host"}
-
-
-def expect(condition: object, problem: str) -> None:
-    """Where FBGEMM asserts. Unlike `assert`, it holds under `python -O`."""
-    if not condition:
-        raise AssertionError(problem)
-
-
-def refuse_unbuilt(places: Iterable[EmbeddingLocation | ComputeDevice]) -> None:
-    for place in places:
-        if place.name in ("MANAGED", "MANAGED_CACHING", "MTIA"):
-            raise NotImplementedError(
-                f"fbgemm_jit does not support {place.name} yet; put the tables and their states "
-                "on the HOST with a CPU, or on the DEVICE with CUDA"
-            )
 
 
 def get_available_compute_device() -> ComputeDevice:
@@ -81,7 +68,8 @@ def apply_split_helper(
     preallocated_host_buffer: Tensor | None = None,
 ) -> None:
     """Makes the tensors of one quantity, as zeros, and hands each to one of the two functions."""
-    refuse_unbuilt(split.placements)
+    for place in split.placements:
+        check_location(place)
 
     def zeros(size: int) -> Tensor:
         return prefer_huge_pages(torch.empty(size, dtype=dtype, device=current_device)).zero_()

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import PoolingMode
 from fbgemm_jit.compat.gradient_masks import limit_to_features
 from fbgemm_jit.compat.row_types import SparseType, sparse_type_int_to_dtype
-from fbgemm_jit.compat.split_state import expect
 from fbgemm_jit.compat.variable_batches import running_sums, upload
 from fbgemm_jit.embedding.layout import Pooling
 from fbgemm_jit.embedding.plan import DTYPE_NAMES, Plan, plan_from_text
 from fbgemm_jit.embedding.table import Shard, row_chunks
 from fbgemm_jit.embedding.values import encode_rows
+from fbgemm_jit.jit.memory import prefer_huge_pages
 from fbgemm_jit.optim.rule import Rule
 
 _POOLING: tuple[Pooling, ...] = "sum", "mean", "none"
@@ -47,7 +48,7 @@ class TrainedTables(nn.Module):
     ) -> None:
         super().__init__()
         features = list(range(len(shapes))) if feature_table_map is None else feature_table_map
-        expect(shapes, "embedding_specs is empty")
+        expect(len(shapes) > 0, "embedding_specs is empty")
         expect(
             set(features) <= set(range(len(shapes))) and len(features) >= len(shapes),
             f"feature_table_map must give a feature to each of the {len(shapes)} tables, "
@@ -80,10 +81,16 @@ class TrainedTables(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         is_change = name in self.__dict__
         super().__setattr__(name, value)
+        if isinstance(value, Tensor) and not torch.compiler.is_compiling():
+            _advise(value)
         if is_change and name in _SETTINGS:
             self._is_pooled = self.pooling_mode != PoolingMode.NONE
             self._choose_rule()
             self._follow_weights()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._advise_pages()
 
     def log(self, msg: str) -> None:
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
@@ -141,10 +148,18 @@ class TrainedTables(nn.Module):
         """Puts the private tensors on the device of the rows."""
         device = getattr(self, self._weights_name).device
         self._hyperparameters = upload(self._hyperparameter_values, device, torch.float64)
+        # No checkpoint fills these in, and a rule may read `iter` among them.
+        for name in self._non_persistent_buffers_set:
+            if self._tensor(name).is_meta and device.type != "meta":
+                self._buffers[name] = torch.zeros_like(self._tensor(name), device=device)
         if not hasattr(self, "_updates") or self._updates.device != device:
             self.current_device = device
             # Drawing a seed would shift the numbers that the program draws next.
             self._updates, self._seed = upload(0, device), upload(torch.initial_seed() >> 1, device)
+
+    def _advise_pages(self) -> None:
+        for tensor in (*self.parameters(), *self.buffers()):
+            _advise(tensor)
 
     def _tensor(self, name: str) -> Tensor:
         """Quicker than nn.Module's __getattr__."""
@@ -173,8 +188,11 @@ class TrainedTables(nn.Module):
         """Behind `.to`, `.half` and the like. Only the rows change their dtype."""
         weights = getattr(self, self._weights_name)
         rows = [value for name, value in self._buffers.items() if name.startswith("weights")]
+        unsaved = [self._buffers[name] for name in self._non_persistent_buffers_set]
 
         def keeping_dtypes(tensor: Tensor) -> Tensor:
+            if tensor.is_meta and any(tensor is other for other in unsaved):
+                return tensor  # `_follow_weights` makes zeros of it
             probe = fn(tensor.new_empty(0))
             is_rows = any(tensor is other for other in (weights, weights.grad, *rows))
             return fn(tensor) if is_rows or probe.dtype == tensor.dtype else tensor.to(probe.device)
@@ -185,11 +203,16 @@ class TrainedTables(nn.Module):
         if after != before:
             self.weights_precision = SparseType.from_dtype(after)
         self._follow_weights()
+        self._advise_pages()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._follow_weights()
+
+
+def _advise(tensor: Tensor) -> None:
+    prefer_huge_pages(tensor.detach() if type(tensor) is nn.Parameter else tensor)
 
 
 def split_tables(flat: Tensor, plan: Plan) -> list[Tensor]:

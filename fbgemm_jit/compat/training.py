@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fbgemm_jit import optim
 from fbgemm_jit.compat import training_step
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm, MultiPassPrefetchConfig
 from fbgemm_jit.compat.enums import (
     INT8_EMB_ROW_DIM_OFFSET,
@@ -27,7 +28,7 @@ from fbgemm_jit.compat.optimizer_configs import (
 )
 from fbgemm_jit.compat.optimizer_types import OptimType
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.split_state import Spec, expect
+from fbgemm_jit.compat.split_state import Spec
 from fbgemm_jit.compat.training_checks import Default, check_optimizer, is_for_cpu, own_values
 from fbgemm_jit.compat.training_lookup import SplitLookup
 from fbgemm_jit.compat.training_rules import OptimizerArgs

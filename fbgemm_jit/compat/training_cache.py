@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.cache_configs import (
     CacheAlgorithm,
     MultiPassPrefetchConfig,
@@ -12,7 +13,6 @@ from fbgemm_jit.compat.cache_configs import (
 )
 from fbgemm_jit.compat.enums import MAX_PREFETCH_DEPTH, RecordCacheMetrics
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.split_state import expect
 from fbgemm_jit.compat.trained_tables import TrainedTables
 
 _UNUSED = (
@@ -98,7 +98,7 @@ class EmptyCache(TrainedTables):
         return self.table_wise_cache_miss
 
     def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
-        expect(self.gather_uvm_cache_stats, "cache statistics need gather_uvm_cache_stats=True")
+        expect(bool(self.gather_uvm_cache_stats), "statistics need gather_uvm_cache_stats=True")
         return self.local_uvm_cache_stats if use_local_cache else self.uvm_cache_stats
 
     def reset_uvm_cache_stats(self) -> None:

@@ -2,10 +2,11 @@
 
 from fbgemm_jit import optim
 from fbgemm_jit.compat import training_rules
-from fbgemm_jit.compat.enums import ComputeDevice, EmbeddingLocation
+from fbgemm_jit.compat.assertions import expect
+from fbgemm_jit.compat.enums import ComputeDevice, EmbeddingLocation, check_location
 from fbgemm_jit.compat.optimizer_configs import UserEnabledConfigDefinition, WeightDecayMode
 from fbgemm_jit.compat.optimizer_types import OptimType
-from fbgemm_jit.compat.split_state import Spec, expect, refuse_unbuilt
+from fbgemm_jit.compat.split_state import Spec
 from fbgemm_jit.errors import InputError
 
 
@@ -54,7 +55,8 @@ def check_optimizer(
 def is_for_cpu(specs: list[Spec]) -> bool:
     locations = {EmbeddingLocation(spec[2]) for spec in specs}
     devices = {ComputeDevice(spec[3]) for spec in specs}
-    refuse_unbuilt([*locations, *devices])
+    for location in {EmbeddingLocation.MTIA} if ComputeDevice.MTIA in devices else locations:
+        check_location(location)
     use_cpu = ComputeDevice.CUDA not in devices
     expect(
         len(devices) <= 1

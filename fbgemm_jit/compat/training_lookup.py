@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat import training_step, variable_batches
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.gradient_masks import only_where, writeback_mask
-from fbgemm_jit.compat.split_state import expect
+from fbgemm_jit.compat.stray_ids import look_up_trained_rows
 from fbgemm_jit.compat.trained_tables import as_offsets
 from fbgemm_jit.compat.training_cache import EmptyCache
 from fbgemm_jit.compat.training_optimizer import FusedOptimizer
@@ -22,8 +23,6 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 
 _WARNING, _IGNORE = BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value
-# Adding a Python number would make such a tensor at each call.
-_ONE = torch.ones((), dtype=torch.int64, device="cpu")
 
 
 class SplitLookup(FusedOptimizer, EmptyCache, Reports):
@@ -66,9 +65,10 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         # The lookup checks every id. On the CPU it refuses at once, so repairs can wait for that.
         is_eager = _is_eager(indices)
         repairs = self.bounds_check_mode_int in (_WARNING, _IGNORE)
-        may_wait = is_eager and feature_requires_grad is None and not gpu.runs_kernels_for(indices)
-        repairs_later = repairs and may_wait and not self._sweep
-        if not repairs_later and (repairs or self._sweep):
+        refuses_at_once = is_eager and not gpu.runs_kernels_for(indices)
+        may_wait = refuses_at_once and feature_requires_grad is None and not self._sweep
+        is_checked = not may_wait and (repairs or bool(self._sweep))
+        if is_checked:
             if torch.compiler.is_compiling():
                 # A declared write would make autograd refuse any earlier lookup of this batch.
                 indices, offsets = indices.clone(), offsets.clone()
@@ -77,8 +77,8 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             factors = self._sample_weights(factors, feature_requires_grad, offsets, totals)
 
         anchor, inputs = self._operands(indices, offsets, factors, totals, is_eager)
-        if repairs_later:
-            output = self._look_up_or_repair(anchor, inputs)
+        if refuses_at_once:
+            output = self._look_up_or_repair(anchor, inputs, is_checked)
         elif self._is_sparse and torch.compiler.is_compiling() and torch.is_grad_enabled():
             # A compiled graph cannot hold a sparse gradient.
             output = torch.compiler.disable(operators.lookup)(anchor, inputs)
@@ -86,8 +86,8 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             output = operators.lookup(anchor, inputs)
 
         if self._counts:
-            self._tensor("iter").add_(_ONE)
-        if not torch.compiler.is_compiling():
+            training_step.count(self._tensor("iter"), is_eager)
+        if is_eager or not torch.compiler.is_compiling():
             self._note_call(indices, offsets, sizes, output)
         if self.use_writeback_bwd_prehook and output.requires_grad:
             output = only_where(self._writeback_mask(indices, offsets), output)
@@ -107,11 +107,13 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         totals: list[int] | None,
         is_eager: bool,
     ) -> tuple[Tensor | None, Inputs]:
-        weights, anchor, states = self._current_weights(), None, []
-        values, trains = self._hyperparameters, torch.is_grad_enabled()
+        weights, anchor, states, trains = self._current_weights(), None, [], torch.is_grad_enabled()
         # FBGEMM's backward pass updates the tables in evaluation mode too.
-        needs_rule = trains or (self._scales_lookup and self.training)
-        if not self._is_sparse and (needs_rule or self._sweep or not is_eager):
+        values, needs_rule = self._hyperparameters, trains
+        if self._scales_lookup:
+            # Evaluation pools the rows as they are stored. Only global decay can still update them.
+            needs_rule = self.training or (trains and bool(self._start_slot))
+        if not self._is_sparse and (trains or needs_rule or self._sweep or not is_eager):
             anchor = self._tensor("placeholder_autograd_tensor")
             weights = weights.detach() if weights.requires_grad else weights
             states = [self._tensor(name) for name in self._kernel_states]
@@ -129,19 +131,18 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         )
 
     def _captured(self, fixed: Tensor, is_eager: bool) -> Tensor:
-        lr, steps = self.learning_rate_tensor, self.iter if self._reads_step else None
+        lr, steps = self.learning_rate_tensor, self._tensor("iter") if self._reads_step else None
         if not is_eager:
             return torch.ops.fbgemm_jit.embedding_capture(fixed, lr, steps)  # type: ignore[no-any-return]
-        if steps is not None or not fixed.is_cpu:
+        if not fixed.is_cpu:
             return training_step.capture(fixed, lr, steps)
+        if steps is not None:
+            return training_step.capture_on_host(self._hyperparameter_values, lr, steps.item())
         # Nothing writes to the result, so a small step can spare making it again.
         last, rate = self._last_capture, lr.item()
         if last is None or last[0] is not fixed or last[1] != rate:
-            last = self.__dict__["_last_capture"] = (
-                fixed,
-                rate,
-                training_step.capture(fixed, lr, None),
-            )
+            values = training_step.capture_on_host(self._hyperparameter_values, lr, 0)
+            last = self.__dict__["_last_capture"] = fixed, rate, values
         return last[2]
 
     def _swept(self, values: Tensor, weights: Tensor, states: list[Tensor]) -> Tensor:
@@ -156,20 +157,22 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         )
         return result
 
-    def _look_up_or_repair(self, anchor: Tensor | None, inputs: Inputs) -> Tensor:
-        warns = self.bounds_check_mode_int == _WARNING
+    def _look_up_or_repair(self, anchor: Tensor | None, inputs: Inputs, is_checked: bool) -> Tensor:
+        warns = self.bounds_check_mode_int == _WARNING and not is_checked
+        faults = self._tensor("bounds_check_warning")
         try:
             output = operators.lookup(anchor, inputs)
         except InputError as error:
             fault = str(error)
         else:
-            if warns:
-                self._tensor("bounds_check_warning").zero_()
+            if warns and faults.item():
+                faults.zero_()
             return output
         operators.check_are_tensors(inputs)
-        self._check_bounds(inputs.indices, inputs.offsets, inputs.batch_sizes)
-        output = operators.lookup(anchor, inputs)
-        if warns:
+        if not is_checked:
+            self._check_bounds(inputs.indices, inputs.offsets, inputs.batch_sizes)
+        output = look_up_trained_rows(anchor, inputs)
+        if warns and faults.item():
             logging.getLogger("fbgemm_jit").warning("the bounds check repaired a batch: %s", fault)
         return output
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fbgemm_jit import optim
 from fbgemm_jit.compat import training_rules, training_step
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import EmbeddingLocation
 from fbgemm_jit.compat.optimizer_configs import (
     CounterWeightDecayMode,
@@ -18,7 +19,7 @@ from fbgemm_jit.compat.optimizer_configs import (
 )
 from fbgemm_jit.compat.optimizer_types import OptimType
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.split_state import Spec, apply_split_helper, construct_split_state, expect
+from fbgemm_jit.compat.split_state import Spec, apply_split_helper, construct_split_state
 from fbgemm_jit.compat.trained_tables import TrainedTables, split_tables
 from fbgemm_jit.compat.training_rules import AVERAGING, PREFIXES, OptimizerArgs
 from fbgemm_jit.errors import InputError

@@ -4,6 +4,8 @@ Both are operators so that torch.compile neither traces their reads on the host,
 until the backward pass.
 """
 
+import array
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +17,7 @@ from fbgemm_jit.compat.training_rules import LR_SLOT, STEP_SLOT
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.embedding.values import decode_rows, encode_rows
+from fbgemm_jit.jit.memory import plain_address
 
 EMA_SETTINGS = "step_ema", "step_start", "step_ema_coef"
 ENSEMBLE_SETTINGS = *EMA_SETTINGS, "step_swap", "step_mode"
@@ -27,6 +30,23 @@ def capture(fixed: Tensor, lr: Tensor, steps: Tensor | None) -> Tensor:
     if steps is not None:
         values[STEP_SLOT:].add_(steps)
     return values
+
+
+def capture_on_host(fixed: Sequence[float], lr: Tensor, steps: float) -> Tensor:
+    """The same in one call of torch's. Those of `capture` would add a quarter to a small step."""
+    values = array.array("d", fixed)
+    values[LR_SLOT] = lr.item()
+    values[STEP_SLOT] += steps
+    return torch.frombuffer(values, dtype=torch.float64)
+
+
+def count(steps: Tensor, is_eager: bool) -> None:
+    address = is_eager and steps.is_cpu and steps.dtype is torch.int64 and plain_address(steps)
+    if address and steps.numel() == 1:
+        # With cold caches, torch's addition is a fifteenth of a small step.
+        ctypes.c_int64.from_address(address).value += 1
+    else:
+        steps.add_(1)
 
 
 def average_halves(weights: Tensor, plan: Plan, step: int, settings: Sequence[float]) -> None:
@@ -82,7 +102,7 @@ def sweep(
         average_halves(tensors[0], plan_from_text(plan), step, settings)
     elif kind == "ensemble":
         average_and_swap(tensors[0], tensors[1], plan_from_text(plan), step, settings)
-    elif kind == "counter" and step % int(settings[0]) == 0:
+    elif kind == "counter" and step % int(settings[0]) == 0 and tensors[0].numel():
         max_counter.copy_(tensors[0].max() + 1)
     return values.clone()
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.enums import PoolingMode
 from fbgemm_jit.compat.row_types import sparse_type_int_to_dtype
-from fbgemm_jit.compat.split_state import expect
 
 __all__ = ["check_allocated_vbe_output", "generate_vbe_metadata"]
 

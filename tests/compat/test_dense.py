@@ -63,6 +63,17 @@ def test_gradient(pooling, sizes, compiles, device):
     assert_close((output, module.weights.grad), (expected.float(), weights.grad))
 
 
+def test_ids_in_no_bag_are_passed_over():
+    ids, offsets, found = torch.tensor([5, 6, 3, 1, 2, 4]), torch.tensor([2, 3, 3, 5]), []
+    for module in (dense(), dense(wheel())):
+        output = module(ids, offsets, torch.linspace(1, 2, 6))
+        output.square().sum().backward()
+        found.append((output, module.weights.grad))
+    assert_close(*found)
+    with pytest.raises(RuntimeError, match="per_sample_weights has shape"):
+        dense()(ids, offsets, torch.ones(5))
+
+
 def test_a_bad_id_is_refused():
     with pytest.raises(RuntimeError, match=r"indices\[2\] is 7"):
         dense()(torch.tensor([7, 7, 7]), torch.arange(4))

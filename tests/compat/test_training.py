@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.compat import trained_tables
 from fbgemm_jit.compat.cache_configs import MultiPassPrefetchConfig
 from tests.batches import random_batch
 from tests.compat.training_modules import (
@@ -57,6 +58,39 @@ def test_from_the_meta_device(assign, device):
     module.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
     train([source, module], 2)
     assert_same_state(source, module)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_step_that_is_not_saved_starts_at_0_after_the_meta_device(assign, monkeypatch):
+    source, module = split(**COMPILED["counter"]), split(device="meta", **COMPILED["counter"])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty_like", lambda like, **to: torch.full_like(like, 77, **to))
+        if not assign:
+            module.to_empty(device="cpu")
+    module.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
+    train([source, module], 2)
+    assert_same_state(source, module)
+
+
+def test_new_storage_asks_for_huge_pages(monkeypatch):
+    source, advised = split(**ADAM), set()
+
+    def note(tensor):
+        if type(tensor) is torch.Tensor:
+            advised.add(tensor.data_ptr())
+
+    monkeypatch.setattr(trained_tables, "prefer_huge_pages", note)
+    emptied, assigned = (split(device="meta", **ADAM) for _ in range(2))
+    saved = copy.deepcopy(source.state_dict())
+
+    def assign():
+        assigned.load_state_dict(saved, assign=True)
+        return assigned
+
+    for make in (lambda: copy.deepcopy(source), lambda: emptied.to_empty(device="cpu"), assign):
+        advised.clear()
+        module = make()
+        assert {module.weights_host.data_ptr(), module.momentum2_host.data_ptr()} <= advised
 
 
 def test_casting_changes_only_the_rows():
@@ -116,6 +150,51 @@ def test_shards_with_no_rows(rows, device):
     with pytest.raises(RuntimeError, match="rows"):
         module(torch.zeros(2, dtype=torch.int64, device=device), torch.arange(3, device=device))
         fj.embedding.launch.raise_pending_fault(module._plan, module.D_offsets)
+
+
+@pytest.mark.parametrize("shapes", [[(8, 8), (0, 8)], [(1, 8), (0, 64)]])
+def test_a_bad_id_reads_nothing_outside_for_a_shard_with_no_rows(shapes, device):
+    """The stand-in's sanitizer sees such a read, of a row or of its last step."""
+    decay = {"weight_decay": 0.1, "weight_decay_mode": "DECOUPLE_GLOBAL", "global_weight_decay": {}}
+    module = split(OURS, shapes, None, device, bounds_check_mode="NONE", **ROWWISE, **decay)
+    ids = torch.zeros(2, dtype=torch.int64, device=device)
+    output = module(ids[:1], torch.tensor([0, 1, 1], device=device))
+    assert torch.equal(output[0, :8], module.split_embedding_weights()[0][0])
+    with pytest.raises(RuntimeError, match=r"indices\[1\] is 0"):
+        module(ids, torch.arange(3, device=device))
+        fj.embedding.launch.raise_pending_fault(module._plan, module.D_offsets)
+
+
+def test_the_largest_counter_of_no_rows():
+    module = split(shapes=[(0, 8)], features=None, **COMPILED["counter"])
+    for _ in range(2):
+        module(torch.zeros(0, dtype=torch.int64), torch.zeros(2, dtype=torch.int64))
+    assert module.max_counter == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"pooling_mode": "NONE"}, COMPILED["ema"], COMPILED["writeback"]],
+    ids=["sequence", "ema", "writeback"],
+)
+def test_ids_before_the_first_bag_play_no_part(options):
+    module, expected = split(**options), split(**options)
+    ids, offsets = torch.tensor([3, 99, 3, 1, 2, 4]), torch.arange(2, 7)
+    output, wanted = module(ids, offsets), expected(ids[2:], offsets - 2)
+    assert torch.equal(output, torch.cat([0 * wanted[: len(output) - len(wanted)], wanted]))
+    (output.square().sum() + wanted.square().sum()).backward()
+    assert_same_state(module, expected)
+
+
+def test_an_own_rule_does_not_scale_lookups_in_evaluation():
+    module = split(optimizer=fj.optim.GlobalDecayRowwiseAdagrad(weight_decay=2.0))
+    ids, offsets = torch.arange(4), torch.arange(5)
+    module(ids, offsets).sum().backward()
+    module.set_optimizer_step(9)
+    with torch.no_grad():
+        scaled, stored = module(ids, offsets), module.eval()(ids, offsets)
+    assert not torch.equal(scaled, stored)
+    assert torch.equal(module(ids, offsets), stored)
 
 
 @pytest.mark.parametrize(("mode", "bad"), [("FATAL", 12), ("NONE", 12), ("WARNING", -1)])

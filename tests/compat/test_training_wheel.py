@@ -172,6 +172,18 @@ def test_repairs(mode, last_offsets, device):
     assert_close(*found)
 
 
+@pytest.mark.parametrize("mode", ["WARNING", "FATAL", "NONE"])
+def test_a_first_offset_above_0(mode, caplog):
+    found = []
+    for module in twins(bounds_check_mode=mode):
+        factors = torch.linspace(1, 2, 7).requires_grad_()
+        output = module(torch.tensor([5, 6, 3, 1, 2, 2, 4]), torch.tensor([2, 3, 3, 5, 7]), factors)
+        output.square().sum().backward()
+        found.append((output, factors.grad, dict(module.state_dict())))
+    assert_close(*found)
+    assert "repaired" not in caplog.text
+
+
 @pytest.mark.parametrize("wanted", [None, [1, 0, 0, 1]])
 @pytest.mark.parametrize("sizes", [None, [[2], [0], [3], [1]], [[2, 1], [0, 3], [1, 1], [4, 0]]])
 def test_weights_and_variable_batches(sizes, wanted, device):
