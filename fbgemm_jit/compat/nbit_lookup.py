@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat.batches import as_vector
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.nbit_plans import Plans, find_plans
 from fbgemm_jit.compat.stray_ids import look_up_without_strays
@@ -182,7 +183,7 @@ def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
     if factors is not None and (plans.plan.pooling == "none" or not factors.numel()):
         factors = None
     elif factors is not None and factors.is_floating_point():
-        factors = factors.float()
+        factors = as_vector(factors.float())
     if plans.empty_tables:
         dtype, size = plans.plan.remapping_dtype, plans.plan.first_bytes[-1]
         remapping = weights.new_full((plans.empty_tables,), PRUNED, dtype=dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat.assertions import expect
+from fbgemm_jit.compat.batches import as_vector
 from fbgemm_jit.compat.enums import PoolingMode
 from fbgemm_jit.compat.gradient_masks import limit_to_features
 from fbgemm_jit.compat.row_types import SparseType, sparse_type_int_to_dtype
@@ -36,6 +37,8 @@ class TrainedTables(nn.Module):
     _hyperparameters: Tensor
     _updates: Tensor
     _seed: Tensor
+    # Stands in for a frozen placeholder while the rows themselves are not frozen.
+    _spare_anchor: Tensor
 
     def __init__(
         self,
@@ -91,6 +94,12 @@ class TrainedTables(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._advise_pages()
+
+    def __prepare_scriptable__(self) -> None:
+        raise NotImplementedError(
+            f"torch.jit.script does not take fbgemm_jit's {type(self).__name__}; train it with "
+            "torch.compile, and script an IntNBitTableBatchedEmbeddingBagsCodegen for serving"
+        )
 
     def log(self, msg: str) -> None:
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
@@ -154,6 +163,7 @@ class TrainedTables(nn.Module):
                 self._buffers[name] = torch.zeros_like(self._tensor(name), device=device)
         if not hasattr(self, "_updates") or self._updates.device != device:
             self.current_device = device
+            self._spare_anchor = torch.zeros(0, device=device, requires_grad=True)
             # Drawing a seed would shift the numbers that the program draws next.
             self._updates, self._seed = upload(0, device), upload(torch.initial_seed() >> 1, device)
 
@@ -180,6 +190,7 @@ class TrainedTables(nn.Module):
         if not self._is_pooled:
             return None
         factors = factors if factors.dtype is torch.float32 else factors.float()
+        factors = as_vector(factors)
         if wanted is None or not factors.requires_grad:
             return factors
         return limit_to_features(factors, wanted, offsets, len(self._feature_dims), totals)

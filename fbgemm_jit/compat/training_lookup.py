@@ -53,6 +53,7 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         sizes, totals, factors = batch_size_per_feature_per_rank, None, per_sample_weights
+        indices = indices.int() if self.embedding_table_index_type is torch.int32 else indices
         offsets = as_offsets(offsets, indices)
         if sizes is not None:
             expect(not self.use_writeback_bwd_prehook, "writeback cannot take a variable batch")
@@ -115,7 +116,9 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             needs_rule = self.training or (trains and bool(self._start_slot))
         if not self._is_sparse and (trains or needs_rule or self._sweep or not is_eager):
             anchor = self._tensor("placeholder_autograd_tensor")
-            weights = weights.detach() if weights.requires_grad else weights
+            if weights.requires_grad:
+                anchor = anchor if anchor.requires_grad else self._spare_anchor
+                weights = weights.detach()
             states = [self._tensor(name) for name in self._kernel_states]
             states = states if is_eager else [state.detach() for state in states]
             values = self._captured(values, is_eager)

@@ -57,6 +57,7 @@ def test_per_sample_weights(device, pooling):
     expected = call(wheel, indices, offsets, factors.float())
     assert_close(call(module, indices, offsets, factors.float()), expected)
     assert_close(call(module, indices, offsets, factors), expected)
+    assert_close(call(module, indices, offsets, factors[:, None]), expected)
     assert_close(call(module, indices, offsets, torch.empty(0)), call(wheel, indices, offsets))
 
 

@@ -271,6 +271,8 @@ def test_what_is_not_supported():
         split(uvm_non_rowwise_momentum=True, **ADAM)
     with pytest.raises(NotImplementedError, match="streaming"):
         split(enable_raw_embedding_streaming=True)
+    with pytest.raises(NotImplementedError, match="does not take"):
+        torch.jit.script(torch.nn.Sequential(split()))
 
 
 def compile_whole(module, backend):

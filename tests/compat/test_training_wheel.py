@@ -184,6 +184,23 @@ def test_a_first_offset_above_0(mode, caplog):
     assert "repaired" not in caplog.text
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64])
+def test_ids_are_cast_to_the_index_type_and_weights_may_be_a_column(dtype):
+    found = []
+    for module in twins(embedding_table_index_type=torch.int32):
+        ids = torch.tensor([5, 99, 3, 1], dtype=dtype)
+        found.append((module(ids, torch.arange(5), torch.linspace(1, 2, 4)[:, None]), ids))
+    assert_close(*found)
+
+
+def test_rows_train_while_only_the_placeholder_is_frozen():
+    modules = twins()
+    for module in modules:
+        module.placeholder_autograd_tensor.requires_grad_(False)
+    train(modules, 2)
+    assert_same_state(*modules)
+
+
 @pytest.mark.parametrize("wanted", [None, [1, 0, 0, 1]])
 @pytest.mark.parametrize("sizes", [None, [[2], [0], [3], [1]], [[2, 1], [0, 3], [1, 1], [4, 0]]])
 def test_weights_and_variable_batches(sizes, wanted, device):
