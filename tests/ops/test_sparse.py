@@ -178,6 +178,7 @@ FAULTS = {
     ],
     "reorder_batched_ad_lengths": [
         ({"max_batch_size": 1}, "max_batch_size is 1, but num_ads_in_batch is 2"),
+        ({"cat_ad_lengths": int32(), "max_batch_size": TOP64}, f"max_batch_size is {TOP64}, but"),
         ({"cat_ad_lengths": int32(1, 2, 3)}, "cat_ad_lengths has 3 bags"),
     ],
 }

@@ -33,6 +33,9 @@ def _batch(
     ads_name: str = "num_ads_in_batch",
 ) -> _Batch:
     offsets = checks.vector("batch_offsets", offsets, device)
+    # With no features, no tensor's size bounds these, and the kernel rounds them up.
+    for name, count in ((ads_name, ads), ("max_batch_size", max_batch_size)):
+        checks.require(count < 2**62, "{} is {}, but must be below 2**62", name, count)
     first_ads = closed_offsets("batch_offsets", offsets, ads_name, ads)
     fits = (max_batch_size <= 0) | (max_batch_size >= ads)
     checks.require(fits, "max_batch_size is {}, but {} is {}", max_batch_size, ads_name, ads)
