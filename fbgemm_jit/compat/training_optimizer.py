@@ -1,8 +1,8 @@
 """The members of FBGEMM's split module that hold, show and steer its optimizer."""
 
+import dataclasses
 import functools
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class FusedOptimizer(TrainedTables):
     max_counter: Tensor
     # The numbers of a user's own optimizer.
     _own_values: dict[str, float]
+    # By FBGEMM's names, of the states that are not float32.
+    _state_dtypes: dict[str, torch.dtype]
 
     def _choose_rule(self) -> None:
         args, kind = self.optimizer_args, self.optimizer
@@ -61,6 +63,10 @@ class FusedOptimizer(TrainedTables):
             )
         else:
             rule, values = training_rules.own_rule(kind)[0], self._own_values
+        if kind is OptimType.PARTIAL_ROWWISE_ADAM:
+            is_narrow = (PREFIXES[slot.name] in self._state_dtypes for slot in rule.states)
+            mask = sum(narrow << i for i, narrow in enumerate(is_narrow))
+            rule = dataclasses.replace(rule, narrow_states=mask)
         self._make_plan(rule, sparse=False, stochastic_rounding=args.stochastic_rounding)
         bound = args.max_gradient if args.gradient_clipping else math.inf
         self._hyperparameter_values = [bound, *values.values(), 0, 1]
@@ -68,6 +74,7 @@ class FusedOptimizer(TrainedTables):
     def _make_storage(
         self, dtypes: dict[str, SparseType] | None, given: dict[str, Tensor], in_uvm: bool
     ) -> None:
+        self._state_dtypes = self._narrow_dtypes(dtypes)
         self._choose_rule()
         kind, rule, place = self.optimizer, self._plan.rule, "host" if self.use_cpu else "dev"
         is_own = not isinstance(kind, OptimType)
@@ -104,9 +111,8 @@ class FusedOptimizer(TrainedTables):
         if rule is None:
             rows = getattr(self, self._weights_name).detach().view(-1, self.max_D)
             setattr(self, self._weights_name, nn.Parameter(rows))
-        average_dtype = self._average_dtype(dtypes)
-        for name, scope, prefix, _ in self._states:
-            dtype = average_dtype if name == "sparse_ema" else torch.float32
+        for _, scope, prefix, _ in self._states:
+            dtype = self._state_dtypes.get(prefix, torch.float32)
             if scope == "shared":
                 self._add_buffer(prefix, [0], dtype)
             else:
@@ -118,17 +124,18 @@ class FusedOptimizer(TrainedTables):
         self._make_counters()
         self._follow_weights()
 
-    def _average_dtype(self, dtypes: dict[str, SparseType] | None) -> torch.dtype:
-        """Only the ensemble's average can be narrow, since no kernel reads it."""
-        if self.optimizer is OptimType.ENSEMBLE_ROWWISE_ADAGRAD:
-            return (dtypes or {}).get("momentum2", SparseType.FP32).as_dtype()
+    def _narrow_dtypes(self, dtypes: dict[str, SparseType] | None) -> dict[str, torch.dtype]:
+        kind = self.optimizer
+        narrow = {k: v.as_dtype() for k, v in (dtypes or {}).items() if v is not SparseType.FP32}
+        if kind is OptimType.ENSEMBLE_ROWWISE_ADAGRAD:  # no kernel reads its average
+            return {k: v for k, v in narrow.items() if k == "momentum2"}
         expect(
-            dtypes is None or self.optimizer in (OptimType.PARTIAL_ROWWISE_ADAM, OptimType.NONE),
+            dtypes is None or kind in (OptimType.PARTIAL_ROWWISE_ADAM, OptimType.NONE),
             "optimizer_state_dtypes is for PARTIAL_ROWWISE_ADAM and ENSEMBLE_ROWWISE_ADAGRAD",
         )
-        if self._states and set((dtypes or {}).values()) - {SparseType.FP32}:
-            warnings.warn("optimizer_state_dtypes: these states stay in FP32", stacklevel=4)
-        return torch.float32
+        is_known = set(narrow.values()) <= {torch.bfloat16} or kind is OptimType.NONE
+        expect(is_known, f"optimizer_state_dtypes must be FP32 or BF16, not {dtypes}")
+        return narrow
 
     def _make_counters(self) -> None:
         kind, rule, mode = self.optimizer, self._plan.rule, self.weight_decay_mode

@@ -144,8 +144,8 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
     if len(inputs.states) != len(slots):
         raise InputError(f"the optimizer has {len(slots)} states, not {len(inputs.states)}")
     states = [
-        address_of(state, slot.name, torch.float32, plan.state_size(slot.kind), device)
-        for state, slot in zip(inputs.states, slots, strict=True)
+        address_of(state, slot.name, dtype, plan.state_size(slot.kind), device)
+        for state, slot, dtype in zip(inputs.states, slots, plan.state_dtypes, strict=True)
     ]
     count = 1 + len(rule.hyperparameters) if rule else 1
     return _pack_storage(

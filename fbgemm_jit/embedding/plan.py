@@ -56,6 +56,11 @@ class Plan(KernelLayout):
         width = math.gcd(*(self.placement(t, dtype).row_stride for t in range(len(self.tables))))
         return self.first_weight(-1, dtype) // width, width
 
+    @functools.cached_property
+    def state_dtypes(self) -> list[torch.dtype]:
+        slots, narrow = (self.rule.states, self.rule.narrow_states) if self.rule else ((), 0)
+        return [torch.bfloat16 if narrow >> i & 1 else torch.float32 for i in range(len(slots))]
+
     def state_size(self, kind: StateKind) -> int:
         return {"element": self.first_elements[-1], "row": self.first_rows[-1], "shared": 1}[kind]
 

@@ -59,6 +59,7 @@ def _constants(rule: Rule) -> list[str]:
         f"static constexpr bool kScalesLookup = {rule.lookup_scale is not None:d};",
         f"static constexpr uint32_t kRowStates = {mask('row')};",
         f"static constexpr uint32_t kElementStates = {mask('element')};",
+        f"static constexpr uint32_t kNarrowStates = {rule.narrow_states:d};",
         f"static constexpr int kLargest = {largest}, kLargestOf = {source:d};",
     ]
 

@@ -45,6 +45,8 @@ class Rule:
     states: tuple[StateSlot, ...] = ()
     lookup_scale: int | None = None
     per_occurrence: bool = False
+    # A bit for each state that is stored in bfloat16. Only updates can read such a state.
+    narrow_states: int = 0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Rule":

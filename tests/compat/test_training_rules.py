@@ -187,8 +187,28 @@ def test_state_dtypes():
     )
     feed(module, batch_for(module))
     assert torch.equal(module.momentum2_host, module.weights_host.bfloat16())
-    with pytest.warns(UserWarning, match="stay in FP32"):
-        split(optimizer="PARTIAL_ROWWISE_ADAM", optimizer_state_dtypes=narrow)
+    with pytest.raises(AssertionError, match="must be FP32 or BF16"):
+        half = {"momentum1": OURS.SparseType.FP16}
+        split(optimizer="PARTIAL_ROWWISE_ADAM", optimizer_state_dtypes=half)
+
+
+@pytest.mark.parametrize("names", [["momentum1"], ["momentum2"]])
+def test_narrow_adam_states_are_the_wide_ones_rounded_after_each_step(device, names):
+    dtypes = dict.fromkeys(names, OURS.SparseType.BF16)
+    options = {"device": device, "optimizer": "PARTIAL_ROWWISE_ADAM"}
+    narrow, wide = split(**options, optimizer_state_dtypes=dtypes), split(**options)
+    wide.load_state_dict(narrow.state_dict())
+    for _ in range(3):
+        batch = batch_for(narrow)
+        for module in (narrow, wide):
+            feed(module, batch).sin().sum().backward()
+        for ours, theirs in zip(*(m.split_optimizer_states() for m in (narrow, wide)), strict=True):
+            for name, state, exact in zip(("momentum1", "momentum2"), ours, theirs, strict=True):
+                assert state.dtype is (torch.bfloat16 if name in names else torch.float32)
+                assert state.any()
+                assert torch.equal(state, exact.to(state.dtype))
+                exact.copy_(state)
+        assert all(map(torch.equal, *(m.split_embedding_weights() for m in (narrow, wide))))
 
 
 def test_no_optimizer_gives_a_sparse_gradient(device):

@@ -1,6 +1,7 @@
 """The real loader and the real nvcc build and open the CUDA kernels, with no GPU."""
 
 import ctypes
+import dataclasses
 import importlib.util
 import re
 import subprocess
@@ -138,3 +139,15 @@ def test_a_launch_that_fails_is_an_error(build):
     fault = status.Fault()
     error = faults.describe(kernel(bytes(1024), fault), fault, None)
     assert re.match(r"a CUDA kernel did not start: .*(driver|device)", str(error))
+
+
+def test_states_in_bfloat16_stay_in_registers(monkeypatch, tmp_path):
+    monkeypatch.setenv("FBGEMM_JIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(gpu, "target", lambda _: cuda_target(9, 0))
+    plan = fj.TableBatchedEmbedding([fj.Table(10, 64)], optim.PartialRowwiseAdam())._plan
+    plan = dataclasses.replace(plan, rule=dataclasses.replace(plan.rule, narrow_states=0b11))
+    usage = Usage("update", torch.float32, torch.int64, False, True)
+    cuda.find_kernel.__wrapped__(plan, None, 4, usage)
+    [log] = (path.read_text() for path in tmp_path.glob("*-sm_90/*.log"))
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
+    assert "warning" not in log

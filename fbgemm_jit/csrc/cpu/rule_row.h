@@ -1,7 +1,7 @@
 // One row, its gradient and its state, as an emitted optimizer sees them.
 #pragma once
 
-#include "common/embedding.h"
+#include "common/narrow_states.h"
 #include "common/noise.h"
 #include "cpu/columns.h"
 
@@ -9,6 +9,7 @@ namespace fj::cpu {
 
 template <class Config>
 struct RuleRow {
+  using Rule = typename Config::Rule;
   using Weights = typename Config::Weights;
 
   RowAddress address;
@@ -18,18 +19,24 @@ struct RuleRow {
   RowReader<Weights> old_row{weights, address.feature.dim};
 
   FJ_INLINE float dim() const { return float(address.feature.dim); }
-  FJ_INLINE float row_state(int i) const { return address.row_state(i); }
-  FJ_INLINE void set_row_state(int i, float value) const { address.row_state(i) = value; }
+  FJ_INLINE float row_state(int i) const { return read_row_state<Rule>(address, i); }
+  FJ_INLINE void set_row_state(int i, float value) const {
+    write_row_state<Rule>(address, i, value);
+  }
 
   FJ_INLINE Floats element(float value) const { return spread(value); }
   FJ_INLINE Floats gradient(Slice at) const { return summed_gradient[at.column / kLanes]; }
   FJ_INLINE Floats weight(Slice at) const { return old_row(at.column, at.count); }
 
   FJ_INLINE Floats element_state(int i, Slice at) const {
+    if (is_narrow<Rule>(i))
+      return load<bfloat16>(narrow_element_state(address, i) + at.column, at.count);
     return load<float32>(address.element_state(i) + at.column, at.count);
   }
 
   FJ_INLINE void set_element_state(int i, Slice at, Floats value) const {
+    if (is_narrow<Rule>(i))
+      return store<bfloat16>(narrow_element_state(address, i) + at.column, value, at.count);
     store<float32>(address.element_state(i) + at.column, value, at.count);
   }
 
@@ -78,9 +85,15 @@ FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
                                             dim, 0, dim);
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
-    if (Config::Rule::kRowStates >> i & 1) prefetch(uintptr_t(&address.row_state(i)), 1);
+    const bool narrow = is_narrow<typename Config::Rule>(i);
+    if (Config::Rule::kRowStates >> i & 1) {
+      prefetch(narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)),
+               1);
+    }
     if (Config::Rule::kElementStates >> i & 1) {
-      prefetch_span(uintptr_t(address.element_state(i)), dim * sizeof(float), !Config::kWidth);
+      prefetch_span(narrow ? uintptr_t(narrow_element_state(address, i))
+                           : uintptr_t(address.element_state(i)),
+                    dim * (narrow ? 2 : sizeof(float)), !Config::kWidth);
     }
   }
 }

@@ -1,6 +1,7 @@
 // One row, its gradient and its state, as an emitted optimizer sees them from one lane.
 #pragma once
 
+#include "common/narrow_states.h"
 #include "common/noise.h"
 #include "cuda/gradient_sum.h"
 
@@ -23,7 +24,8 @@ class RuleRow {
   FJ_DEVICE RuleRow(const Call& call, const RowAddress& address, typename Weights::Stored* weights,
                     float bound)
       : call_(call), address_(address), weights_(weights), bound_(bound) {
-    for_each_state<Rule::kRowStates>([&](int s) { row_states_[s] = address.row_state(s); });
+    for_each_state<Rule::kRowStates>(
+        [&](int s) { row_states_[s] = read_row_state<Rule>(address, s); });
     scaling_.read(weights, width());
   }
 
@@ -40,7 +42,8 @@ class RuleRow {
     if constexpr (Rule::kRowStates != 0 || Weights::kIsScaled) {
       __syncwarp(Lanes::mask());  // every lane has read the old values
       if (Lanes::lane() != 0) return;
-      for_each_state<Rule::kRowStates>([&](int s) { address_.row_state(s) = row_states_[s]; });
+      for_each_state<Rule::kRowStates>(
+          [&](int s) { write_row_state<Rule>(address_, s, row_states_[s]); });
       scaling_.write(weights_, width());
     }
   }
@@ -91,8 +94,7 @@ class RuleRow {
         }
       }
       store<Weights>(weights_ + column, new_weights_);
-      for_each_state<Rule::kElementStates>(
-          [&](int s) { store<float32>(address_.element_state(s) + column, new_states_[s]); });
+      for_each_state<Rule::kElementStates>([&](int s) { write_state(s, column); });
     });
     if constexpr (Weights::kIsScaled) scaling_.set(fit);
   }
@@ -108,6 +110,20 @@ class RuleRow {
     }
   }
 
+  FJ_DEVICE void read_state(int s, int i, int column) {
+    if (!is_narrow<Rule>(s)) return states_[s][i].read(address_.element_state(s) + column);
+    Pack<bfloat16, kPack> narrow;
+    narrow.read(narrow_element_state(address_, s) + column);
+    FJ_UNROLL
+    for (int j = 0; j < kPack; ++j) states_[s][i].set_code(j, bit_cast<uint32_t>(narrow[j]));
+  }
+
+  FJ_DEVICE void write_state(int s, int column) const {
+    if (!is_narrow<Rule>(s))
+      return store<float32>(address_.element_state(s) + column, new_states_[s]);
+    store<bfloat16>(narrow_element_state(address_, s) + column, new_states_[s]);
+  }
+
   // The row is asked for first, since it is the one that comes from far away.
   FJ_DEVICE void load_span(int first_column) {
     gradient_ = {first_column, width()};
@@ -116,8 +132,7 @@ class RuleRow {
       const int column = gradient_.column(i);
       if (column >= width()) continue;
       if (Config::kFused) stored_[i].read(weights_ + column);
-      for_each_state<Rule::kElementStates>(
-          [&](int s) { states_[s][i].read(address_.element_state(s) + column); });
+      for_each_state<Rule::kElementStates>([&](int s) { read_state(s, i, column); });
     }
     gradient_.add_run(call_, bound_, begin_, end_);
   }
