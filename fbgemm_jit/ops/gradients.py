@@ -24,6 +24,14 @@ _PLAIN_KEYS = (
 _signature = functools.cache(inspect.signature)
 
 
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    return any(t.requires_grad for value in (*args, *kwargs.values()) for t in _tensors(value))
+
+
+# torch's own is quicker, but 2.4 lacks it.
+any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+
 def autograd_kernel(
     namespace: str, name: str, function: Callable[..., Any], gradient: Gradient
 ) -> Any:
@@ -35,7 +43,7 @@ def autograd_kernel(
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, args)
         below = function if keys in _PLAIN_KEYS else redispatch
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
+        if not (torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)):
             return below(*args, **kwargs)
         bound = _signature(function).bind(*args, **kwargs)
         bound.apply_defaults()

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.gradients import any_requires_grad
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, fill_pattern
 
@@ -67,7 +68,7 @@ def check_dense_form(name: str, shape: Sequence[int], levels: list[Level]) -> No
 def call_forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Calls the operator of the function's name, directly if nothing in torch has a stake."""
     if (
-        torch._C._any_requires_grad(*arguments)
+        any_requires_grad(*arguments)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
