@@ -1,0 +1,85 @@
+"""The calls of CUDA's driver, about memory, that torch does not offer."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from fbgemm_jit.errors import Error
+
+# As in cuda.h, less the prefix CU_.
+MEMHOSTREGISTER_PORTABLE = 1
+MEMHOSTREGISTER_DEVICEMAP = 2
+MEM_ATTACH_GLOBAL = 1
+MEM_ADVISE_SET_PREFERRED_LOCATION = 3
+MEM_ADVISE_SET_ACCESSED_BY = 5
+DEVICE_CPU = -1
+
+# Exported symbols, whose arguments never change. Newer headers map some names to later versions.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuCtxSynchronize": (),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostGetDevicePointer_v2": (POINTER(c_uint64), c_void_p, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
+    "cuMemAllocManaged": (POINTER(c_uint64), c_size_t, c_uint),
+    "cuMemFree_v2": (c_uint64,),
+    "cuMemAdvise": (c_uint64, c_size_t, c_int, c_int),
+    "cuMemPrefetchAsync": (c_uint64, c_size_t, c_int, c_void_p),
+}
+
+
+class DriverError(Error, RuntimeError):
+    """CUDA's driver is missing, or refused a call."""
+
+
+def call(ordinal: int, name: str, *arguments: object) -> None:
+    """In the context that torch uses for that GPU, whichever is current on this thread."""
+    with _pushed(_context(ordinal)):
+        _call(name, *arguments)
+
+
+@functools.cache
+def device(ordinal: int) -> int:
+    handle = c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), ordinal)
+    return handle.value
+
+
+@functools.cache
+def _context(ordinal: int) -> c_void_p:
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), device(ordinal))
+    return context
+
+
+@contextlib.contextmanager
+def _pushed(context: c_void_p) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := _function(name)(*arguments):
+        text = c_char_p()
+        _function("cuGetErrorName")(status, byref(text))
+        raise DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    try:
+        return ctypes.CFUNCTYPE(c_int, *PROTOTYPES[name])((name, ctypes.CDLL("libcuda.so.1")))
+    except OSError as error:
+        raise DriverError(f"NVIDIA's driver for Linux could not be opened: {error}") from None

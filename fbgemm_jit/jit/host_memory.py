@@ -1,0 +1,214 @@
+"""Memory of the host's that a GPU's kernels read and write in place."""
+
+import collections
+import contextlib
+import ctypes
+import dataclasses
+import math
+import mmap
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit import driver, gpu
+from fbgemm_jit.jit.memory import prefer_huge_pages
+
+_CPU = torch.device("cpu")
+_DLPACK_TYPES = {"cpu": 1, "cuda": 2}
+
+
+@dataclasses.dataclass
+class Allocation:
+    address: int
+    size: int
+    ordinal: int
+    # None for managed memory.
+    pages: mmap.mmap | None
+    # The GPUs whose kernels may have been given the address.
+    users: set[int]
+    process: int = dataclasses.field(default_factory=os.getpid)
+
+
+_live: dict[int, Allocation] = {}
+_dead: collections.deque[Allocation] = collections.deque()
+
+
+def zeros(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    managed: bool = False,
+    advised: bool = True,
+) -> Tensor:
+    """A CPU tensor that kernels on `device` can address. For the meta device, a meta tensor.
+
+    For a GPU it is pinned and mapped, or else `managed` by CUDA, which keeps it on the host if it
+    is `advised`. A forked child must not touch it. The host sees a kernel's writes after a wait.
+    """
+    if any(length < 0 for length in shape):
+        raise InputError(f"sizes cannot be negative, but are {list(shape)}")
+    with torch.inference_mode(False):
+        if device.type in ("cpu", "meta"):
+            return prefer_huge_pages(torch.empty(shape, dtype=dtype, device=device)).zero_()
+        # An empty tensor has an address too, by which it is known.
+        size = max(math.prod(shape), 1) * dtype.itemsize
+        if size > sys.maxsize:
+            raise InputError(f"a tensor of shape {list(shape)} is too large to address")
+        ordinal = _ordinal(device)
+        _free_the_dead()
+        try:
+            flat = _managed(size, ordinal, advised) if managed else _mapped(size, ordinal)
+        except (OSError, driver.DriverError) as error:
+            kind = "managed" if managed else "pinned host"
+            raise driver.DriverError(
+                f"could not allocate {size:,} bytes of {kind} memory for {device}: {error}"
+            ) from None
+        return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, tuple(shape))
+
+
+def is_reachable(tensor: Tensor, device: torch.device) -> bool:
+    """Whether kernels on `device` can use this tensor's address."""
+    if tensor.device == device:
+        return True
+    if device.type != "cuda":
+        return False
+    if tensor.is_cpu and (allocation := allocation_of(tensor)):
+        allocation.users.add(_ordinal(device))
+        return True
+    return tensor.is_cuda and tensor.device.index == _ordinal(device)
+
+
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    """Finds it through any view, on either device."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # Fake, or a wrapper.
+        return None
+    try:
+        return _live.get(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # It has no storage.
+        return None
+
+
+def as_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """The same memory, as a tensor on `device` that keeps it alive. Autograd does not follow."""
+    if device.type == "cuda":
+        device = torch.device("cuda", _ordinal(device))
+    if tensor.device == device or (tensor.is_cpu and device.type == "cpu"):
+        return tensor
+    allocation = allocation_of(tensor)
+    if allocation is None or device.type not in _DLPACK_TYPES:
+        raise InputError(
+            f"a tensor on {tensor.device} can be seen from {device} only if it is in mapped or "
+            "managed memory, which a CPU shares with its GPUs"
+        )
+    if device.type == "cuda":
+        allocation.users.add(device.index)
+    with torch.inference_mode(False):
+        count = tensor.untyped_storage().nbytes() // tensor.itemsize
+        whole = tensor.detach().as_strided((count,), (1,), 0).view(torch.uint8)
+        flat = _relabelled(whole, device).view(tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def as_cpu(tensor: Tensor) -> Tensor:
+    """Undoes `as_device`, and does not wait for the GPU."""
+    return tensor if tensor.is_meta else as_device(tensor, _CPU)
+
+
+def keep_from_children(allocation: Allocation) -> None:
+    """Otherwise a fork copies every pinned page, or parts this process from the GPU's pages."""
+    start = allocation.address // mmap.PAGESIZE * mmap.PAGESIZE
+    length = allocation.address + allocation.size - start
+    madvise = ctypes.CDLL(None, use_errno=True).madvise
+    if madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTFORK):
+        raise OSError(ctypes.get_errno(), f"madvise: {os.strerror(ctypes.get_errno())}")
+
+
+def _ordinal(device: torch.device) -> int:
+    if device.type != "cuda" or torch.version.hip is not None:
+        raise InputError(f"only an NVIDIA GPU can use the host's memory, and {device} is not one")
+    index: int | None = device.index
+    return torch.cuda.current_device() if index is None else index
+
+
+def _mapped(size: int, ordinal: int) -> Tensor:
+    """torch's own pinned memory is rounded up to a power of two, and never given back."""
+    driver.device(ordinal)  # Without a driver, say so before anything else can fail.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    address = prefer_huge_pages(torch.frombuffer(pages, dtype=torch.uint8)).data_ptr()
+    allocation = Allocation(address, size, ordinal, pages, {ordinal})
+    keep_from_children(allocation)
+    flags = driver.MEMHOSTREGISTER_PORTABLE | driver.MEMHOSTREGISTER_DEVICEMAP
+    driver.call(ordinal, "cuMemHostRegister_v2", address, size, flags)
+    flat, seen = _owner(allocation), ctypes.c_uint64()
+    driver.call(ordinal, "cuMemHostGetDevicePointer_v2", ctypes.byref(seen), address, 0)
+    if seen.value != address:
+        raise driver.DriverError("this GPU cannot use the host's addresses; try managed memory")
+    return flat
+
+
+def _managed(size: int, ordinal: int, advised: bool) -> Tensor:
+    address = ctypes.c_uint64()
+    driver.call(ordinal, "cuMemAllocManaged", ctypes.byref(address), size, driver.MEM_ATTACH_GLOBAL)
+    allocation = Allocation(address.value, size, ordinal, None, {ordinal})
+    flat = _owner(allocation)
+    if advised:
+        for advice, place in (
+            (driver.MEM_ADVISE_SET_PREFERRED_LOCATION, driver.DEVICE_CPU),
+            (driver.MEM_ADVISE_SET_ACCESSED_BY, driver.device(ordinal)),
+        ):
+            driver.call(ordinal, "cuMemAdvise", address.value, size, advice, place)
+        keep_from_children(allocation)
+    return flat.zero_()
+
+
+def _owner(allocation: Allocation) -> Tensor:
+    """Its bytes. Their storage holds the only reference to an object whose end frees them."""
+    buffer = (ctypes.c_uint8 * allocation.size).from_address(allocation.address)
+    _live[allocation.address] = allocation
+    weakref.finalize(buffer, _retire, allocation).atexit = False  # type: ignore[misc]
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _retire(allocation: Allocation) -> None:
+    # A child leaves it in _live: even unmapping it could hit what the child has put there since.
+    if allocation.process == os.getpid():
+        _dead.append(_live.pop(allocation.address))
+        _free_the_dead()
+
+
+def _free_the_dead() -> None:
+    """Waiting would spoil the capture of a CUDA graph, so then they are left for the next call."""
+    with contextlib.suppress(IndexError):  # Another thread may take the last.
+        while _dead[0].process == os.getpid() and not _is_capturing():
+            allocation = _dead.popleft()
+            name = "cuMemFree_v2" if allocation.pages is None else "cuMemHostUnregister"
+            try:
+                for ordinal in tuple(allocation.users):
+                    driver.call(ordinal, "cuCtxSynchronize")
+                driver.call(allocation.ordinal, name, allocation.address)
+            except driver.DriverError as error:
+                # A GPU may still be using it, so it stays mapped.
+                _live[allocation.address] = allocation
+                warnings.warn(f"{allocation.size:,} bytes were not freed: {error}", stacklevel=1)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and gpu.is_capturing()  # type: ignore[no-untyped-call]
+
+
+def _relabelled(flat: Tensor, device: torch.device) -> Tensor:
+    """DLPack is torch's one public way to wrap an address as a tensor on a device of our choice."""
+    capsule = dlpack.to_dlpack(flat)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    record = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    # A DLTensor starts with the address, then the device's type and ordinal.
+    label = (ctypes.c_int32 * 2).from_address(record + ctypes.sizeof(ctypes.c_void_p))
+    label[:] = _DLPACK_TYPES[device.type], device.index or 0
+    return dlpack.from_dlpack(capsule)
