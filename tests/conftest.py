@@ -30,6 +30,11 @@ def pytest_addoption(parser):
         help="run the CUDA kernels on the host; `python -m tests.stand_in` passes this",
     )
     parser.addoption("--fuzz-seeds", type=int, default=0, help="`python -m tests.fuzz` passes this")
+    parser.addoption(
+        "--managed-memory",
+        action="store_true",
+        help="also run the tests that allocate CUDA managed memory, which can hang a shared GPU",
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -39,6 +44,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*backends): of 'cpu', 'cuda' and 'stand-in'")
     config.addinivalue_line("markers", "gpu: set on each case that runs on a real GPU")
+    config.addinivalue_line("markers", "managed_memory: on a real GPU, needs --managed-memory")
     if config.getoption("--cuda-stand-in") and not hasattr(ctypes.CDLL(None), "__asan_init"):
         raise pytest.UsageError("--cuda-stand-in needs a sanitizer: run python -m tests.stand_in")
     # Tests leave the user's own cache alone, and share one among themselves.
@@ -70,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("needs a real GPU"))
         else:
             fits = only_on is None or backend in only_on.args
+        if item.get_closest_marker("managed_memory") and backend in ("cuda", None):
+            fits = fits and config.getoption("--managed-memory")
         (kept if fits else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -60,9 +60,8 @@ def install() -> None:
                 "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
             )
         # Here, to keep the package quick to import. Saved programs call nbit_lookup's operators.
-        from fbgemm_jit.compat import nbit_lookup, script_classes, unified_memory  # noqa: F401
+        from fbgemm_jit.compat import nbit_lookup, script_classes  # noqa: F401
 
         declare.register_all("fbgemm")
-        unified_memory.register()
         script_classes.register()
         sys.meta_path.insert(0, _Importer)

@@ -33,6 +33,7 @@ PATHS: dict[str, tuple[str, ...]] = {
     "tbe.cache": _CONFIGS,
     "tbe.cache.cache_config": _CONFIGS,
     "tbe.cache.kv_embedding_ops_inference": (*_INFERENCE, "unsupported"),
+    "tbe.cache.uvm": ("uvm",),
     "tbe.config": _CONFIGS,
     "tbe.config.embedding_config": _CONFIGS,
     "tbe.config.optimizer_config": _CONFIGS,
@@ -56,4 +57,5 @@ PATHS: dict[str, tuple[str, ...]] = {
     "triton": ("mx4",),
     "triton.common": ("mx4",),
     "triton.quantize_ref": ("mx4",),
+    "uvm": ("uvm",),
 }

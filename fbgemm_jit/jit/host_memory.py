@@ -70,7 +70,7 @@ def zeros(
             raise driver.DriverError(
                 f"could not allocate {size:,} bytes of {kind} memory for {device}: {error}"
             ) from None
-        return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, tuple(shape))
+        return flat.view(dtype)[: math.prod(shape)].view(tuple(shape)).detach()
 
 
 def is_reachable(tensor: Tensor, device: torch.device) -> bool:
@@ -172,7 +172,7 @@ def _owner(allocation: Allocation) -> Tensor:
     """Its bytes. Their storage holds the only reference to an object whose end frees them."""
     buffer = (ctypes.c_uint8 * allocation.size).from_address(allocation.address)
     _live[allocation.address] = allocation
-    weakref.finalize(buffer, _retire, allocation).atexit = False  # type: ignore[misc]
+    weakref.finalize(buffer, _retire, allocation).atexit = False
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
@@ -200,15 +200,15 @@ def _free_the_dead() -> None:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and gpu.is_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and gpu.is_capturing()
 
 
 def _relabelled(flat: Tensor, device: torch.device) -> Tensor:
     """DLPack is torch's one public way to wrap an address as a tensor on a device of our choice."""
-    capsule = dlpack.to_dlpack(flat)
+    capsule = dlpack.to_dlpack(flat)  # type: ignore[attr-defined]
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     record = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     # A DLTensor starts with the address, then the device's type and ordinal.
     label = (ctypes.c_int32 * 2).from_address(record + ctypes.sizeof(ctypes.c_void_p))
-    label[:] = _DLPACK_TYPES[device.type], device.index or 0
+    label[:] = [_DLPACK_TYPES[device.type], device.index or 0]
     return dlpack.from_dlpack(capsule)

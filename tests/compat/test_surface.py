@@ -42,11 +42,13 @@ LEFT_OUT = {
         "*.partially_materialized_tensor:implements",
     ),
     "AUC metrics, which have nothing to do with embeddings": ("metrics",),
-    "managed memory and its cache are not built": ("tbe.cache.uvm", "*.split_embeddings_cache_ops"),
+    "a Python wrapper of one cache operator": ("*.split_embeddings_cache_ops",),
     "fake kernels and gradients, which each operator has itself": ("sparse_ops:*",),
 }
 # The exceptions to the last pattern.
 KEPT = {"sparse_ops:get_source_mask", "sparse_ops:repeat_arange"}
+# The CPU wheel cannot import the first, and has dropped the second, which is its older name.
+COMPARED = [path for path in PATHS if path not in ("tbe.cache.uvm", "uvm")]
 
 
 def is_left_out(path, name=None):
@@ -168,19 +170,19 @@ def sorted_if_dict(value):
 
 
 def test_every_module_is_offered_or_left_out():
-    assert set(PATHS) == {path for path in wheel_paths() if not is_left_out(path)}
+    assert set(PATHS) - {"uvm"} == {path for path in wheel_paths() if not is_left_out(path)}
 
 
 def test_every_pattern_leaves_something_out():
     keys = [
         *wheel_paths(),
-        *(f"{path}:{name}" for path in PATHS for name in dir(wheel_module(path))),
+        *(f"{path}:{name}" for path in COMPARED for name in dir(wheel_module(path))),
     ]
     patterns = [pattern for patterns in LEFT_OUT.values() for pattern in patterns]
     assert [pattern for pattern in patterns if not fnmatch.filter(keys, pattern)] == []
 
 
-@pytest.mark.parametrize("path", PATHS, ids=lambda path: path or "root")
+@pytest.mark.parametrize("path", COMPARED, ids=lambda path: path or "root")
 def test_module_has_the_wheels_names_and_signatures(path):
     found = list(faults(path))
     assert not found, "\n".join(found)

@@ -1,0 +1,20 @@
+"""Hints to CUDA about managed memory, under the names of its runtime."""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.ops.unified_memory import ADVICE
+
+__all__ = ["cudaMemAdvise", "cudaMemPrefetchAsync", "cudaMemoryAdvise"]
+
+cudaMemoryAdvise = enum.Enum("cudaMemoryAdvise", ADVICE)  # type: ignore[misc]
+
+
+def cudaMemAdvise(t: Tensor, advice: enum.Enum) -> None:
+    torch.ops.fbgemm_jit.cuda_mem_advise(t, advice.value)
+
+
+def cudaMemPrefetchAsync(t: Tensor, device_t: Tensor | None = None) -> None:
+    torch.ops.fbgemm_jit.cuda_mem_prefetch_async(t, device_t)
