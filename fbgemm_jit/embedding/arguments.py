@@ -17,9 +17,9 @@ from fbgemm_jit.optim.rule import MAX_STATES
 
 _pack_address = struct.Struct("Q").pack
 _pack_batch = struct.Struct("9q").pack
-_pack_storage = struct.Struct(f"{4 + MAX_STATES}Q").pack
+_pack_storage = struct.Struct(f"{5 + MAX_STATES}Q").pack
 # A `Storage` for a lookup that needs no state, which is quicker to check.
-pack_weights_only = struct.Struct(f"Q{8 * (3 + MAX_STATES)}x").pack
+pack_weights_only = struct.Struct(f"Q{8 * (4 + MAX_STATES)}x").pack
 _pack_results = struct.Struct("4Q").pack
 
 
@@ -85,11 +85,11 @@ def feature_starts(inputs: AnyInputs, plan: Layout) -> Tensor | None:
 def pack_call(call: Call, starts: Tensor | None) -> tuple[bytes, object]:
     """`Call` from its ids up to its runtime, and the tensors that must live while it is used."""
     _, inputs, plan, storage, matrix, result, lookup_step = call
-    indices, indices_address = _contiguous(inputs.indices, "indices")
-    offsets, offsets_address = _contiguous(inputs.offsets, "offsets")
+    indices, indices_address = contiguous(inputs.indices, "indices")
+    offsets, offsets_address = contiguous(inputs.offsets, "offsets")
     factors, factors_address = inputs.per_sample_weights, 0
     if factors is not None:
-        factors, factors_address = _contiguous(factors, "per_sample_weights")
+        factors, factors_address = contiguous(factors, "per_sample_weights")
     padded = _padded_weights(call)
     if padded is not None:
         storage = _pack_address(padded.data_ptr()) + storage[8:]
@@ -119,7 +119,7 @@ def _padded_weights(call: Call) -> Tensor | None:
     weights, plan = call.inputs.weights, call.plan
     if call.kind != "lookup" or weights.numel() >= plan.max_dim + SCALING_BYTES:
         return None
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, Plan) or plan.is_placed:
         return None
     stride = max(plan.placement(table, weights.dtype).row_stride for table in plan.features)
     missing = (stride - weights.numel()) * weights.itemsize
@@ -128,7 +128,7 @@ def _padded_weights(call: Call) -> Tensor | None:
     return torch.constant_pad_nd(weights.detach().view(-1).view(torch.uint8), (0, missing))
 
 
-def _contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
+def contiguous(tensor: Tensor, name: str) -> tuple[Tensor, int]:
     address = plain_address(tensor)
     if address:
         return tensor, address
@@ -141,15 +141,17 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
     """`destination` stands in for the weights when a gradient is written."""
     device, rule = inputs.weights.device, plan.rule
     slots = rule.states if rule else ()
-    if len(inputs.states) != len(slots):
+    given = inputs.states[: len(slots)] if plan.is_placed else inputs.states
+    if len(given) != len(slots):
         raise InputError(f"the optimizer has {len(slots)} states, not {len(inputs.states)}")
     states = [
         address_of(state, slot.name, dtype, plan.state_size(slot.kind), device)
-        for state, slot, dtype in zip(inputs.states, slots, plan.state_dtypes, strict=True)
+        for state, slot, dtype in zip(given, slots, plan.state_dtypes, strict=True)
     ]
     count = 1 + len(rule.hyperparameters) if rule else 1
     return _pack_storage(
         weights_address(inputs.weights, plan) if destination is None else destination.data_ptr(),
+        0,
         address_of(inputs.hyperparameters, "hyperparameters", torch.float64, count, device),
         address_of(inputs.step, "step", torch.int64, 1, device),
         address_of(inputs.seed, "seed", torch.int64, 1, device),
@@ -158,8 +160,12 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
     )
 
 
+def with_homes(storage: bytes, homes: Tensor) -> bytes:
+    return storage[:8] + _pack_address(homes.data_ptr()) + storage[16:]
+
+
 def weights_address(weights: Tensor, plan: Plan) -> int:
-    return address_of(weights, "weights", weights.dtype, plan.first_weight(-1, weights.dtype))
+    return address_of(weights, "weights", weights.dtype, plan.weights_size(weights.dtype))
 
 
 def address_of(

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit.status import BAD_ID, DEVICE_ERROR, OUT_OF_MEMORY, STALE_ROWS, device_error
+from fbgemm_jit.jit.status import (
+    BAD_ID,
+    DEVICE_ERROR,
+    OUT_OF_MEMORY,
+    STALE_ROWS,
+    UNFILLED_ROW,
+    device_error,
+)
+
+
+class UnfilledRows(Exception):
+    """A batch needs rows of a file that have no values yet. Nothing was changed."""
 
 
 def describe(status: int, fault: Iterable[int], plan: Layout) -> Exception:
@@ -15,6 +26,8 @@ def describe(status: int, fault: Iterable[int], plan: Layout) -> Exception:
         return MemoryError("no memory to sort this batch's ids; no row was changed")
     if status == STALE_ROWS:
         return stale_rows()
+    if status == UNFILLED_ROW:
+        return UnfilledRows()
     owner = plan.describe_feature(feature)
     if status == BAD_ID:
         rows = plan.tables[plan.features[feature]].rows

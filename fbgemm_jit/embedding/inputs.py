@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import checked_address
 
 # The backward pass numbers ids and bags with 32 bits.
 MAX_IDS = 2**31 - 1
@@ -55,6 +56,15 @@ def check_integers(tensor: object, name: str, device: torch.device | None) -> No
         raise InputError(f"{name} must have one dimension, but has shape {list(tensor.shape)}")
     if tensor.device != device:
         raise InputError(f"{name} is on {tensor.device}, but the tables are on {device}")
+
+
+def check_ids(ids: Tensor, plan: Layout, table: int) -> None:
+    """For an accessor, which may wait for a GPU. They may be on any device."""
+    check_integers(ids, "ids", getattr(ids, "device", None))
+    checked_address(ids, "ids")
+    rows, owner = plan.tables[table].rows, plan.describe_table(table)
+    for bad in ((ids < 0) | (ids.long() >= rows)).nonzero()[:1, 0].tolist():
+        raise InputError(f"ids[{bad}] is {int(ids[bad])}, but {owner} has rows 0 to {rows - 1}")
 
 
 def output_shape(inputs: AnyInputs, plan: Layout) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from fbgemm_jit.embedding import arguments, cpu, cuda, shortcut
 from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.embedding.layout import Layout
+from fbgemm_jit.embedding.placed import launch as placed
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
@@ -19,8 +20,11 @@ def lookup(inputs: Inputs) -> Tensor:
     dtype = plan.output_for(weights.dtype)
     reads_state = training and plan.rule and plan.rule.lookup_scale is not None
     if batch_sizes is None and not reads_state:
-        size = plan.first_weight(-1, weights.dtype)
-        output = shortcut.try_lookup(plan, weights, size, indices, offsets, factors, dtype)
+        if plan.is_placed:
+            output = placed.try_lookup(inputs, plan, dtype)
+        else:
+            size = plan.weights_size(weights.dtype)
+            output = shortcut.try_lookup(plan, weights, size, indices, offsets, factors, dtype)
         if output is not None:
             return output
     output = prefer_huge_pages(weights.new_empty(*checked_shape(inputs, plan), dtype=dtype))
@@ -28,7 +32,7 @@ def lookup(inputs: Inputs) -> Tensor:
         storage = arguments.pack_storage(inputs, plan)
     else:
         storage = arguments.pack_weights_only(arguments.weights_address(weights, plan))
-    run(Call("lookup", inputs, plan, storage, output))
+    _run_trained(Call("lookup", inputs, plan, storage, output))
     return output
 
 
@@ -42,7 +46,7 @@ def sample_gradient(grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor
     grad = _checked_gradient(grad, inputs, plan)
     result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
     storage, step = arguments.pack_storage(inputs, plan), _checked_step(lookup_step, inputs)
-    run(Call("sample_gradient", inputs, plan, storage, grad, result, step))
+    _run_trained(Call("sample_gradient", inputs, plan, storage, grad, result, step))
     return result
 
 
@@ -56,7 +60,9 @@ def update(
     if inputs.indices.numel():
         # A GPU cannot raise in time, so the update after a refused gradient has to stop itself.
         step = None if sample_grad is None else _checked_step(lookup_step, inputs)
-        run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan), grad, None, step))
+        _run_trained(
+            Call("update", inputs, plan, arguments.pack_storage(inputs, plan), grad, None, step)
+        )
 
 
 def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
@@ -67,7 +73,7 @@ def weight_gradient(grad: Tensor, inputs: Inputs) -> Tensor:
     if plan.sparse:
         return _sparse_gradient(grad, inputs, plan)
     result = prefer_huge_pages(inputs.weights.new_empty(plan.first_elements[-1])).zero_()
-    run(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
+    _run_trained(Call("update", inputs, plan, arguments.pack_storage(inputs, plan, result), grad))
     return result.view(inputs.weights.shape)
 
 
@@ -78,7 +84,7 @@ def _sparse_gradient(grad: Tensor, inputs: Inputs, plan: Plan) -> Tensor:
     slots = inputs.weights.new_empty(ids, plan.max_dim // width, width)
     extents = inputs.step.new_zeros(ids, 2)
     storage = arguments.pack_storage(inputs, plan, slots)
-    run(Call("update", inputs, plan, storage, grad, extents))
+    _run_trained(Call("update", inputs, plan, storage, grad, extents))
     first, count = (extents // width).unbind(1)
     filled = torch.arange(slots.shape[1], device=slots.device) < count[:, None]
     slot, part = filled.nonzero(as_tuple=True)
@@ -119,6 +125,13 @@ def _checked_step(lookup_step: Tensor | None, inputs: Inputs) -> Tensor | None:
         return None
     checked_address(lookup_step, "lookup_step")
     return lookup_step.reshape(1).to(inputs.step)
+
+
+def _run_trained(call: Call) -> None:
+    if call.plan.is_placed:
+        placed.run(call, run)
+    else:
+        run(call)
 
 
 def run(call: Call) -> None:

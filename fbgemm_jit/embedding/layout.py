@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fbgemm_jit import jit
-from fbgemm_jit.embedding.table import Table, find_table
+from fbgemm_jit.embedding.table import Store, Table, find_table
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.errors import InputError
 
@@ -19,6 +20,21 @@ Pooling = Literal["sum", "mean", "none"]
 
 # Layouts are stored, as text, in pickled modules and exported programs.
 _FORMAT = 1
+# Left out of the text, which ordinary tables then share with any release.
+_UNSAID = ("placement", "device"), ("path", None), ("states_in_host", False)
+
+
+class Part(NamedTuple):
+    """Where one table has its rows, or one of its states, in elements of its store's tensor."""
+
+    store: Store
+    first: int
+    rows: int
+    stride: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        flat = tensor.detach().view(-1)
+        return flat.narrow(0, self.first, self.rows * self.stride).view(self.rows, self.stride)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +62,10 @@ class Layout:
             raise InputError(f"two tables are named {max(names, key=names.count)!r}")
 
     def to_text(self) -> str:
-        return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
+        fields = dataclasses.asdict(
+            self, dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _UNSAID)
+        )
+        return json.dumps({"format": _FORMAT, **fields}, separators=(",", ":"))
 
     @staticmethod
     def fields_from(text: str) -> dict[str, Any]:
@@ -75,6 +94,33 @@ class Layout:
     @functools.cached_property
     def output_width(self) -> int:
         return self.max_dim if self.pooling == "none" else sum(self.feature_dims)
+
+    @functools.cached_property
+    def uses_host(self) -> bool:
+        return any(table.store == "host" for table in self.tables)
+
+    @functools.cached_property
+    def has_cache(self) -> bool:
+        return any(table.placement == "cached" for table in self.tables)
+
+    @functools.cached_property
+    def has_files(self) -> bool:
+        return any(table.store == "file" for table in self.tables)
+
+    @functools.cached_property
+    def is_placed(self) -> bool:
+        return self.uses_host or self.has_files
+
+    def row_parts(self, dtype: torch.dtype) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def state_parts(self) -> list[tuple[Sequence[Part], torch.dtype]]:
+        return []
+
+    def first_cached_rows(self, dtype: torch.dtype) -> list[int]:
+        """The cached rows before each table, and then the total."""
+        pairs = zip(self.tables, self.row_parts(dtype), strict=True)
+        return [0, *itertools.accumulate(p.rows * (t.placement == "cached") for t, p in pairs)]
 
     def describe_table(self, table: int) -> str:
         name = self.tables[table].name
@@ -113,6 +159,9 @@ def summarize(layout: Layout, notes: Sequence[str], **options: object) -> str:
     """For a module's repr, with a note for each table. An option that is false is left out."""
     shapes = [
         f"{table.name + ': ' if table.name else ''}{table.rows} x {table.dim}{note}"
+        + {"device": "", "host": f" ({table.placement})", "file": f" in {table.path!r}"}[
+            table.store
+        ]
         for table, note in zip(layout.tables, notes, strict=True)
     ]
     if len(shapes) > 8:

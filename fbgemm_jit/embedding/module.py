@@ -11,8 +11,10 @@ from fbgemm_jit.embedding import batch, convert, launch, operators
 from fbgemm_jit.embedding.hyperparameters import OptimizerView, checked_value
 from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.layout import Pooling, layout_fields, summarize
+from fbgemm_jit.embedding.placed import launch as placed
+from fbgemm_jit.embedding.placed.host import CachePolicy, HostMemory, HostOptions, cache_statistics
 from fbgemm_jit.embedding.plan import Plan, dtype_name
-from fbgemm_jit.embedding.stored import StoredTables
+from fbgemm_jit.embedding.saved import SavedTables
 from fbgemm_jit.embedding.table import Table, integer_or_none, row_chunks
 from fbgemm_jit.embedding.values import encode_rows
 from fbgemm_jit.errors import InputError
@@ -20,7 +22,7 @@ from fbgemm_jit.optim import Optimizer
 from fbgemm_jit.optim.trace import trace
 
 
-class TableBatchedEmbedding(StoredTables):
+class TableBatchedEmbedding(SavedTables):
     """Embedding tables that are looked up in one call, and updated by the backward pass.
 
     Args:
@@ -36,7 +38,11 @@ class TableBatchedEmbedding(StoredTables):
         stochastic_rounding: whether a fused update rounds small rows at random, without bias.
         max_gradient: clips each element of the output's gradient to this magnitude.
         bad_ids: "raise" on an id outside its table, or "skip" it as if its row were zeros.
-        seed: for the first rows and the rounding. By default, drawn from torch's generator.
+        seed: for the first rows and the rounding. By default, drawn from torch's generator, or
+            that of the tables' files.
+        cache_rows: the size of the one cache of all "cached" tables. By default, a fifth of them.
+        cache_policy: evicts the least recently used row, "lru", or the least frequently, "lfu".
+        host_memory: whether a GPU's host tables are pinned and "mapped", or "managed" by CUDA.
     """
 
     def __init__(
@@ -54,6 +60,9 @@ class TableBatchedEmbedding(StoredTables):
         bad_ids: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
         device: torch.device | str | None = None,
+        cache_rows: int | None = None,
+        cache_policy: CachePolicy = "lru",
+        host_memory: HostMemory = "mapped",
     ) -> None:
         fields = layout_fields(tables, Table, features, pooling, bad_ids)
         rule, hyperparameters = (None, {}) if optimizer is None else trace(optimizer)
@@ -68,11 +77,13 @@ class TableBatchedEmbedding(StoredTables):
             stochastic_rounding=bool(stochastic_rounding),
         )
         plan.check_row_dtype(dtype, "dtype")
-        super().__init__(
-            plan, {"max_gradient": bound, **hyperparameters}, _seed(seed), dtype, device
-        )
+        options = HostOptions(cache_rows, cache_policy, host_memory)
+        numbers = {"max_gradient": bound, **hyperparameters}
+        super().__init__(plan, numbers, _seed(seed), dtype, device, options)
         self._needs_no_bags = pooling == "none" and len(plan.features) == 1
-        self.reset_parameters()
+        if self._files and seed is None:
+            self._initial_seed = self._files.seed
+        self._start()
 
     @classmethod
     def from_modules(
@@ -117,16 +128,49 @@ class TableBatchedEmbedding(StoredTables):
             `[batch, sum of the features' dims]`. With `batch_sizes`, each feature's `[bags, dim]`
             block, flattened and end to end. Without pooling, `[len(indices), dim]`.
         """
+        inputs = self._inputs(indices, offsets, per_sample_weights, lengths, batch_sizes)
+        anchor = self._parameters["anchor"]
+        if self._sparse and torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # A compiled graph cannot hold a sparse gradient.
+            return torch.compiler.disable(operators.lookup)(anchor, inputs)  # type: ignore[no-any-return]
+        return operators.lookup(anchor, inputs)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> None:
+        """Loads a coming batch's rows into the cache, on the current stream."""
+        is_traced = torch.compiler.is_compiling()
+        prefetch = torch.compiler.disable(placed.prefetch) if is_traced else placed.prefetch
+        prefetch(self._inputs(indices, offsets, None, lengths, batch_sizes))
+
+    def cache_statistics(self, reset: bool = False) -> dict[str, float]:
+        """The "hit_rate" of the cache, and the counts behind it. It waits for the GPU."""
+        return cache_statistics(self._host, reset)
+
+    def _inputs(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None,
+        factors: Tensor | None,
+        lengths: Tensor | None,
+        batch_sizes: Sequence[int] | None,
+    ) -> Inputs:
         # Not through attributes: nn.Module's __getattr__ would add a third to a small call.
         buffers: Any = self._buffers
-        anchor = self._parameters["anchor"]
-        weights = self.weights if anchor is None else buffers["weights"]
+        weights = self.weights if self._parameters["anchor"] is None else buffers["weights"]
         bags = batch.read(
-            weights, indices, offsets, per_sample_weights, lengths, batch_sizes, self._needs_no_bags
+            weights, indices, offsets, factors, lengths, batch_sizes, self._needs_no_bags
         )
-        inputs = Inputs(
+        states = [buffers[key] for key in self._state_keys]
+        states.extend(self._placed_operands)
+        return Inputs(
             weights,
-            [buffers[key] for key in self._state_keys],
+            states,
             buffers["_hyperparameter_tensor"],
             buffers["step"],
             buffers["seed"],
@@ -135,10 +179,6 @@ class TableBatchedEmbedding(StoredTables):
             self._plan_text,
             self.training,
         )
-        if self._sparse and torch.compiler.is_compiling() and torch.is_grad_enabled():
-            # A compiled graph cannot hold a sparse gradient.
-            return torch.compiler.disable(operators.lookup)(anchor, inputs)  # type: ignore[no-any-return]
-        return operators.lookup(anchor, inputs)
 
     def synchronize(self) -> None:
         """Waits for the GPU, and raises any bad id or offset that it has met."""

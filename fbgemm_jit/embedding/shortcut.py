@@ -18,7 +18,7 @@ from fbgemm_jit.jit.status import Fault
 from fbgemm_jit.optim.rule import MAX_STATES
 
 # `Call`, with no batch sizes, no state and no other result.
-_pack_call = struct.Struct(f"40s8q8xQ{8 * (3 + MAX_STATES)}x2Q16x3q").pack
+_pack_call = struct.Struct(f"40s8q8x2Q{8 * (3 + MAX_STATES)}x2Q16x3q").pack
 _IS_WIDE = {torch.int32: False, torch.int64: True}
 
 
@@ -30,8 +30,9 @@ def try_lookup(
     offsets: Tensor,
     factors: Tensor | None,
     output_dtype: torch.dtype,
+    homes: int = 0,
 ) -> Tensor | None:
-    """`size` is the number of elements that `weights` must have."""
+    """`size` is the number of elements that `weights` must have. Placed tables need `homes`."""
     if not (weights.is_cpu and indices.is_cpu and offsets.is_cpu) or gpu.runs_kernels_for(weights):
         return None
     ids_dtype, ids, bags = indices.dtype, indices.numel(), offsets.numel() - 1
@@ -44,7 +45,8 @@ def try_lookup(
         plain_address(indices),
         plain_address(offsets),
     )
-    if not (rows_at and ids_at and offsets_at and ids + bags < MAX_IDS and weights.numel() == size):
+    has_rows = (rows_at or (homes and not size)) and weights.numel() == size
+    if not (has_rows and ids_at and offsets_at and ids + bags < MAX_IDS):
         return None
     factors_at, is_pooled = 0, plan.pooling != "none"
     if factors is not None:
@@ -63,6 +65,6 @@ def try_lookup(
     packed = _pack_call(
         features.packed,
         *(ids_at, wide_ids, ids, offsets_at, wide_offsets, bags, factors_at, batch_size),
-        *(rows_at, output.data_ptr(), width, *jit.thread_team()),
+        *(rows_at, homes, output.data_ptr(), width, *jit.thread_team()),
     )
     return None if kernel(packed, Fault()) else output

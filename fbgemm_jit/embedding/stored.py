@@ -1,29 +1,34 @@
-"""The tensors of a set of tables: how they are made, read, moved, saved and loaded."""
+"""The tensors of a set of tables: how they are made, read and moved."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding import checkpoint
 from fbgemm_jit.embedding.hyperparameters import Hyperparameters
+from fbgemm_jit.embedding.inputs import check_ids
+from fbgemm_jit.embedding.placed.files import Files
+from fbgemm_jit.embedding.placed.host import HostOptions, HostTables, check_is_not_shared
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.embedding.table import Table, find_table, row_chunks
-from fbgemm_jit.embedding.values import decode_rows, encode_rows
+from fbgemm_jit.embedding.values import decode_rows, write_first_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
 
 class StoredTables(nn.Module):
-    """Holds one flat tensor for the rows of all tables, and one for each optimizer state."""
+    """Holds one flat tensor for the rows of the device's tables, and one for each state."""
 
     weights: Tensor
     step: Tensor
     seed: Tensor
     anchor: nn.Parameter | None
     _hyperparameter_tensor: Tensor
+    _host: HostTables | None = None
+    _files: Files | None = None
+    # What those two add to the states in a call.
+    _placed_operands: Sequence[Tensor] = ()
 
     def __init__(
         self,
@@ -32,6 +37,7 @@ class StoredTables(nn.Module):
         seed: int,
         dtype: torch.dtype,
         device: torch.device | str | None,
+        host_options: HostOptions,
     ) -> None:
         """Leaves the rows uninitialised."""
         super().__init__()
@@ -64,6 +70,13 @@ class StoredTables(nn.Module):
         self.register_buffer("seed", weights.new_empty((), dtype=torch.int64))
         self.register_buffer("_hyperparameter_tensor", None, persistent=False)
         self._place_hyperparameters()
+        if plan.has_files and not weights.is_cpu:
+            raise InputError(f"a table with a path needs the CPU, not {weights.device}")
+        host = None
+        if plan.uses_host:
+            contents = plan.stored_tensors(dtype, "host")
+            host = HostTables(plan, host_options, weights.device, contents, dtype)
+        self._adopt(host, Files(plan, dtype, seed) if plan.has_files else None)
 
     @property
     def _plan(self) -> Plan:
@@ -79,54 +92,84 @@ class StoredTables(nn.Module):
 
         It is `[rows, dim]`, and uint8 rows end with 8 more bytes: their scale and bias.
         """
-        weights, position = self.weights.detach(), find_table(self.tables, table)
-        rows, _, first, stride = self._plan.placement(position, weights.dtype)
-        return weights.view(-1)[first : first + rows * stride].view(rows, stride)
+        return self._view("weights", find_table(self.tables, table))
 
-    def table_values(self, table: int | str) -> Tensor:
-        """A table's rows, decoded into a new float32 tensor."""
-        rows = self.table_weights(table)
-        return rows.clone() if rows.dtype is torch.float32 else decode_rows(rows)
+    def table_values(self, table: int | str, ids: Tensor | None = None) -> Tensor:
+        """A table's rows, or only those of `ids`, decoded into a new float32 tensor."""
+        position = find_table(self.tables, table)
+        if ids is None:
+            rows = self._view("weights", position, may_write=False)
+            return rows.clone() if rows.dtype is torch.float32 else decode_rows(rows)
+        check_ids(ids, self._plan, position)
+        rows = self._view("weights", position, ids.cpu(), may_write=False)
+        # torch cannot index 8-bit floats everywhere.
+        return decode_rows(rows.view(torch.uint8)[ids.to(rows.device)].view(rows.dtype))
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A table's optimizer states by name, as `[rows, dim]` or `[rows]` views."""
         plan, position = self._plan, find_table(self.tables, table)
-        rows = slice(*plan.first_rows[position : position + 2])
         views = {}
         for key, slot in zip(self._state_keys, plan.rule.states if plan.rule else (), strict=True):
-            if slot.kind == "element":
-                views[slot.name] = self._elements_of(getattr(self, key), position)
-            elif slot.kind == "row":
-                views[slot.name] = getattr(self, key)[rows]
+            if slot.kind != "shared":
+                view = self._view(key, position)
+                views[slot.name] = view if slot.kind == "element" else view.squeeze(1)
         return views
 
     def reset_parameters(self) -> None:
         """Draws rows from the seed, uniformly within ±1/sqrt(rows), and restarts the optimizer."""
+        if self._files and any(self._files.steps):
+            raise InputError("this would wipe out what the files have learned; delete them instead")
+        self._start()
+
+    def flush(self) -> None:
+        """Writes changed rows from the cache to their tables, and from memory to their files."""
+        if self._host:
+            self._host.settle()
+        if self._files:
+            self._files.flush()
+
+    def close(self) -> None:
+        """Flushes the files, and leaves them to another writer. Their tables are then unusable."""
+        if self._files:
+            self._files.close()
+
+    def _start(self) -> None:
+        """Files keep their rows, and the others follow their step."""
         self._reset_optimizer()
-        if self.weights.is_meta:
-            return
-        # torch's CPU generator reads only the low half of a seed.
-        seed = self._initial_seed ^ self._initial_seed >> 32
-        generator = torch.Generator(self.weights.device).manual_seed(seed)
+        if self._files:
+            self.step.fill_(max(self._files.steps))
         for position, table in enumerate(self.tables):
-            bound, rows = 1 / math.sqrt(table.rows), self.table_weights(position)
-            if rows.itemsize > 1:
-                rows.uniform_(-bound, bound, generator=generator)
-                continue
-            if rows.is_floating_point():  # or a large table would round to zeros
-                bound = max(bound, torch.finfo(rows.dtype).smallest_normal)
-            for chunk in row_chunks(table.rows, 4 * table.dim):
-                values = rows.new_empty(len(rows[chunk]), table.dim, dtype=torch.float32)
-                encode_rows(values.uniform_(-bound, bound, generator=generator), rows[chunk])
+            if table.path is None and not self.weights.is_meta:
+                rows = self._view("weights", position)
+                for chunk in row_chunks(table.rows, (4 if rows.is_cuda else 32) * table.dim):
+                    ids = torch.arange(chunk.start, chunk.stop, device=rows.device)
+                    write_first_rows(self._initial_seed, position, table, ids, rows[chunk])
 
     def _reset_optimizer(self) -> None:
         for key in (*self._state_keys, "step"):
             getattr(self, key).zero_()
+        for key, state in self._host.settle().items() if self._host else ():
+            if key != "weights":
+                state.zero_()
         self.seed.fill_(self._initial_seed)
 
-    def _elements_of(self, flat: Tensor, table: int) -> Tensor:
-        start, end = self._plan.first_elements[table : table + 2]
-        return flat.view(-1)[start:end].view(self.tables[table].rows, self.tables[table].dim)
+    def _view(
+        self, key: str, table: int, ids: Tensor | None = None, may_write: bool = True
+    ) -> Tensor:
+        """A table's current rows or state, as a matrix. With `ids`, only their rows are sure."""
+        part = self._plan.parts_by_key(self.weights.dtype)[key][table]
+        if self._files and part.store == "file":
+            return self._files.tables[table].rows_of(key, ids)
+        if self._host and part.store == "host":
+            return part.of(self._host.settle(empties=may_write and key == "weights")[key])
+        return part.of(getattr(self, key))
+
+    def _adopt(self, host: HostTables | None, files: Files | None) -> None:
+        if host or files:
+            self._host, self._files = host, files
+            self._placed_operands = (host.operands if host else []) + (
+                [files.handle] if files else []
+            )
 
     def _current_hyperparameter_tensor(self) -> Tensor:
         return self._hyperparameter_tensor
@@ -143,11 +186,15 @@ class StoredTables(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Behind `.to`, `.half` and the like. Only the rows change their dtype."""
-        old, new = self.weights.dtype, fn(self.weights.new_empty(0)).dtype
+        probe = fn(self.weights.new_empty(int(self._plan.is_placed)))
+        old, new = self.weights.dtype, probe.dtype
         self._plan.check_row_dtype(new, "the tables")
         if old != new and torch.uint8 in (old, new):
             raise InputError(f"rows cannot be cast from {old} to {new}: uint8 rows have a scaling")
-        was_meta = self.weights.is_meta
+        if self._files and (old != new or not probe.is_cpu):
+            raise InputError(f"a table in a file cannot become {new} on {probe.device}")
+        check_is_not_shared(self._plan, probe)
+        host, was_meta = self._host and self._host.moved(probe.device, new), self.weights.is_meta
         fixed = [buffer for key, buffer in self._buffers.items() if key != "weights"]
         if new.itemsize == 1:  # autograd has few operations on such an anchor
             fixed.append(self.anchor)
@@ -160,6 +207,7 @@ class StoredTables(nn.Module):
             return fn(tensor)
 
         super()._apply(keeping_dtypes, recurse)
+        self._adopt(host, self._files)
         self._advise_memory()
         # `to_empty` keeps no contents.
         with torch.inference_mode(self.step.is_inference()):
@@ -175,69 +223,3 @@ class StoredTables(nn.Module):
         super().__setattr__(
             name, value.detach() if is_buffer and isinstance(value, nn.Parameter) else value
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The plan's text is the one stored form of the tables.
-        state = {key: value for key, value in super().__getstate__().items() if key != "tables"}
-        if self.weights.dtype is torch.float8_e4m3fn:  # whose storage plain pickle cannot load
-            state["_buffers"] = self._buffers | {"weights": self.weights.view(torch.uint8)}
-            state["_weights_dtype"] = self.weights.dtype
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_weights_dtype" in state:
-            self.weights = self.weights.view(self.__dict__.pop("_weights_dtype"))
-        self.tables = self._plan.tables
-        self._advise_memory()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(
-            {prefix + key: value for key, value in checkpoint.layout(self._plan).items()}
-        )
-        # By name, so that a checkpoint does not depend on their order or their number.
-        for name, value in self._hyperparameter_values.items():
-            saved = torch.tensor(value, dtype=torch.float64, device="cpu")
-            destination[f"{prefix}hyperparameter_{name}"] = saved
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        # torch would copy the keys that match, and only then complain of the others.
-        ours = self.state_dict().keys()
-        if strict and isinstance(state_dict, Mapping) and state_dict.keys() != ours:
-            raise InputError(
-                f"the checkpoint lacks {[key for key in ours if key not in state_dict]}, and has "
-                f"{[key for key in state_dict if key not in ours]} besides; to take only the rows "
-                "of another optimizer's, load {'weights': checkpoint['weights']} with strict=False"
-            )
-        return super().load_state_dict(state_dict, strict, assign)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        current: dict[str, Tensor] = {}
-        self._save_to_state_dict(current, "", keep_vars=False)  # state_dict() would run hooks
-        checkpoint.check_layout(state_dict, prefix, self._plan)
-        checkpoint.check_entries(state_dict, prefix, current, assign)
-        names = {f"{prefix}hyperparameter_{name}": name for name in self._hyperparameter_values}
-        ours = {*(prefix + key for key in checkpoint.layout(self._plan)), *names}
-        missing_keys.extend(sorted(ours - state_dict.keys()))
-        others = {key: value for key, value in state_dict.items() if key not in ours}
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        if self._hyperparameter_tensor.device != self.weights.device:  # after assign=True
-            self._place_hyperparameters()
-        for key in names.keys() & state_dict.keys():
-            if not state_dict[key].is_meta:
-                self.hyperparameters[names[key]] = state_dict[key]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import operator
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from fbgemm_jit.errors import InputError
 
@@ -12,14 +13,24 @@ MAX_ROWS = 2**32 - 1
 MAX_DIM = 2**24
 _CHUNK_BYTES = 8 << 20
 
+Store = Literal["device", "host", "file"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A table of `rows` vectors, each `dim` wide. Its name is for accessors and error messages."""
+    """A table of `rows` vectors, each `dim` wide. Its name is for accessors and error messages.
+
+    Its `placement` is the memory of the module's "device", that of the "host", or the latter with
+    the hot rows "cached" on the device. With a `path` it lives in that file instead, on the CPU.
+    """
 
     rows: int
     dim: int
     name: str | None = None
+    placement: Literal["device", "host", "cached"] = dataclasses.field(
+        default="device", kw_only=True
+    )
+    path: str | os.PathLike[str] | None = dataclasses.field(default=None, kw_only=True)
 
     _fewest_rows: ClassVar[int] = 1
 
@@ -35,12 +46,34 @@ class Table:
                     f"not {getattr(self, field)!r}"
                 )
             object.__setattr__(self, field, value)
+        if self.placement not in ("device", "host", "cached"):
+            raise InputError(
+                f"the placement of {owner} must be 'device', 'host' or 'cached', "
+                f"not {self.placement!r}"
+            )
+        if self.path is not None:
+            if self.placement != "device":
+                raise InputError(f"{owner} cannot have both a path and a placement")
+            object.__setattr__(self, "path", absolute_path(self.path, f"the path of {owner}"))
+
+    @property
+    def store(self) -> Store:
+        if self.path is not None:
+            return "file"
+        return "device" if self.placement == "device" else "host"
 
 
 class Shard(Table):
     """One rank's part of a table, which may have no rows."""
 
     _fewest_rows = 0
+
+
+def absolute_path(path: Any, role: str) -> str:
+    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+    if not text or "\0" in text:
+        raise InputError(f"{role} must be the name of a file, not {path!r}")
+    return os.path.join(os.getcwd(), os.path.expanduser(text))
 
 
 def find_table(tables: Sequence[Table], table: int | str) -> int:

@@ -1,10 +1,40 @@
 """Turns values into the rows of a trained table, and back. Only uint8 rows need a codec."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.plan import SCALING_BYTES
+from fbgemm_jit.embedding.table import Table
 from fbgemm_jit.ops import codecs
+
+# SplitMix64's, as signed numbers.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
+
+
+def write_first_rows(seed: int, position: int, table: Table, ids: Tensor, rows: Tensor) -> None:
+    """Uniform within ±1/sqrt(rows), and the same on any device and in any order.
+
+    Table files leave these values out, so they are part of that format and must never change.
+    """
+    bound = 1 / math.sqrt(table.rows)
+    if rows.dtype is torch.float8_e4m3fn:  # or a large table would round to zeros
+        bound = max(bound, torch.finfo(rows.dtype).smallest_normal)
+    pairs = (table.dim + 1) // 2
+    key = _scramble(_scramble(ids.new_full((), seed)) + position)
+    steps = torch.arange(1, pairs + 1, device=ids.device) * _INCREMENT + key
+    bits = _scramble((ids * pairs * _INCREMENT)[:, None] + steps).view(torch.int32)
+    encode_rows(bits[:, : table.dim].float().mul_(bound / 2**31), rows)
+
+
+def _scramble(words: Tensor) -> Tensor:
+    for shift, factor in _ROUNDS:
+        words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+        if factor != 1:
+            words *= factor
+    return words
 
 
 def encode_rows(values: Tensor, rows: Tensor) -> None:

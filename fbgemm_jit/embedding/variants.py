@@ -36,6 +36,8 @@ class _Embedding(jit.Variant):
     width: int
     # On CUDA, the columns that a thread moves at once.
     pack: int
+    # Whether some table is in host memory, in a cache or in a file.
+    placed: bool = dataclasses.field(default=False, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

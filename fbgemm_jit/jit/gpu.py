@@ -1,6 +1,8 @@
 """Everything that launching a kernel asks of `torch.cuda`."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ def target(device: torch.device) -> Target:
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """A kernel selects its device, so the caller's choice has to be restored afterwards."""
-    return torch.cuda.device(device)
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def stream_and_ordinal(device: torch.device) -> tuple[int, int]:
@@ -44,3 +46,34 @@ def is_capturing() -> bool:
 
 def wait(device: torch.device) -> None:
     torch.cuda.synchronize(device)
+
+
+class Mark(NamedTuple):
+    """A point in a stream."""
+
+    stream: torch.cuda.Stream
+    event: torch.cuda.Event
+    is_captured: bool
+
+
+def mark(device: torch.device) -> Mark | None:
+    if device.type != "cuda":
+        return None
+    with made_current(device):
+        stream = torch.cuda.current_stream(device)
+        return Mark(stream, stream.record_event(), is_capturing())
+
+
+def follow(earlier: Mark | None, tensors: Sequence[Tensor]) -> None:
+    """Has the current stream wait for a mark, and keeps `tensors` alive for it."""
+    if (
+        earlier is None
+        or (stream := torch.cuda.current_stream(tensors[0].device)) == earlier.stream
+    ):
+        return
+    for tensor in tensors:
+        tensor.record_stream(stream)
+    # CUDA refuses a wait across the border of a capture, which torch starts on an idle device.
+    with made_current(stream.device):
+        if earlier.is_captured == is_capturing():
+            stream.wait_event(earlier.event)

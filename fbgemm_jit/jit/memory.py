@@ -40,6 +40,11 @@ def plain_address(tensor: Tensor) -> int:
     return 0
 
 
+def write_count(tensor: Tensor) -> int:
+    """Counts the writes that torch has made, which a kernel's are not among."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """Without them, random rows of a table each miss the TLB, and a new output faults often.
 

@@ -2,7 +2,9 @@
 
 import ctypes
 
-BAD_ID, BAD_OFFSET, STALE_ROWS, OUT_OF_MEMORY, DEVICE_ERROR, BAD_ARGUMENT = range(1, 7)
+BAD_ID, BAD_OFFSET, STALE_ROWS, OUT_OF_MEMORY, DEVICE_ERROR, BAD_ARGUMENT, UNFILLED_ROW = range(
+    1, 8
+)
 
 # The room that a kernel has to describe a fault.
 Fault = ctypes.c_int64 * 6

@@ -1,6 +1,5 @@
 """Sends calls on CPU tensors through the CUDA backend, to kernels that g++ has built."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -85,7 +84,6 @@ def install(patch, seed):
     patch.setattr(gpu, "runs_kernels_for", lambda tensor: not tensor.is_meta)
     patch.setattr(loader, "build", build)
     patch.setattr(gpu, "target", lambda device: target())
-    patch.setattr(gpu, "made_current", lambda device: contextlib.nullcontext())
     patch.setattr(gpu, "stream_and_ordinal", lambda device: (stream, 0))
     patch.setattr(gpu, "host_visible_zeros", lambda count: torch.zeros(count, dtype=torch.int64))
     patch.setattr(gpu, "is_capturing", is_capturing)

@@ -6,7 +6,16 @@
 namespace fj {
 
 // What a kernel returns. Python turns it, with a description of the fault, into a message.
-enum Status : int { kOk, kBadId, kBadOffset, kStaleRows, kOutOfMemory, kDeviceError, kBadArgument };
+enum Status : int {
+  kOk,
+  kBadId,
+  kBadOffset,
+  kStaleRows,
+  kOutOfMemory,
+  kDeviceError,
+  kBadArgument,
+  kUnfilledRow
+};
 
 // An array of int32_t or int64_t.
 struct Integers {

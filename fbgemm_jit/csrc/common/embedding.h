@@ -1,9 +1,17 @@
 // The arguments of every embedding kernel. embedding/arguments.py packs them, field by field.
 #pragma once
 
+#include "common/cache_entry.h"
 #include "common/call.h"
 
+// The template sets this for a module that has tables in host memory, in a cache or in files.
+#ifndef FJ_PLACED
+#define FJ_PLACED false
+#endif
+
 namespace fj {
+
+constexpr bool kPlaced = FJ_PLACED;
 
 enum class Pooling { sum, mean, none };
 
@@ -110,8 +118,22 @@ struct Items {
   }
 };
 
+// Where one table lies, if tables are placed. embedding/placed/homes.py lists these.
+struct Home {
+  void* weights;
+  float* states[kMaxStates];
+  // For a cached table:
+  CacheEntry* entries;
+  char* slots;
+  int64_t slot_bytes;
+  // For a file that is not full, a bit for each block of rows that has its values:
+  const uint8_t* filled;
+  int64_t block_shift;
+};
+
 struct Storage {
   void* weights;
+  const Home* homes;
   const double* hyperparameters;  // the gradient's bound, then the optimizer's own
   int64_t* step;                  // the number of updates so far
   const int64_t* seed;
@@ -136,11 +158,43 @@ struct RowAddress {
 
   template <class T>
   FJ_INLINE T* weights() const {
-    return static_cast<T*>(storage.weights) + feature.first_weight + row * feature.row_stride;
+    if (is_cached() && home().entries[row].is_held()) {
+      return reinterpret_cast<T*>(home().slots + home().entries[row].slot() * home().slot_bytes);
+    }
+    return first_weights<T>() + row * feature.row_stride;
   }
 
-  FJ_INLINE float* element_state(int i) const { return storage.states[i] + first_element(); }
-  FJ_INLINE float& row_state(int i) const { return storage.states[i][feature.first_row + row]; }
+  // The same for a prefetch, in integers, since the row is not checked yet.
+  template <class T>
+  FJ_INLINE uintptr_t likely_weights() const {
+    if (is_cached() && uint64_t(row) < uint64_t(feature.rows)) return uintptr_t(weights<T>());
+    return uintptr_t(first_weights<T>()) + uintptr_t(row) * feature.row_stride * sizeof(T);
+  }
+
+  FJ_INLINE void note_change() const {
+    if (is_cached()) home().entries[row].note_change();
+  }
+
+  template <class T = float>
+  FJ_INLINE T* element_state(int i) const {
+    if (kPlaced) return reinterpret_cast<T*>(home().states[i]) + row * feature.dim;
+    return reinterpret_cast<T*>(storage.states[i]) + first_element();
+  }
+
+  template <class T = float>
+  FJ_INLINE T& row_state(int i) const {
+    if (kPlaced) return reinterpret_cast<T*>(home().states[i])[row];
+    return reinterpret_cast<T*>(storage.states[i])[feature.first_row + row];
+  }
+
+  FJ_INLINE const Home& home() const { return storage.homes[feature.table]; }
+  FJ_INLINE bool is_cached() const { return kPlaced && home().entries; }
+
+  template <class T>
+  FJ_INLINE T* first_weights() const {
+    if (kPlaced) return static_cast<T*>(home().weights);
+    return static_cast<T*>(storage.weights) + feature.first_weight;
+  }
 };
 
 // Which elements of the weights a slot of a sparse gradient is for.

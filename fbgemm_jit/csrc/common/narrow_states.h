@@ -12,12 +12,11 @@ FJ_INLINE constexpr bool is_narrow(int state) {
 }
 
 FJ_INLINE uint16_t* narrow_element_state(const RowAddress& address, int i) {
-  return reinterpret_cast<uint16_t*>(address.storage.states[i]) + address.first_element();
+  return address.element_state<uint16_t>(i);
 }
 
 FJ_INLINE uint16_t* narrow_row_state(const RowAddress& address, int i) {
-  return reinterpret_cast<uint16_t*>(address.storage.states[i]) + address.feature.first_row +
-         address.row;
+  return &address.row_state<uint16_t>(i);
 }
 
 template <class Rule>

@@ -73,12 +73,8 @@ struct Pooler {
 
   template <class Tile>
   FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
-    // In integers, since the id is not checked yet.
-    const Weight* first_row = RowAddress{storage, feature, 0}.weights<Weight>();
-    const uintptr_t row = id(p);
-    prefetch_columns<Weights, Config::kWidth>(
-        uintptr_t(first_row) + row * feature.row_stride * sizeof(Weight), feature.dim, tile.column,
-        tile.width());
+    const uintptr_t row = RowAddress{storage, feature, id(p)}.likely_weights<Weight>();
+    prefetch_columns<Weights, Config::kWidth>(row, feature.dim, tile.column, tile.width());
   }
 
   // Pools one tile of the ids in [p, stop), and prefetches the rows and the output that lie ahead.
@@ -127,6 +123,7 @@ Status lookup(const Call& call, Fault& fault) {
   const Batch& batch = call.batch;
   const bool by_sample = Config::kPooling != Pooling::none && !batch.starts && is_one_hot(call);
   if (!by_sample && has_bad_offset(call)) return describe_fault(batch, fault);
+  if (meets_unfilled_row(call)) return kUnfilledRow;
   typename Rule::Step step{};
   if (Rule::kScalesLookup) step = call.storage.prepare<Rule>();
 

@@ -40,6 +40,7 @@ class SmallTableUpdate {
       if (!is_used[row]) continue;
       const RowAddress address{storage, table, row};
       auto* weights = address.weights<typename Config::Weights::Stored>();
+      address.note_change();
       const uint32_t row_key = row_noise_key(noise_key, uint32_t(row), 0);
       Config::Rule::update(step,
                            RuleRow<Config>{address, weights, sums + row * vectors(table), row_key});

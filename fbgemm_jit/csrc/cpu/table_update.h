@@ -228,6 +228,7 @@ class TableUpdate {
       const Record *begin = records + starts[run], *end = records + starts[run + 1];
       const RowAddress address{storage, feature, begin->row};
       Weight* weights = address.weights<Weight>();
+      address.note_change();
       if (Config::kSparse) {
         const int64_t slot = first_slot + starts[run];
         weights = static_cast<Weight*>(storage.weights) + slot * call_.batch.max_dim;

@@ -36,6 +36,7 @@ Status update(const Call& call, Fault& fault) {
   if (has_bad_offset(call) || (!batch.skip_bad_ids && has_bad_id(call))) {
     return describe_fault(batch, fault);
   }
+  if (meets_unfilled_row(call)) return kUnfilledRow;
 
   // A table stays in one core's cache if one thread does all its work. That is how most are run,
   // side by side. One that would hold the others back is run by the whole team instead.

@@ -114,6 +114,7 @@ FJ_KERNEL void update_rows(const Call call) {
     const Feature feature = batch.features[run.feature];
     const RowAddress address{call.storage, feature, run.row};
     Weight* weights = address.weights<Weight>();
+    if (Lanes::lane() == 0) address.note_change();
     if (Config::kSparse) {
       weights = static_cast<Weight*>(call.storage.weights) + run.begin * batch.max_dim;
       if (Lanes::lane() == 0) {

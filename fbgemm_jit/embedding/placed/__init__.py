@@ -1,0 +1,1 @@
+"""Tables that lie outside the device's memory: in the host's, behind a cache, or in a file."""

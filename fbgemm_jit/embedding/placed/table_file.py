@@ -1,0 +1,167 @@
+"""The file of one table: a header, and sections that are mapped. docs/large-tables.md has it."""
+
+import contextlib
+import gc
+import json
+import mmap
+import os
+import secrets
+import struct
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.errors import InputError
+
+VERSION = 1
+_MAGIC = b"FJTABLE\n"
+# Magic, version, the description's length and CRC-32, and the step.
+_HEAD = struct.Struct("<8sIII4xq")
+_STEP, _STEP_AT = struct.Struct("<q"), 24
+# The largest page of any platform.
+_ALIGNMENT = 1 << 16
+
+Write = Callable[[str, int, bytes | memoryview], None]
+
+
+@contextlib.contextmanager
+def creating(
+    path: str, description: Mapping[str, Any], sizes: Mapping[str, int], replaces: bool = False
+) -> Iterator[Write]:
+    """Gives `write(section, offset, data)`. The file appears whole or not at all.
+
+    What is not written is zeros, and takes no room.
+    """
+    sections, end = {}, _ALIGNMENT
+    for name, size in sizes.items():
+        sections[name] = end, size
+        end += -(-size // _ALIGNMENT) * _ALIGNMENT
+    text = json.dumps({**description, "sections": sections}).encode()
+    if _HEAD.size + len(text) > _ALIGNMENT:
+        raise InputError(f"the description of {path!r} is too long for its header")
+    draft = os.path.join(os.path.dirname(path), f".fbgemm_jit-{secrets.token_hex(8)}")
+    with _naming(path), open(draft, "xb", buffering=0) as file:
+        try:
+            file.truncate(end)
+            head = _HEAD.pack(_MAGIC, VERSION, len(text), zlib.crc32(text), 0)
+            _write(file.fileno(), 0, head + text)
+            yield lambda name, at, data: _write(file.fileno(), sections[name][0] + at, data)
+            os.fsync(file.fileno())
+            with contextlib.suppress(FileExistsError):  # another process was first
+                (os.replace if replaces else os.link)(draft, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+
+class TableFile:
+    """A writer has the file to itself, until it closes it or the last tensor of it is gone."""
+
+    def __init__(self, path: str, writes: bool) -> None:
+        self.path = path
+        # Not to wait for the other end of a pipe.
+        self.descriptor = os.open(path, (os.O_RDWR if writes else os.O_RDONLY) | os.O_NONBLOCK)
+        close = weakref.finalize(self, os.close, self.descriptor)
+        try:
+            with _naming(path):
+                self.description = self._read_description()
+                if writes:
+                    self._lock()
+                access = mmap.ACCESS_WRITE if writes else mmap.ACCESS_READ
+                self._mapping = mmap.mmap(self.descriptor, 0, access=access)
+        except BaseException:
+            close()
+            raise
+        # Reading ahead would fill memory with rows that nobody asked for.
+        self._mapping.madvise(mmap.MADV_RANDOM)
+
+    def expect(self, **fields: object) -> None:
+        for name, value in fields.items():
+            found = self.description.get(name)
+            if found != value:
+                raise InputError(f"the table in {self.path!r} has {name}={found!r}, not {value!r}")
+
+    def section(self, name: str, size: int) -> Tensor:
+        """As bytes."""
+        offset, found = self.description["sections"].get(name, (0, None))
+        if found != size:
+            raise InputError(f"{self.path!r} is damaged: its {name} has {found} bytes, not {size}")
+        with torch.inference_mode(False):
+            return torch.frombuffer(self._mapping, dtype=torch.uint8, count=size, offset=offset)
+
+    def write(self, section: str, offset: int, data: bytes | memoryview) -> None:
+        """Not through the mapping, where a full disk would be a signal that kills the process."""
+        try:
+            _write(self.descriptor, self.description["sections"][section][0] + offset, data)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+
+    @property
+    def step(self) -> int:
+        return int(_STEP.unpack_from(self._mapping, _STEP_AT)[0])
+
+    @step.setter
+    def step(self, step: int) -> None:
+        _STEP.pack_into(self._mapping, _STEP_AT, step)
+
+    def flush(self) -> None:
+        with _naming(self.path):
+            self._mapping.flush()
+            os.fsync(self.descriptor)
+
+    def unlock(self) -> None:
+        import fcntl  # which Windows lacks
+
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def _lock(self) -> None:
+        import fcntl
+
+        for is_last_try in (False, True):
+            try:
+                return fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not is_last_try:
+                    gc.collect()  # the writer may be a module that is out of reach
+        raise InputError(
+            f"{self.path!r} already has a writer, in this process or another; close() that module"
+        )
+
+    def _read_description(self) -> dict[str, Any]:
+        size = os.fstat(self.descriptor).st_size
+        start = os.pread(self.descriptor, _ALIGNMENT, 0) if size else b""
+        if not start.startswith(_MAGIC):
+            raise InputError(f"{self.path!r} is {'not a table file' if size else 'empty'}")
+        _, version, length, checksum, _ = _HEAD.unpack_from(start.ljust(_HEAD.size, b"\0"))
+        if version > VERSION:
+            raise InputError(
+                f"{self.path!r} has version {version} of the format, and this fbgemm_jit reads "
+                f"only up to {VERSION}; upgrade it"
+            )
+        text, end = start[_HEAD.size :][:length], _ALIGNMENT
+        if size >= end:
+            if not (version and text) or zlib.crc32(text) != checksum:
+                raise InputError(f"the header of {self.path!r} is damaged")
+            description: dict[str, Any] = json.loads(text)
+            end = max(offset + count for offset, count in description["sections"].values())
+            if size >= -(-end // _ALIGNMENT) * _ALIGNMENT:
+                return description
+        raise InputError(f"{self.path!r} is truncated: only {size} of its bytes are there")
+
+
+def _write(descriptor: int, offset: int, data: bytes | memoryview) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None

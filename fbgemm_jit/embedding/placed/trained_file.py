@@ -1,0 +1,141 @@
+"""A trained table in a file. A block of rows gets its first values when one of them is needed."""
+
+import errno
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.placed.homes import FileHome
+from fbgemm_jit.embedding.placed.table_file import TableFile, creating
+from fbgemm_jit.embedding.plan import ROW_DTYPE_NAMES, Plan
+from fbgemm_jit.embedding.table import row_chunks
+from fbgemm_jit.embedding.values import write_first_rows
+from fbgemm_jit.errors import InputError
+
+# A row that is touched costs a page of memory and of disk in any case.
+_BLOCK_BYTES = 4096
+
+
+class TrainedFile:
+    def __init__(self, plan: Plan, position: int, dtype: torch.dtype, seed: int | None) -> None:
+        """With a seed, a file that is missing is made."""
+        self.table = table = plan.tables[position]
+        assert isinstance(table.path, str) and plan.rule is not None
+        self._dtype, self._writer, self._lock = dtype, os.getpid(), threading.Lock()
+        strides = {"weights": (plan.row_parts(dtype)[position].stride, dtype)}
+        for slot in plan.rule.states:
+            strides[f"state_{slot.name}"] = (
+                table.dim if slot.kind == "element" else 1,
+                torch.float32,
+            )
+        self._row_bytes = {key: stride * kind.itemsize for key, (stride, kind) in strides.items()}
+        self._shift = max(_BLOCK_BYTES // self._row_bytes["weights"], 1).bit_length() - 1
+        self._blocks = -(-table.rows >> self._shift)
+        sizes = {key: table.rows * size for key, size in self._row_bytes.items()}
+        sizes = {"filled": -(-self._blocks // 8), **sizes}
+        description = {
+            "content": "trained",
+            "rows": table.rows,
+            "dim": table.dim,
+            "dtype": ROW_DTYPE_NAMES[dtype],
+            "optimizer": plan.rule.name,
+            "states": {slot.name: slot.kind for slot in plan.rule.states},
+            "block_rows": 1 << self._shift,
+        }
+        if seed is not None and not os.path.lexists(table.path):
+            whole = description | {"seed": seed, "position": position}
+            with creating(table.path, whole, sizes) as write:
+                for chunk in row_chunks(sizes["filled"], 1):
+                    write("filled", chunk.start, bytes(chunk.stop - chunk.start))
+
+        self.file = TableFile(table.path, writes=True)
+        try:
+            self.file.expect(**description)
+            sections = {key: self.file.section(key, size) for key, size in sizes.items()}
+        except BaseException:
+            self.file.unlock()
+            raise
+        self._filled = sections.pop("filled")
+        self._rows = {
+            key: sections[key].view(kind).view(table.rows, stride)
+            for key, (stride, kind) in strides.items()
+        }
+        self._missing = self._blocks - sum(
+            int((self._filled >> bit & 1).count_nonzero()) for bit in range(8)
+        )
+
+    @property
+    def home(self) -> FileHome:
+        starts = tuple(map(Tensor.data_ptr, self._rows.values()))
+        return FileHome(starts, self._filled.data_ptr() if self._missing else 0, self._shift)
+
+    def rows_of(self, key: str, ids: Tensor | None = None) -> Tensor:
+        """A view of a section, in which the rows of `ids` are filled in, or else all."""
+        if ids is not None:
+            self.fill(ids)
+        elif self._missing:
+            self._check_room(self._missing)
+            for chunk in row_chunks(self._blocks, 8):
+                self._fill_blocks(torch.arange(chunk.start, chunk.stop, device="cpu"))
+        return self._rows[key]
+
+    def fill(self, ids: Tensor) -> None:
+        if self._missing:
+            ids = ids.long()
+            self._fill_blocks(ids[(ids >= 0) & (ids < self.table.rows)] >> self._shift)
+
+    def check_is_writer(self) -> None:
+        if os.getpid() != self._writer:
+            raise InputError(
+                f"{self.file.path!r} already has a writer: the process that forked this one"
+            )
+
+    def _fill_blocks(self, blocks: Tensor) -> None:
+        with self._lock:
+            blocks = blocks[self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0].unique()
+            if len(blocks):
+                self.check_is_writer()
+                self._check_room(len(blocks))
+            for chunk in row_chunks(len(blocks), 4 * self.table.dim << self._shift):
+                part = blocks[chunk]
+                self._write_blocks(part)
+                # Last, so that a kill leaves no block marked without its values.
+                self._filled.index_add_(0, part >> 3, (1 << (part & 7)).to(torch.uint8))
+                self._missing -= len(part)
+
+    def _write_blocks(self, blocks: Tensor) -> None:
+        ids = (blocks[:, None] << self._shift) + torch.arange(1 << self._shift, device="cpu")
+        ids = ids[ids < self.table.rows]
+        values = bytearray(len(ids) * self._row_bytes["weights"])
+        rows = torch.frombuffer(values, dtype=self._dtype).view(len(ids), -1)
+        origin = self.file.description["seed"], self.file.description["position"]
+        write_first_rows(*origin, self.table, ids, rows)
+        runs = list(self._runs(blocks.tolist()))
+        for key, size in self._row_bytes.items():
+            # States start as the zeros that are there. Writing them claims their room on the disk.
+            data, done = memoryview(values if key == "weights" else bytes(len(ids) * size)), 0
+            for first, count in runs:
+                self.file.write(key, first * size, data[done : done + count * size])
+                done += count * size
+
+    def _runs(self, blocks: list[int]) -> Iterator[tuple[int, int]]:
+        """The first row and the number of rows of each run of neighbours."""
+        first = blocks[0]
+        for block, following in zip(blocks, [*blocks[1:], -1], strict=True):
+            if following != block + 1:
+                end = min(block + 1 << self._shift, self.table.rows)
+                yield first << self._shift, end - (first << self._shift)
+                first = following
+
+    def _check_room(self, blocks: int) -> None:
+        needed = min(blocks << self._shift, self.table.rows) * sum(self._row_bytes.values())
+        disk = os.fstatvfs(self.file.descriptor)
+        free = disk.f_bavail * disk.f_frsize
+        if disk.f_blocks and needed > free:
+            cause = (
+                f"{os.strerror(errno.ENOSPC)}: new rows need {needed} bytes, and {free} are free"
+            )
+            raise OSError(errno.ENOSPC, cause, self.file.path)
