@@ -122,10 +122,10 @@ class SplitState(NamedTuple):
 
 def check_location(location: int) -> None:
     """TorchScript compiles it, so it takes the enum's value."""
-    if location not in (EmbeddingLocation.DEVICE.value, EmbeddingLocation.HOST.value):
+    if location == EmbeddingLocation.MTIA.value:
         raise NotImplementedError(
-            "fbgemm_jit does not support MANAGED, MANAGED_CACHING or MTIA yet; put the tables and "
-            "their states on the HOST with a CPU, or on the DEVICE with CUDA"
+            "fbgemm_jit does not support MTIA; use HOST with a CPU, or DEVICE, MANAGED or "
+            "MANAGED_CACHING with CUDA"
         )
 
 
