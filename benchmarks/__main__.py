@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import codecs, gpu, operators, scaling, serving, shapes, startup, throughput
+from benchmarks import (
+    codecs,
+    gpu,
+    operators,
+    placement,
+    scaling,
+    serving,
+    shapes,
+    startup,
+    throughput,
+)
 
 PARTS = (
     "main",
@@ -13,6 +23,8 @@ PARTS = (
     "serving-further",
     "codecs",
     "operators",
+    "files",
+    "row-cache",
     "scaling",
     "startup",
 )
@@ -20,6 +32,7 @@ GPU_PARTS: dict[str, Callable[[], None]] = {
     "gpu": gpu.run,
     "gpu-serving": gpu.run_serving,
     "gpu-codecs": codecs.run_on_gpu,
+    "gpu-placement": placement.run_on_gpu,
 }
 
 
@@ -45,12 +58,16 @@ def main() -> None:
             codecs.run(options.threads)
         elif part == "operators":
             operators.run(options.threads, options.shapes)
+        elif part == "row-cache":
+            placement.run_cache()
         elif part == "startup":
             startup.run()
         else:
             group = shapes.FURTHER if part.endswith("further") else shapes.MAIN
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
-            if part.startswith("serving"):
+            if part == "files":
+                placement.run_files(chosen)
+            elif part.startswith("serving"):
                 serving.run(chosen, options.threads, options.formats, options.drop_in)
             else:
                 throughput.run(chosen, options.threads, options.drop_in)

@@ -49,14 +49,22 @@ class Trainer(Contender):
 
 
 class Ours(Trainer):
-    def __init__(self, shape: Shape, optimizer: str, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        optimizer: str,
+        device: str = "cpu",
+        place: Callable[[int], dict[str, Any]] = lambda table: {},
+        **options: Any,
+    ) -> None:
         rules = {"sgd": fj.optim.SGD, "adagrad": fj.optim.RowwiseAdagrad}
         self.module = fj.TableBatchedEmbedding(
-            [fj.Table(shape.rows, dim) for dim in shape.dims],
+            [fj.Table(shape.rows, dim, **place(t)) for t, dim in enumerate(shape.dims)],
             rules[optimizer](lr=LEARNING_RATE),
             dtype=shape.dtype,
             output_dtype=torch.float32,
             device=device,
+            **options,
         )
 
     def tables(self) -> list[Tensor]:

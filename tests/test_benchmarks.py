@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import codecs, gpu, operators, serving, throughput, timing
+from benchmarks import codecs, gpu, operators, placement, serving, throughput, timing
 from benchmarks.contenders import EmbeddingBag, Ours
 from benchmarks.shapes import Shape, make_batches
 
@@ -41,6 +41,14 @@ def test_the_gpu_benchmarks_own_code_runs_on_the_cpu(capsys):
     gpu.run_serving([SHAPE], "cpu")
     output = capsys.readouterr().out
     assert all(w in output for w in ("| forward |", "| backward |", "| step |", "cold", "| int4 |"))
+
+
+def test_placements_are_reported(capsys):
+    placement.run_files([SHAPE], huge=SHAPE)
+    placement.run_cache(SHAPE, warm_up=2)
+    placement.run_on_gpu([SHAPE], "cpu", warm_up=2)
+    output = capsys.readouterr().out
+    assert all(w in output for w in ("| forward |", "never used", "on disk", "| lfu |", "| host |"))
 
 
 def test_disagreement_is_noticed():

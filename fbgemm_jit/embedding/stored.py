@@ -43,6 +43,7 @@ class StoredTables(nn.Module):
         super().__init__()
         self.tables: tuple[Table, ...] = plan.tables
         self._plan_text = plan.to_text()
+        plan = self._plan  # the one object that calls will see
         self._hyperparameter_values = hyperparameters
         self._initial_seed = seed
         self._sparse = plan.sparse

@@ -13,6 +13,7 @@ import torch
 import fbgemm_jit as fj
 from tests.batches import random_batch
 from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, raises_by_the_end, train
+from tests.embedding.test_cuda import capture, step_function
 
 SHAPES = (300, 3, "user"), (40, 21, "item"), (500, 21, "page")
 MIXED = "cached", "device", "cached"
@@ -274,6 +275,30 @@ def test_prefetch_on_another_stream(device):
         torch.cuda.set_sync_debug_mode("default")
     train(ordinary, steps)
     assert_same_bits(contents(placed), contents(ordinary))
+
+
+@pytest.mark.only_on("cuda", "stand-in")
+@pytest.mark.parametrize("policy", ["lru", "lfu"])
+def test_the_replay_of_a_graph_fills_the_cache(backend, device, policy):
+    ordinary, placed = make(device), make(device, MIXED, cache_rows=32, cache_policy=policy)
+    (batch,) = batches(1)
+    (step, ids), (eager_step, eager_ids) = (step_function(t, batch) for t in (placed, ordinary))
+    step(), eager_step()  # the first call has to wait
+    graph = capture(backend, step)
+    for _ in range(3):
+        ids.floor_divide_(2), eager_ids.floor_divide_(2)
+        graph.replay(), eager_step()
+    assert_same_bits(contents(placed), contents(ordinary))
+    assert placed.cache_statistics()["requests"] == 4 * (len(batch.ids[0]) + len(batch.ids[2]))
+
+
+@pytest.mark.managed_memory
+@pytest.mark.only_on("cuda")
+def test_managed_memory(device):
+    pair, steps = (make(device), make(device, MIXED, host_memory="managed")), batches(3)
+    for tables in pair:
+        train(tables, steps)
+    assert_same_bits(*map(contents, pair))
 
 
 def test_bad_ids(device):

@@ -80,7 +80,15 @@ def other_call(name, draw, backend):
     return test_pruning.Case(draw.int, bags=2).arguments(name)
 
 
-@pytest.mark.parametrize("name", [name for name in fj.ops.declared if name not in CASES])
+# Those on unified memory run no kernel.
+OTHERS = [
+    name
+    for name, function in fj.ops.declared.items()
+    if name not in CASES and not function.__module__.endswith("unified_memory")
+]
+
+
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_other_operators(name, backend, seeds):
     for seed in seeds:
         draw = Draw(name, seed)

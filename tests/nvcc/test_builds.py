@@ -21,6 +21,7 @@ from fbgemm_jit.jit.target import cuda_target
 pytestmark = pytest.mark.usefixtures("cuda_torch")
 
 HALF, BFLOAT = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
+CACHED = {"placement": "cached"}
 ROWWISE = optim.RowwiseAdagrad()
 # The pass, the optimizer, the widest row, the pack, whether ids are weighted, and other options.
 COMMON = [
@@ -33,6 +34,8 @@ COMMON = [
     ("update", ROWWISE, 256, 4, True, {**HALF, "pooling": "mean"}),
     ("update", optim.Adam(), 512, 4, False, BFLOAT),
     ("update", None, 64, 4, False, {}),
+    ("lookup", ROWWISE, 128, 4, False, CACHED),
+    ("update", optim.Adam(), 128, 4, False, CACHED),
 ]
 # Between them, these have every other rule, and every other branch of the headers.
 RARE = [
@@ -49,6 +52,7 @@ RARE = [
     ("update", optim.CounterRowwiseAdagrad(lr_mode="tail_increase"), 64, 4, False, {}),
     ("update", optim.CowClipRowwiseAdagrad(), 64, 4, False, {}),
     ("update", optim.ApproxRowwiseAdagrad(), 64, 4, False, HALF),
+    ("sample_gradient", ROWWISE, 64, 4, True, CACHED),
     ("update", Lion(), 64, 4, False, {}),
     ("update", None, 12, 4, False, {"sparse": True}),
 ]
@@ -67,7 +71,9 @@ def build(monkeypatch, tmp_path):
         kind, optimizer, dim, pack, weighted, options = case
         monkeypatch.setenv("FBGEMM_JIT_CACHE_DIR", str(cache))
         monkeypatch.setattr(gpu, "target", lambda _: cuda_target(*capability))
-        tables = fj.TableBatchedEmbedding([fj.Table(10, dim)], optimizer, **options)
+        options = dict(options)
+        table = fj.Table(10, dim, placement=options.pop("placement", "device"))
+        tables = fj.TableBatchedEmbedding([table], optimizer, **options)
         ids = torch.int32 if weighted else torch.int64
         usage = Usage(kind, tables.weights.dtype, ids, weighted, True)
         kernel = cuda.find_kernel.__wrapped__(tables._plan, None, pack, usage)

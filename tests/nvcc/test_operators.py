@@ -6,6 +6,7 @@ import pytest
 
 import fbgemm_jit as fj
 from fbgemm_jit import jit
+from fbgemm_jit.embedding.placed import cache as row_cache
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.target import cuda_target
 from fbgemm_jit.ops import launch
@@ -42,6 +43,14 @@ def test_it_builds_with_no_spill_or_warning(case, cache, monkeypatch):
     operations = operations_of(case, monkeypatch)
     if not operations:
         pytest.skip("it is made of torch's own operators")
+    check_builds(operations, cache, monkeypatch)
+
+
+def test_the_row_cache_builds(cache, monkeypatch):
+    check_builds([row_cache._NUMBER, row_cache._FILL, row_cache._FLUSH], cache, monkeypatch)
+
+
+def check_builds(operations, cache, monkeypatch):
     monkeypatch.setenv("FBGEMM_JIT_CACHE_DIR", str(cache))
     before = set(cache.glob("*/*.log"))
     for operation in operations:

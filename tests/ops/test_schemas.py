@@ -8,9 +8,16 @@ import fbgemm_jit as fj
 from tests.ops.pruning_support import wheel_operator
 
 ALIASING = re.compile(r"\([a-z]!?( -> \*)?\)")
+# The CPU wheel does not register these.
+GPU_BUILD_ONLY = {
+    "uvm_to_device",
+    "cuda_mem_advise",
+    "cuda_mem_prefetch_async",
+    "uvm_mem_advice_dont_fork",
+}
 
 
-@pytest.mark.parametrize("name", fj.ops.declared)
+@pytest.mark.parametrize("name", [name for name in fj.ops.declared if name not in GPU_BUILD_ONLY])
 def test_a_schema_is_the_wheels_but_for_more_aliasing(name):
     pytest.importorskip("fbgemm_gpu.quantize")
     ours, theirs = getattr(fj.ops, name).default._schema, wheel_operator(name).default._schema

@@ -1,0 +1,156 @@
+"""What it costs to keep tables in a file, in host memory, or behind a cache."""
+
+import dataclasses
+import itertools
+import mmap
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.contenders import Ours
+from benchmarks.shapes import SKEWED, Batch, Shape, make_batches
+from benchmarks.timing import Calls, race, speedup
+
+HUGE = Shape("64 GiB", 2**28, (64,), 2048, 20)
+ZIPF = Shape("Zipf 1.05", 1_000_000, (32,) * 4, 2048, 20, zipf=1.05)
+GPU_SHAPE = dataclasses.replace(SKEWED, rows=250_000, batch=4096)
+SHARES = 0.01, 0.05, 0.2
+
+
+def run_files(shapes: Sequence[Shape], huge: Shape = HUGE) -> None:
+    print("| Shape | Pass | In a file, ms | Times the time in ordinary pages |\n|---|---|--:|--:|")
+    for shape in shapes:
+        with _folder() as folder:
+            _resident(shape, Path(folder))
+    with _folder() as folder:
+        _cold(huge, Path(folder))
+
+
+def run_cache(shape: Shape = ZIPF, warm_up: int = 100) -> None:
+    """On the CPU a cache saves nothing, so its time is what the policy costs."""
+    print("| Cached rows | Policy | Hit rate | Step, ms | Times the time with no cache |")
+    print("|--:|---|--:|--:|--:|")
+    batches, plain = make_batches(shape, 2 * warm_up), Ours(shape, "adagrad")
+    for share, policy in itertools.product(SHARES, ("lru", "lfu")):
+        cached = _cached(shape, "cpu", share, policy)
+        hit_rate = _hit_rate(cached, batches)
+        seconds = race(
+            {"cached": _steps(cached, shape, batches), "plain": _steps(plain, shape, batches)}
+        )
+        print(f"| {share:.0%} | {policy} | {hit_rate:.1%} | {_cells(seconds, 'cached', 'plain')} |")
+
+
+def run_on_gpu(
+    shapes: Sequence[Shape] = (GPU_SHAPE,), device: str = "cuda", warm_up: int = 16
+) -> None:
+    print("| Shape | Placement | Hit rate | Step, ms | Times the device's |\n|---|---|--:|--:|--:|")
+    for shape in shapes:
+        batches = make_batches(shape, 2 * warm_up, device)
+        sides = {
+            "device": Ours(shape, "adagrad", device, seed=1),
+            "host": Ours(shape, "adagrad", device, lambda _: {"placement": "host"}, seed=1),
+            **{f"cached, 5%, {p}": _cached(shape, device, 0.05, p) for p in ("lru", "lfu")},
+        }
+        _check_same_step(shape, list(sides.values()), batches[0])
+        rates = {n: f"{_hit_rate(side, batches):.1%}" for n, side in sides.items() if "cached" in n}
+        calls = {name: _steps(side, shape, batches) for name, side in sides.items()}
+        seconds = race(calls, wait=getattr(torch, device).synchronize)
+        for name in sides:
+            cells = _cells(seconds, name, "device")
+            print(f"| {shape.name} | {name} | {rates.get(name, '')} | {cells} |", flush=True)
+
+
+def _resident(shape: Shape, folder: Path) -> None:
+    sides = {"file": _in_files(shape, folder), "memory": Ours(shape, "adagrad", seed=1)}
+    for name, tensor in sides["memory"].module.named_buffers():
+        if tensor.nbytes > mmap.PAGESIZE:
+            setattr(sides["memory"].module, name, _in_ordinary_pages(tensor))
+    batches = make_batches(shape, 8)
+    for batch in batches:
+        _check_same_step(shape, list(sides.values()), batch)
+    with torch.no_grad():
+        seconds = race({name: [*map(side.forward, batches)] for name, side in sides.items()})
+    print(f"| {shape.name} | forward | {_cells(seconds, 'file', 'memory')} |")
+    seconds = race({name: _steps(side, shape, batches) for name, side in sides.items()})
+    print(f"| {shape.name} | step | {_cells(seconds, 'file', 'memory')} |", flush=True)
+
+
+def _cold(shape: Shape, folder: Path) -> None:
+    def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+        start, result = time.perf_counter(), function()
+        return time.perf_counter() - start, result
+
+    def report(rows: str, side: Ours) -> None:
+        seconds = statistics.median(timed(step)[0] for step in _steps(side, shape, batches))
+        print(f"| {rows} | {1e3 * seconds:.1f} | {1e6 * seconds / len(batches[0].indices):.2f} |")
+
+    batches = make_batches(shape, 5)
+    opening, side = timed(lambda: _in_files(shape, folder))
+    print(f"\n| Rows of {shape.name} | Step, ms | For each id, µs |\n|---|--:|--:|")
+    report("never used", side)
+    report("resident", side)
+    side.module.close()
+    del side
+    if hasattr(os, "posix_fadvise"):  # not on macOS
+        for path in folder.iterdir():
+            with open(path) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        report("on disk", _in_files(shape, folder))
+    size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
+    ids = sum(len(batch.indices) for batch in batches)
+    print(f"\nMade in {opening:.2f} s. After {ids} ids it has {size / 2**20:.0f} MiB of the disk.")
+
+
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """Not the system's, which may be in memory."""
+    return tempfile.TemporaryDirectory(dir=".")
+
+
+def _in_files(shape: Shape, folder: Path) -> Ours:
+    return Ours(shape, "adagrad", "cpu", lambda table: {"path": folder / str(table)}, seed=1)
+
+
+def _cached(shape: Shape, device: str, share: float, policy: str) -> Ours:
+    rows = max(int(share * shape.rows * len(shape.dims)), 1)
+    options = {"cache_rows": rows, "cache_policy": policy, "seed": 1}
+    return Ours(shape, "adagrad", device, lambda _: {"placement": "cached"}, **options)
+
+
+def _in_ordinary_pages(tensor: torch.Tensor) -> torch.Tensor:
+    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+    pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _hit_rate(side: Ours, batches: Sequence[Batch]) -> float:
+    """Over the second half of the batches."""
+    for i, batch in enumerate(batches):
+        if i == len(batches) // 2:
+            side.module.cache_statistics(reset=True)
+        with torch.no_grad():
+            side.forward(batch)()
+    return side.module.cache_statistics()["hit_rate"]
+
+
+def _steps(side: Ours, shape: Shape, batches: Sequence[Batch]) -> Calls:
+    grad = torch.linspace(-1, 1, sum(shape.dims), device=batches[0].indices.device)
+    grad = grad.repeat(shape.batch, 1)
+    return [side.step(batch, grad) for batch in batches]
+
+
+def _check_same_step(shape: Shape, sides: Sequence[Ours], batch: Batch) -> None:
+    for side in sides:
+        _steps(side, shape, [batch])[0]()
+    for side in sides[1:]:
+        torch.testing.assert_close(side.output(batch), sides[0].output(batch), rtol=0, atol=0)
+
+
+def _cells(seconds: dict[str, list[float]], name: str, base: str) -> str:
+    ratio = speedup(seconds[base], seconds[name])
+    return f"{1e3 * statistics.median(seconds[name]):.3f} | {ratio:.2f}"

@@ -1,0 +1,374 @@
+"""Trained tables in files."""
+
+import copy
+import errno
+import gzip
+import hashlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import fbgemm_jit as fj
+from tests.batches import random_batch
+from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, train
+from tests.embedding.test_placement import contents
+
+ROWS = [5000, 40, 777]
+FIXTURE = Path(__file__).parent / "fixtures" / "trained_table_1.gz"
+
+
+def make(folder, optimizer=ADAGRAD, seed=1, **options):
+    """With no folder, the same tables in memory."""
+    user, page = (folder and folder / name for name in ("user", "page's é"))
+    tables = fj.Table(5000, 3, path=user), fj.Table(40, 21), fj.Table(777, 21, path=page)
+    return fj.TableBatchedEmbedding(tables, optimizer, seed=seed, **options)
+
+
+def one(path, rows=5000, dim=3, optimizer=ADAGRAD, **options):
+    return fj.TableBatchedEmbedding([fj.Table(rows, dim, path=path)], optimizer, **options)
+
+
+def batches(count, rows=ROWS, bags=2):
+    return [random_batch(rows, bags) for _ in range(count)]
+
+
+def in_child(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+@pytest.fixture
+def forks(set_threads):
+    set_threads(1)  # OpenMP's threads do not survive a fork
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (ADAGRAD, {}),
+        (fj.optim.PartialRowwiseAdam(lr=0.1), {"dtype": torch.float16, "pooling": "mean"}),
+        (fj.optim.RowwiseAdagrad(lr=0.1), {"dtype": torch.uint8}),
+    ],
+)
+def test_a_file_gives_the_bits_of_memory(tmp_path, optimizer, options):
+    features = [2, 0, 1, 0]
+    pair = [make(folder, optimizer, features=features, **options) for folder in (tmp_path, None)]
+    rows = [ROWS[table] for table in features]
+    steps = batches(3, rows) + batches(2, rows, [3, 1, 0, 2]) + batches(1, rows, 0)
+    for batch in steps:
+        assert_same_bits(*(batch.feed(tables) for tables in pair))
+        for tables in pair:
+            train(tables, [batch])
+    assert_same_bits(*map(contents, pair))
+
+
+def test_reopening_resumes_bit_for_bit(tmp_path):
+    options = {
+        "optimizer": fj.optim.PartialRowwiseAdam(lr=0.1),
+        "dtype": torch.float16,
+        "pooling": "mean",
+    }
+    steps, tables = batches(4, [5000]), one(tmp_path / "t", seed=9, **options)
+    train(tables, steps[:2])
+    del tables
+    tables, expected = one(tmp_path / "t", **options), one(None, seed=9, **options)
+    train(tables, steps[2:]), train(expected, steps)
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def test_64_gibibytes_cost_what_is_touched(tmp_path):
+    tables = one(tmp_path / "t", 2**28, 64, fj.optim.RowwiseAdagrad(lr=0.1))
+    ids = torch.cat([torch.randint(2**28, (998,)), torch.tensor([0, 2**28 - 1])])
+    first = tables.table_values(0, ids) * 2**14
+    assert first.abs().max() <= 1 and abs(first.mean()) < 0.01 and abs(3 * first.var() - 1) < 0.02
+    assert torch.corrcoef(first.T).fill_diagonal_(0).abs().max() < 0.16
+    tables(ids, lengths=torch.ones_like(ids)).sum().backward()
+    torch.testing.assert_close(tables.table_values(0, ids), first / 2**14 - 0.1)
+    tables.flush()
+    saved = tables.state_dict()
+    assert sum(tensor.nbytes for tensor in saved.values()) < 1000 and repr(tables)
+    status = os.stat(tmp_path / "t")
+    assert status.st_size > 64 << 30 and status.st_blocks * 512 < 40 << 20
+
+
+def test_first_rows_are_splitmix64():
+    def scramble(x):
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            x = (x ^ x >> shift) * factor % 2**64
+        return x
+
+    key, row = scramble(scramble(2**62 + 5) + 2), 776
+    words = [scramble((key + (row * 11 + i + 1) * 0x9E3779B97F4A7C15) % 2**64) for i in range(11)]
+    halves = torch.tensor(struct.unpack("<22i", struct.pack("<11Q", *words)))
+    expected = halves[:21].float() * (777**-0.5 / 2**31)
+    assert_same_bits(make(None, seed=2**62 + 5).table_values(2)[row], expected)
+
+
+def test_writes_through_views_last(tmp_path):
+    tables = one(tmp_path / "t")
+    tables.table_state(0)["sum"].fill_(2)
+    tables.table_weights(0).zero_()
+    tables.close()
+    tables = one(tmp_path / "t")
+    assert not batches(1, [5000], 50)[0].feed(tables).any()
+    assert (tables.table_state(0)["sum"] == 2).all()
+
+
+def test_threads_may_fill_at_once(tmp_path):
+    pair = [one(path, 200_000, seed=1) for path in (tmp_path / "t", None)]
+    steps, outputs = batches(8, [200_000], 30), {}
+    threads = [
+        threading.Thread(target=lambda i=i: outputs.update({i: steps[i].feed(pair[0])}))
+        for i in range(8)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_same_bits(outputs, {i: batch.feed(pair[1]) for i, batch in enumerate(steps)})
+    assert_same_bits(*map(contents, pair))
+
+
+@pytest.mark.parametrize("flushes", [True, False])
+def test_rows_and_state_survive_a_kill(tmp_path, forks, flushes):
+    steps, expected = batches(3, [5000]), one(None, seed=1)
+    train(expected, steps)
+
+    def train_and_die():
+        tables = one(tmp_path / "t", seed=1)
+        train(tables, steps)
+        if flushes:
+            tables.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_child(train_and_die) == -signal.SIGKILL
+    tables = one(tmp_path / "t")
+    assert tables.step == 3
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def test_a_checkpoint_is_the_files_and_a_state_dict(tmp_path):
+    live, kept = tmp_path / "live", tmp_path / "kept"
+    live.mkdir()
+    tables, expected, steps = make(live), make(None), batches(4)
+    train(tables, steps[:2]), train(expected, steps)
+    tables.flush()
+    shutil.copytree(live, kept)
+    saved = copy.deepcopy(tables.state_dict())
+    train(tables, batches(1))
+    with raises("at step 2", "is at step 3"):
+        tables.load_state_dict(saved)
+    tables.load_state_dict({key: value for key, value in saved.items() if key != "file_steps"})
+    with raises("no rows of table 0"):
+        make(None).load_state_dict(saved)
+    tables = make(kept, seed=None)
+    tables.load_state_dict(saved)
+    train(tables, steps[2:])
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def test_an_ordinary_checkpoint_loads_into_files(tmp_path):
+    source, tables = make(None, seed=5), make(tmp_path)
+    train(source, batches(2))
+    tables.load_state_dict(source.state_dict())
+    assert_same_bits(contents(tables), contents(source))
+    tables.close()
+    assert make(tmp_path).step == 2
+
+
+def test_a_pickle_reopens_its_files(tmp_path):
+    tables = make(tmp_path)
+    train(tables, batches(2))
+    expected, pickled = copy.deepcopy(contents(tables)), pickle.dumps(tables)
+    with raises("already has a writer"):
+        copy.deepcopy(tables)
+    tables.close()
+    tables = pickle.loads(pickled)
+    assert_same_bits(contents(tables), expected)
+    train(tables, batches(1))
+    tables.close()
+    with raises("is at step 3"):
+        pickle.loads(pickled)
+    os.remove(tmp_path / "user")
+    with pytest.raises(FileNotFoundError):
+        pickle.loads(pickled)
+
+
+def test_compiled(tmp_path):
+    tables, expected, steps = make(tmp_path), make(None), batches(3)
+    compiled = torch.compile(tables, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch in steps:
+        compiled(batch.indices, batch.offsets).sin().sum().backward()
+    train(expected, steps)
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def test_bad_ids(tmp_path):
+    ids, lengths = torch.tensor([4000, -1, 5000, 2**40]), torch.tensor([4])
+    with raises("indices[1] is -1"):
+        one(tmp_path / "a")(ids, lengths=lengths)
+    pair = [one(path, bad_ids="skip", seed=1) for path in (tmp_path / "b", None)]
+    assert_same_bits(*(tables(ids, lengths=lengths) for tables in pair))
+
+
+def test_version_1_still_opens(tmp_path):
+    """It was trained on ids 3 and 4999 for one step, with a gradient of ones."""
+    (tmp_path / "t").write_bytes(gzip.decompress(FIXTURE.read_bytes()))
+    tables = one(tmp_path / "t")
+    assert (tables.step, tables.seed) == (1, 7)
+    expected, ids = one(None, seed=7), torch.tensor([3, 4999])
+    expected.table_weights(0)[ids] -= 0.25
+    expected.table_state(0)["sum"][ids] = 1
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def digest(path):
+    return hashlib.sha256(path.read_bytes()).digest(), path.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"rows": 5001}, "rows=5000, not 5001"),
+        ({"dim": 4}, "dim=3, not 4"),
+        ({"dtype": torch.float16}, "dtype='float32', not 'float16'"),
+        ({"optimizer": SGD}, "optimizer='Adagrad', not 'SGD'"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:70000], "truncated"),
+        (lambda data: data[:10], "truncated"),
+        (lambda data: b"", "empty"),
+        (lambda data: b"id,name\n" * 20000, "not a table file"),
+        (lambda data: data[:8] + b"\2" + data[9:], "version 2"),
+        (lambda data: data.replace(b"5000", b"4000", 1), "damaged"),
+    ],
+)
+def test_a_wrong_file_is_refused_and_left_alone(tmp_path, change, words):
+    path, data = tmp_path / "t", gzip.decompress(FIXTURE.read_bytes())
+    path.write_bytes(change(data) if callable(change) else data)
+    before = digest(path)
+    with raises(str(path), words) as caught:
+        one(path, **({} if callable(change) else change))
+    assert digest(path) == before and os.listdir(tmp_path) == ["t"]
+    path.write_bytes(data)
+    assert caught and one(path).step == 1  # although the error still refers to the refused module
+
+
+def test_a_refusal_makes_no_file(tmp_path):
+    (tmp_path / "page's é").write_text("notes")
+    with raises("not a table file"):
+        make(tmp_path)
+    assert os.listdir(tmp_path) == ["page's é"]
+
+
+def test_a_second_writer_is_refused(tmp_path, forks):
+    tables, (batch,) = one(tmp_path / "t"), batches(1, [5000], 5)
+    train(tables, [batch])
+    before = digest(tmp_path / "t")
+    (tmp_path / "link").symlink_to(tmp_path / "t")
+
+    def try_to_write():
+        for attempt in (
+            lambda: one(tmp_path / "link"),
+            lambda: train(tables, [batch]),
+            tables.close,
+        ):
+            with raises("already has a writer"):
+                attempt()
+
+    assert in_child(try_to_write) == 0
+    with raises("already has a writer"):
+        one(tmp_path / "t")
+    assert digest(tmp_path / "t") == before
+    tables.close(), tables.close()
+    for use in (lambda: batch.feed(tables), tables.flush, lambda: tables.table_values(0)):
+        with raises("closed"):
+            use()
+    assert one(tmp_path / "t").step == 1
+
+
+def test_what_files_cannot_do(tmp_path):
+    tables = one(tmp_path / "t")
+    train(tables, batches(1, [5000], 5))
+    for words, attempt in {
+        "cannot become torch.float16": tables.half,
+        "on meta": lambda: tables.to("meta"),
+        "wipe out": tables.reset_parameters,
+        "needs the CPU": lambda: one(tmp_path / "u", device="meta"),
+        "fused optimizer": lambda: one(tmp_path / "u", optimizer=None),
+        "every row": lambda: one(
+            tmp_path / "u", optimizer=fj.optim.CounterRowwiseAdagrad(weight_decay=1)
+        ),
+        "name of a file": lambda: one(3),
+    }.items():
+        with raises(words):
+            attempt()
+    with pytest.raises(FileNotFoundError, match="missing/t"):
+        one(tmp_path / "missing" / "t")
+    with pytest.raises(IsADirectoryError):
+        one(tmp_path)
+    assert os.listdir(tmp_path) == ["t"]
+
+
+def test_a_write_that_fails_loses_nothing(tmp_path, monkeypatch):
+    tables, expected, steps = make(tmp_path), make(None), batches(3)
+    train(tables, steps[:1]), train(expected, steps)
+    real, room = os.pwrite, [5000]
+
+    def short_of_room(descriptor, data, offset):
+        if not room[0]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        written = real(descriptor, data[: min(room[0], 1000)], offset)
+        room[0] -= written
+        return written
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*user"):
+        patch.setattr(os, "pwrite", short_of_room)
+        train(tables, steps[1:])
+    train(tables, steps[1:])
+    assert_same_bits(contents(tables), contents(expected))
+
+
+FILLS_THE_DISK = """
+import errno, shutil, sys
+from tests.embedding.test_files import one, batches, train
+tables, steps = one(sys.argv[1] + "/t", 10**7), batches(1000, [10**7])
+try:
+    train(tables, steps)
+except OSError as error:
+    assert error.errno == errno.ENOSPC and tables.step > 3
+    with open(sys.argv[1] + "/rest", "wb", buffering=0) as rest:
+        rest.write(bytes(shutil.disk_usage(sys.argv[1]).free))
+    train(tables, steps[:3])
+    tables.flush()
+    try:
+        one(sys.argv[1] + "/u")
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+"""
+
+
+def test_a_disk_that_is_really_full(tmp_path):
+    mounted = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m x "$0" && exec "$@"',
+        tmp_path,
+    ]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+        pytest.skip("cannot mount a small disk")
+    command = [*mounted, sys.executable, "-c", FILLS_THE_DISK, tmp_path]
+    assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]) == "ENOSPC\n"
