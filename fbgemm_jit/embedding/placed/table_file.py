@@ -7,6 +7,7 @@ import mmap
 import os
 import secrets
 import struct
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,8 @@ _HEAD = struct.Struct("<8sIII4xq")
 _STEP, _STEP_AT = struct.Struct("<q"), 24
 # The largest page of any platform.
 _ALIGNMENT = 1 << 16
+# MAP_NORESERVE, without which Linux refuses a private mapping that is larger than memory.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 Write = Callable[[str, int, bytes | memoryview], None]
 
@@ -62,7 +65,7 @@ class TableFile:
     """A writer has the file to itself, until it closes it or the last tensor of it is gone."""
 
     def __init__(self, path: str, writes: bool) -> None:
-        self.path = path
+        self.path, self._writes = path, writes
         # Not to wait for the other end of a pipe.
         self.descriptor = os.open(path, (os.O_RDWR if writes else os.O_RDONLY) | os.O_NONBLOCK)
         close = weakref.finalize(self, os.close, self.descriptor)
@@ -86,12 +89,23 @@ class TableFile:
                 raise InputError(f"the table in {self.path!r} has {name}={found!r}, not {value!r}")
 
     def section(self, name: str, size: int) -> Tensor:
-        """As bytes."""
+        """As bytes. A reader gets its own copy, which shares each page that it leaves as it is."""
         offset, found = self.description["sections"].get(name, (0, None))
         if found != size:
             raise InputError(f"{self.path!r} is damaged: its {name} has {found} bytes, not {size}")
+        mapping = self._mapping
+        if not self._writes:  # torch has no read-only tensors, and a write would be a signal
+            with _naming(self.path):
+                mapping = mmap.mmap(self.descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            mapping.madvise(mmap.MADV_RANDOM)
         with torch.inference_mode(False):
-            return torch.frombuffer(self._mapping, dtype=torch.uint8, count=size, offset=offset)
+            return torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset)
+
+    def read(self, section: str, offset: int, size: int) -> bytearray:
+        """Not through the mapping, which would keep the pages in this process."""
+        with _naming(self.path):
+            start = self.description["sections"][section][0] + offset
+            return bytearray(os.pread(self.descriptor, size, start))
 
     def write(self, section: str, offset: int, data: bytes | memoryview) -> None:
         """Not through the mapping, where a full disk would be a signal that kills the process."""

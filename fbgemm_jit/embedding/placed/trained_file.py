@@ -82,6 +82,19 @@ class TrainedFile:
                 self._fill_blocks(torch.arange(chunk.start, chunk.stop, device="cpu"))
         return self._rows[key]
 
+    def read(self, first: int, end: int) -> Tensor:
+        """A copy of a few rows. Those that are not filled in are computed, and stay unfilled."""
+        ids, size = torch.arange(first, end, device="cpu"), self._row_bytes["weights"]
+        unfilled = ids[self._are_unfilled(ids >> self._shift)]
+        data = self.file.read("weights", first * size, len(ids) * size)
+        rows = torch.frombuffer(data, dtype=torch.uint8).view(len(ids), size)
+        if len(unfilled):
+            fresh = rows.new_empty(len(unfilled), size)
+            origin = self.file.description["seed"], self.file.description["position"]
+            write_first_rows(*origin, self.table, unfilled, fresh.view(self._dtype))
+            rows[unfilled - first] = fresh
+        return rows.view(self._dtype)
+
     def fill(self, ids: Tensor) -> None:
         if self._missing:
             ids = ids.long()
@@ -93,9 +106,12 @@ class TrainedFile:
                 f"{self.file.path!r} already has a writer: the process that forked this one"
             )
 
+    def _are_unfilled(self, blocks: Tensor) -> Tensor:
+        return self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0
+
     def _fill_blocks(self, blocks: Tensor) -> None:
         with self._lock:
-            blocks = blocks[self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0].unique()
+            blocks = blocks[self._are_unfilled(blocks)].unique()
             if len(blocks):
                 self.check_is_writer()
                 self._check_room(len(blocks))
