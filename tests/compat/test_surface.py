@@ -42,7 +42,6 @@ LEFT_OUT = {
         "*.partially_materialized_tensor:implements",
     ),
     "AUC metrics, which have nothing to do with embeddings": ("metrics",),
-    "a Python wrapper of one cache operator": ("*.split_embeddings_cache_ops",),
     "fake kernels and gradients, which each operator has itself": ("sparse_ops:*",),
 }
 # The exceptions to the last pattern.

@@ -87,10 +87,15 @@ struct CachePolicy {
     }
   }
 
+  // Even, so that a row just loaded can rank above an older one of the same count.
+  FJ_INLINE int64_t frequency_rank(int64_t row) const {
+    return 2 * lesser(greater(priorities[row], 0), INT64_MAX / 4);
+  }
+
   FJ_INLINE int64_t priority(int64_t slot) const {
     if (uint64_t(tags[slot]) >= uint64_t(total_rows)) return kEmpty;
     if (locks && locks[slot] > 0) return kStays;
-    if (!time) return priorities[tags[slot]];
+    if (!time) return frequency_rank(tags[slot]);
     return priorities[slot] == *time ? kStays : priorities[slot];
   }
 
@@ -134,10 +139,10 @@ struct CachePolicy {
       if (way_of(before, ways, row) >= 0) return;
       int64_t victim = 0;
       for (int64_t way = 1; way < ways; ++way) victim = ranks[way] < ranks[victim] ? way : victim;
-      if (ranks[victim] == kStays || (!time && ranks[victim] > priorities[row])) return;
+      if (ranks[victim] == kStays || (!time && ranks[victim] > frequency_rank(row))) return;
       tags[base + victim] = row;
       touch(base + victim);
-      ranks[victim] = priority(base + victim);
+      ranks[victim] = time || locks ? kStays : frequency_rank(row) + 1;
     });
     CacheMove* move = moves + first;
     for (int64_t way = 0; way < ways; ++way) {

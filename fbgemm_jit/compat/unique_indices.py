@@ -1,0 +1,19 @@
+"""What programs call in `fbgemm_gpu.tbe.cache.split_embeddings_cache_ops`."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["get_unique_indices_v2"]
+
+
+def get_unique_indices_v2(
+    linear_indices: Tensor,
+    max_indices: int,
+    compute_count: bool = False,
+    compute_inverse_indices: bool = False,
+) -> tuple[Tensor, ...]:
+    """Leaves out the results that were not asked for."""
+    results = torch.ops.fbgemm_jit.get_unique_indices_with_inverse(
+        linear_indices, max_indices, compute_count, compute_inverse_indices
+    )
+    return tuple(result for result in results if result is not None)
