@@ -138,6 +138,11 @@ class Cache:
     def addresses(self) -> tuple[int, int, int]:
         return self._tensors.entries.data_ptr(), self._tensors.slots.data_ptr(), self._slot_bytes
 
+    @property
+    def is_prefetched(self) -> bool:
+        """Whether the next lookup will take its batch to be loaded."""
+        return self._turns.prefetched > 0
+
     def prefetch(self, batch: AnyInputs) -> None:
         self._load(batch)
         self._turns.prefetched += 1
@@ -169,9 +174,10 @@ class Cache:
 
     def discard(self) -> None:
         """Forgets all rows, the changed ones too."""
-        self._tensors.entries.zero_()
-        self._tensors.tags.fill_(NO_ROW)
-        self._tensors.priorities.zero_()
+        # Through .data, as in `_load`.
+        self._tensors.entries.data.zero_()
+        self._tensors.tags.data.fill_(NO_ROW)
+        self._tensors.priorities.data.zero_()
         self._turns.prefetched = 0
 
     def _load(self, batch: AnyInputs) -> None:
