@@ -7,9 +7,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from benchmarks.shapes import SKEWED, Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
 
 HUGE = Shape("64 GiB", 2**28, (64,), 2048, 20)
-ZIPF = Shape("Zipf 1.05", 1_000_000, (32,) * 4, 2048, 20, zipf=1.05)
+ZIPF = dataclasses.replace(SKEWED, dims=(32,) * 4)
 GPU_SHAPE = dataclasses.replace(SKEWED, rows=250_000, batch=4096)
 SHARES = 0.01, 0.05, 0.2
 
@@ -82,26 +81,30 @@ def _resident(shape: Shape, folder: Path) -> None:
 
 
 def _cold(shape: Shape, folder: Path) -> None:
-    def timed(function: Callable[[], Any]) -> tuple[float, Any]:
-        start, result = time.perf_counter(), function()
-        return time.perf_counter() - start, result
-
-    def report(rows: str, side: Ours) -> None:
-        seconds = statistics.median(timed(step)[0] for step in _steps(side, shape, batches))
+    def report(rows: str, side: Ours, prefetches: bool = False) -> None:
+        times = []
+        for batch, step in zip(batches, _steps(side, shape, batches), strict=True):
+            start = time.perf_counter()
+            if prefetches:
+                side.module.prefetch(batch.indices, batch.offsets)
+            step()
+            times.append(time.perf_counter() - start)
+        seconds = statistics.median(times)
         print(f"| {rows} | {1e3 * seconds:.1f} | {1e6 * seconds / len(batches[0].indices):.2f} |")
 
-    batches = make_batches(shape, 5)
-    opening, side = timed(lambda: _in_files(shape, folder))
+    batches, start = make_batches(shape, 3), time.perf_counter()
+    side = _in_files(shape, folder)
+    opening = time.perf_counter() - start
     print(f"\n| Rows of {shape.name} | Step, ms | For each id, µs |\n|---|--:|--:|")
     report("never used", side)
     report("resident", side)
-    side.module.close()
-    del side
-    if hasattr(os, "posix_fadvise"):  # not on macOS
+    for prefetches in (False, True) if hasattr(os, "posix_fadvise") else ():  # not on macOS
+        side.module.close()
         for path in folder.iterdir():
             with open(path) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        report("on disk", _in_files(shape, folder))
+        side = _in_files(shape, folder)
+        report("on disk" + ", with prefetch" * prefetches, side, prefetches)
     size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
     ids = sum(len(batch.indices) for batch in batches)
     print(f"\nMade in {opening:.2f} s. After {ids} ids it has {size / 2**20:.0f} MiB of the disk.")

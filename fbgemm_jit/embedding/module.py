@@ -143,7 +143,7 @@ class TableBatchedEmbedding(SavedTables):
         lengths: Tensor | None = None,
         batch_sizes: Sequence[int] | None = None,
     ) -> None:
-        """Loads a coming batch's rows into the cache, on the current stream."""
+        """Loads a coming batch's rows from their files, or on this stream into the cache."""
         is_traced = torch.compiler.is_compiling()
         prefetch = torch.compiler.disable(placed.prefetch) if is_traced else placed.prefetch
         prefetch(self._inputs(indices, offsets, None, lengths, batch_sizes))

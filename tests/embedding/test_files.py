@@ -19,6 +19,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.embedding.placed.table_file import TableFile
 from tests.batches import random_batch
 from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, train
 from tests.embedding.test_placement import contents
@@ -114,6 +115,19 @@ def test_first_rows_are_splitmix64():
     halves = torch.tensor(struct.unpack("<22i", struct.pack("<11Q", *words)))
     expected = halves[:21].float() * (777**-0.5 / 2**31)
     assert_same_bits(make(None, seed=2**62 + 5).table_values(2)[row], expected)
+
+
+def test_prefetch_fills_rows_and_asks_for_their_pages(tmp_path, monkeypatch):
+    tables, asked = one(tmp_path / "t", seed=1), []
+    read_ahead = TableFile.read_ahead
+    monkeypatch.setattr(TableFile, "read_ahead", lambda *a: (asked.append(a[1:]), read_ahead(*a)))
+    ids, lengths = torch.tensor([300, 4999, 7, 8]), torch.tensor([4])
+    tables.prefetch(ids, lengths=lengths)
+    spans = [(0, 512 * 12), (4864 * 12, 136 * 12)]
+    assert asked == [(key, *span) for span in spans for key in ("weights", "state_sum")]
+    tables.prefetch(torch.tensor([-1, 5000]), torch.tensor([9, -3]))
+    monkeypatch.delattr(os, "pwrite")
+    assert_same_bits(tables(ids, lengths=lengths), one(None, seed=1)(ids, lengths=lengths))
 
 
 def test_writes_through_views_last(tmp_path):

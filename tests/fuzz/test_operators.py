@@ -80,11 +80,11 @@ def other_call(name, draw, backend):
     return test_pruning.Case(draw.int, bags=2).arguments(name)
 
 
-# Those on unified memory run no kernel.
+# Those on unified memory, and lxu_cache_slot, run no kernel.
 OTHERS = [
     name
     for name, function in fj.ops.declared.items()
-    if name not in CASES and not function.__module__.endswith("unified_memory")
+    if name not in (*CASES, "lxu_cache_slot") and not function.__module__.endswith("unified_memory")
 ]
 
 

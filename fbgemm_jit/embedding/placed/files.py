@@ -5,14 +5,17 @@ import itertools
 import os
 import secrets
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.embedding.placed.homes import Bases, homes
 from fbgemm_jit.embedding.placed.trained_file import TrainedFile
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import plain_address
 
 _open: "weakref.WeakValueDictionary[int, Files]" = weakref.WeakValueDictionary()
 
@@ -42,11 +45,12 @@ class Files:
         self._number = secrets.randbits(63)
         with torch.inference_mode(False):
             self.handle = torch.tensor(self._number, device="cpu")
+        self._last_homes = -1, self.homes, self.handle
         _open[self._number] = self
 
     @staticmethod
     def of(handle: Tensor, plan: Plan, weights: Tensor) -> "Files":
-        files = _open.get(int(handle))
+        files = _open.get(int(handle.item()))
         if files is None or files._plan is not plan:
             raise _closed()
         if weights.dtype is not files._dtype or not weights.is_cpu:
@@ -69,14 +73,23 @@ class Files:
         oldest = max(self.tables.values(), key=lambda table: table.file.step)
         return int(oldest.file.description["seed"])
 
-    def fill_for(self, inputs: Inputs) -> None:
-        """A kernel has found the offsets sound."""
+    def lookup_homes(self, weights: Tensor) -> Tensor:
+        """Remembers the last answer, since finding it again would add a third to a small call."""
+        address, files, array = self._last_homes
+        if address != plain_address(weights) or files is not self.homes:
+            address, files = plain_address(weights), self.homes
+            array = homes(self._plan, weights, Bases(((address, 0),), files=files))
+            self._last_homes = address, files, array
+        return array
+
+    def prepare(self, inputs: Inputs, how: Callable[[TrainedFile, Tensor], None]) -> None:
+        """Gives each file its ids. The batch's shapes are checked."""
         features, sizes = self._plan.features, inputs.batch_sizes
         sizes = sizes or [(len(inputs.offsets) - 1) // len(features)] * len(features)
         starts = inputs.offsets[[0, *itertools.accumulate(sizes)]].tolist()
         for table, (start, end) in zip(features, itertools.pairwise(starts), strict=True):
             if table in self._tables:
-                self._tables[table].fill(inputs.indices[start:end])
+                how(self._tables[table], inputs.indices[start:end])
         self.homes = tuple(table.home for table in self._tables.values())
 
     def flush(self) -> None:

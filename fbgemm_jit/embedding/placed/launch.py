@@ -17,9 +17,9 @@ from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.placed.files import Files
 from fbgemm_jit.embedding.placed.homes import Bases, homes, host_address
+from fbgemm_jit.embedding.placed.trained_file import TrainedFile
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit.memory import plain_address
 
 
 class _Operands:
@@ -78,10 +78,11 @@ def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
             run_kernel(call)
         except UnfilledRows:
             assert files is not None
-            files.fill_for(inputs)
+            files.prepare(inputs, TrainedFile.fill)
             run_kernel(call)
+    step = int(inputs.step.item()) if written else 0
     for table in written:
-        table.file.step = int(inputs.step)
+        table.file.step = step
 
 
 def try_lookup(inputs: Inputs, plan: Plan, dtype: torch.dtype) -> Tensor | None:
@@ -89,8 +90,7 @@ def try_lookup(inputs: Inputs, plan: Plan, dtype: torch.dtype) -> Tensor | None:
     weights = inputs.weights
     if plan.uses_host or not inputs.states:
         return None
-    files = Files.of(inputs.states[-1], plan, weights)
-    array = homes(plan, weights, Bases(((plain_address(weights), 0),), files=files.homes))
+    array = Files.of(inputs.states[-1], plan, weights).lookup_homes(weights)
     size = plan.weights_size(weights.dtype)
     return shortcut.try_lookup(plan, weights, size, *inputs[5:8], dtype, array.data_ptr())
 
@@ -102,3 +102,5 @@ def prefetch(inputs: Inputs) -> None:
         with _Operands(inputs, plan).turn as rows:
             assert rows is not None
             rows.prefetch(inputs)
+    if plan.has_files:
+        Files.of(inputs.states[-1], plan, inputs.weights).prepare(inputs, TrainedFile.prefetch)

@@ -114,6 +114,12 @@ class TableFile:
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
 
+    def read_ahead(self, section: str, offset: int, size: int) -> None:
+        """Has the system start reading these bytes, and does not wait for them."""
+        start = self.description["sections"][section][0] + offset
+        before = start % mmap.PAGESIZE
+        self._mapping.madvise(mmap.MADV_WILLNEED, start - before, before + size)
+
     @property
     def step(self) -> int:
         return int(_STEP.unpack_from(self._mapping, _STEP_AT)[0])

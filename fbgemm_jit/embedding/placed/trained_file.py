@@ -1,6 +1,7 @@
 """A trained table in a file. A block of rows gets its first values when one of them is needed."""
 
 import errno
+import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -97,8 +98,15 @@ class TrainedFile:
 
     def fill(self, ids: Tensor) -> None:
         if self._missing:
-            ids = ids.long()
-            self._fill_blocks(ids[(ids >= 0) & (ids < self.table.rows)] >> self._shift)
+            self._fill_blocks(self._blocks_of(ids))
+
+    def prefetch(self, ids: Tensor) -> None:
+        """A kernel would wait for one page at a time, and a disk is quicker with many."""
+        blocks = self._blocks_of(ids).unique()
+        self._fill_blocks(blocks)
+        for first, count in self._runs(blocks.tolist()):
+            for key, size in self._row_bytes.items():
+                self.file.read_ahead(key, first * size, count * size)
 
     def check_is_writer(self) -> None:
         if os.getpid() != self._writer:
@@ -108,6 +116,10 @@ class TrainedFile:
 
     def _are_unfilled(self, blocks: Tensor) -> Tensor:
         return self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0
+
+    def _blocks_of(self, ids: Tensor) -> Tensor:
+        ids = ids.long()
+        return ids[(ids >= 0) & (ids < self.table.rows)] >> self._shift
 
     def _fill_blocks(self, blocks: Tensor) -> None:
         with self._lock:
@@ -139,12 +151,10 @@ class TrainedFile:
 
     def _runs(self, blocks: list[int]) -> Iterator[tuple[int, int]]:
         """The first row and the number of rows of each run of neighbours."""
-        first = blocks[0]
-        for block, following in zip(blocks, [*blocks[1:], -1], strict=True):
-            if following != block + 1:
-                end = min(block + 1 << self._shift, self.table.rows)
-                yield first << self._shift, end - (first << self._shift)
-                first = following
+        for _, run in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
+            (_, block), *others = run
+            first = block << self._shift
+            yield first, min(1 + len(others) << self._shift, self.table.rows - first)
 
     def _check_room(self, blocks: int) -> None:
         needed = min(blocks << self._shift, self.table.rows) * sum(self._row_bytes.values())
