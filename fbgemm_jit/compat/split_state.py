@@ -15,6 +15,7 @@ from fbgemm_jit.compat.enums import (
     check_location,
 )
 from fbgemm_jit.compat.row_types import SparseType
+from fbgemm_jit.jit import host_memory
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
 __all__ = ["apply_split_helper", "construct_split_state", "get_available_compute_device"]
@@ -50,6 +51,16 @@ def construct_split_state(
     return SplitState(sizes["dev"], sizes["host"], sizes["uvm"], places, starts)
 
 
+@torch.inference_mode(False)
+def uvm_zeros(
+    size: int, dtype: torch.dtype, device: torch.device, enforce_hbm: bool, is_mapped: bool
+) -> Tensor:
+    """The host's memory, as a tensor on `device`."""
+    if enforce_hbm or not size:
+        return torch.zeros(size, dtype=dtype, device=device)
+    return host_memory.as_device(host_memory.zeros((size,), dtype, device, not is_mapped), device)
+
+
 def apply_split_helper(
     persistent_state_fn: Callable[[str, Tensor], None],
     set_attr_fn: Callable[[str, Any], None],
@@ -70,6 +81,7 @@ def apply_split_helper(
     """Makes the tensors of one quantity, as zeros, and hands each to one of the two functions."""
     for place in split.placements:
         check_location(place)
+    expect(not (use_cpu and split.uvm_size), f"{prefix} can be MANAGED only with CUDA")
 
     def zeros(size: int) -> Tensor:
         return prefer_huge_pages(torch.empty(size, dtype=dtype, device=current_device)).zero_()
@@ -102,4 +114,6 @@ def apply_split_helper(
     keep("host", host, split.host_size > 0 and dtype.is_floating_point and not make_persistent)
     if split.host_size and uvm_tensors_log is not None:
         uvm_tensors_log.append(f"{prefix}_host")
-    keep("uvm", zeros(0))
+    keep("uvm", uvm_zeros(split.uvm_size, dtype, current_device, enforce_hbm, uvm_host_mapped))
+    if split.uvm_size and not enforce_hbm and uvm_tensors_log is not None:
+        uvm_tensors_log.append(f"{prefix}_uvm")

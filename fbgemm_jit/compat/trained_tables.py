@@ -4,7 +4,7 @@ import logging
 import math
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from fbgemm_jit.compat.enums import PoolingMode
 from fbgemm_jit.compat.gradient_masks import limit_to_features
 from fbgemm_jit.compat.row_types import SparseType, sparse_type_int_to_dtype
 from fbgemm_jit.compat.variable_batches import running_sums, upload
-from fbgemm_jit.embedding.layout import Pooling
+from fbgemm_jit.embedding.layout import Part, Pooling
 from fbgemm_jit.embedding.plan import DTYPE_NAMES, Plan, plan_from_text
 from fbgemm_jit.embedding.table import Shard, row_chunks
 from fbgemm_jit.embedding.values import encode_rows
@@ -39,6 +39,9 @@ class TrainedTables(nn.Module):
     _seed: Tensor
     # Stands in for a frozen placeholder while the rows themselves are not frozen.
     _spare_anchor: Tensor
+    # Of each table, unless all are on the device.
+    _placements: Sequence[Literal["device", "host", "cached"]] = ()
+    _states_in_host = False
 
     def __init__(
         self,
@@ -125,8 +128,9 @@ class TrainedTables(nn.Module):
         self._make_plan(None, sparse=False, stochastic_rounding=False)
 
     def _make_plan(self, rule: Rule | None, sparse: bool, stochastic_rounding: bool) -> None:
+        places = zip(self._shapes, self._placements or ["device"] * len(self._shapes), strict=True)
         plan = Plan(
-            tables=tuple(Shard(*shape) for shape in self._shapes),
+            tables=tuple(Shard(*shape, placement=place) for shape, place in places),
             features=tuple(map(int, self.feature_table_map)),
             pooling=_POOLING[PoolingMode(self.pooling_mode)],
             skip_bad_ids=False,
@@ -134,6 +138,7 @@ class TrainedTables(nn.Module):
             rule=rule,
             sparse=sparse,
             stochastic_rounding=bool(stochastic_rounding),
+            states_in_host=self._states_in_host,
         )
         self._plan_text = plan.to_text()
 
@@ -226,10 +231,17 @@ def _advise(tensor: Tensor) -> None:
     prefer_huge_pages(tensor.detach() if type(tensor) is nn.Parameter else tensor)
 
 
-def split_tables(flat: Tensor, plan: Plan) -> list[Tensor]:
-    flat = flat.detach().view(-1)
-    places = (plan.placement(table, flat.dtype) for table in range(len(plan.tables)))
-    return [flat[at : at + rows * width].view(rows, width) for rows, _, at, width in places]
+def split_tables(flat: Tensor, plan: Plan, uvm: Tensor | None = None) -> list[Tensor]:
+    parts = plan.row_parts(flat.dtype)
+    return [part.of(flat if uvm is None or part.store == "device" else uvm) for part in parts]
+
+
+def split_states(flat: Tensor, plan: Plan, uvm: Tensor | None = None) -> list[Tensor]:
+    """Of a state that has a value for each element."""
+    if uvm is None or not plan.states_in_host:
+        return split_tables(flat, plan, uvm)
+    starts = zip(plan.first_elements, plan.tables, strict=False)
+    return [Part("host", first, table.rows, table.dim).of(uvm) for first, table in starts]
 
 
 def as_offsets(offsets: Tensor, indices: Tensor) -> Tensor:

@@ -187,16 +187,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
             **{name: float(value) for name, value in numbers.items() if name != "lr"},
         )
 
+        self._enforce_hbm = enforce_hbm
+        self._cache_size = cache_sets, cache_load_factor, cache_reserved_memory
         self._make_storage(
             optimizer_state_dtypes, preallocated_host_buffers or {}, uvm_non_rowwise_momentum
         )
         self._choose_sweep(ensemble_mode, emainplace_mode, counter.max_counter_update_freq)
+        self._make_reports(
+            table_names, stats_reporter_config, tbe_input_multiplexer_config, embedding_shard_info
+        )
         self._make_cache(
             *(cache_algorithm, cache_precision or weights_precision, record_cache_metrics),
             *(gather_uvm_cache_stats, prefetch_pipeline, multipass_prefetch_config),
-        )
-        self._make_reports(
-            table_names, stats_reporter_config, tbe_input_multiplexer_config, embedding_shard_info
         )
 
     def _describe_tables(self, index_type: torch.dtype, offset_type: torch.dtype) -> None:
@@ -213,7 +215,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         )
         features = self.feature_table_map
         expect(len(set(features)) == len(self.dims), f"a table has no feature in {features}")
-        self.use_homogeneous_placements = True
+        self.use_homogeneous_placements = len({spec[2] for spec in self.embedding_specs}) == 1
         self.int8_emb_row_dim_offset = INT8_EMB_ROW_DIM_OFFSET
         self.info_B_num_bits, self.info_B_mask = torch.ops.fbgemm_jit.get_infos_metadata(
             self.D_offsets, 1, len(features)

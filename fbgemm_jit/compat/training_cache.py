@@ -1,5 +1,6 @@
-"""The split module's members that serve a cache, as they are when no table is cached."""
+"""The split module's members that fill its cache and count what happens there."""
 
+import itertools
 import math
 
 import torch
@@ -13,16 +14,22 @@ from fbgemm_jit.compat.cache_configs import (
 )
 from fbgemm_jit.compat.enums import MAX_PREFETCH_DEPTH, RecordCacheMetrics
 from fbgemm_jit.compat.row_types import SparseType
-from fbgemm_jit.compat.trained_tables import TrainedTables
+from fbgemm_jit.compat.training_reports import Reports
+from fbgemm_jit.compat.variable_batches import running_sums, upload
+from fbgemm_jit.embedding.inputs import Inputs, checked_shape
+from fbgemm_jit.embedding.placed import cache
+from fbgemm_jit.ops.cache.policy import COUNTS
 
-_UNUSED = (
+_BOOKKEEPING = (
     *("cache_hash_size_cumsum", "total_cache_hash_size", "cache_index_table_map"),
     *("lxu_cache_state", "lxu_state"),
 )
 
 
-class EmptyCache(TrainedTables):
-    step: int
+class CacheCounters(Reports):
+    # Whether there is a cache, and something is counted or reported for each batch.
+    _records = False
+    prefetch_stream: torch.cuda.Stream | None
     cache_miss_counter: Tensor
     table_wise_cache_miss: Tensor
     uvm_cache_stats: Tensor
@@ -68,10 +75,10 @@ class EmptyCache(TrainedTables):
         add("uvm_cache_stats", stats, saved=gathers_stats)
         add("local_uvm_cache_stats", stats, dtype=torch.int32, saved=gathers_stats)
         add("lxu_cache_weights", 0, 0, dtype=rows, saved=True)
-        for name in _UNUSED:
-            add(name, 1)
-        add("cache_miss_counter", 2)
-        add("lxu_cache_locking_counter", 0, 0, dtype=torch.int32)
+        for name in _BOOKKEEPING:
+            add(name, 1, saved=self._plan.has_cache)
+        add("cache_miss_counter", 2, saved=self._plan.has_cache)
+        add("lxu_cache_locking_counter", 0, 0, dtype=torch.int32, saved=self._plan.has_cache)
         add("res_indices", 0)
         add("res_weights", 0, 0, dtype=rows)
         for name in ("res_identities", "res_runtime_meta"):
@@ -81,24 +88,105 @@ class EmptyCache(TrainedTables):
         self.last_uvm_cache_print_state = torch.zeros_like(self.uvm_cache_stats)
         nowhere = torch.zeros(0, dtype=torch.int32, device=self.current_device)
         self.lxu_cache_locations = self.lxu_cache_locations_empty = nowhere
+        if self._plan.has_cache:
+            expect(isinstance(algorithm, CacheAlgorithm), f"{algorithm!r} is no CacheAlgorithm")
+            expect(self._cache_size[1] > 0, "cache_load_factor must be above 0")
+            self._records = bool(gathers_stats or any(metrics) or self.stats_reporter)
+            self._number_cached_rows()
+            self._allocate_cache()
 
-    def flush(self) -> None:
-        """The tables are always current."""
+    def _number_cached_rows(self) -> None:
+        """For checkpoints and FBGEMM's operators. `CacheState` would make a list of every row."""
+        plan, firsts = self._plan, self._plan.first_cached_rows(self.weights_uvm.dtype)
+        spans = [slice(*ends) for ends in itertools.pairwise(firsts)]
+        owners = self.weights_uvm.new_empty(firsts[-1], dtype=torch.int32)
+        starts = []
+        for feature, table in enumerate(plan.features):
+            owners[spans[table]] = feature
+            starts.append(firsts[table] if plan.tables[table].placement == "cached" else -1)
+        self._add_buffer("cache_hash_size_cumsum", [*starts, firsts[-1]])
+        self.cache_index_table_map = owners
+        del self._buffers["total_cache_hash_size"]
+        self.total_cache_hash_size = firsts[-1]
+        self.max_D_cache = max(table.dim for table in plan.tables if table.placement == "cached")
 
-    def reset_cache_states(self) -> None:
-        """There is no cache to empty."""
+    def _load(self, batch: Inputs, is_for_lookup: bool) -> None:
+        checked_shape(batch, self._plan)
+        if not self._has_live_cache():
+            return
+        with self._turn() as rows:
+            if is_for_lookup and rows.is_prefetched:
+                return
+            if self._records:
+                self._load_and_count(rows, batch)
+            else:
+                rows.prefetch(batch)
+        if self.stats_reporter is not None and self.stats_reporter.should_report(self.step):
+            self._report_prefetch(batch.indices)
+
+    def _load_and_count(self, rows: cache.Cache, batch: Inputs) -> None:
+        """Nothing here waits for a GPU. Ids of tables that are not cached are never misses."""
+        assert self._cache is not None
+        if self.record_cache_metrics.record_tablewise_cache_miss and batch.indices.numel():
+            self._count_misses_by_feature(rows.number_rows(batch), self._cache.entries, batch)
+        counts = self._cache.counts.data.zero_()
+        rows.prefetch(batch)
+        totals = dict(zip(COUNTS, counts.sum(0), strict=True))
+        if self.record_cache_metrics.record_cache_miss_counter:
+            missed = totals["missed_distinct"]
+            self.cache_miss_counter.add_(torch.stack([missed.sign(), missed]))
+        if self.gather_uvm_cache_stats:
+            names = "distinct", "missed_distinct", "unserved_distinct", "unserved_requests"
+            local = self.local_uvm_cache_stats
+            local[0].fill_(1)
+            local[1].fill_(batch.indices.numel())
+            local[2:].copy_(torch.stack([totals[name] for name in names]))
+            self.uvm_cache_stats.add_(local)
+
+    def _count_misses_by_feature(self, rows: Tensor, entries: Tensor, batch: Inputs) -> None:
+        count, total = len(self.feature_table_map), len(entries)
+        sizes = batch.batch_sizes or [(len(batch.offsets) - 1) // count] * count
+        starts = batch.offsets[upload(running_sums(sizes), rows.device)[1:-1]].long()
+        features = torch.bucketize(torch.arange(len(rows), device=rows.device), starts, right=True)
+        is_miss = (rows >= 0) & (entries[rows.clamp(min=0)] == 0)
+        keys = (features * total + rows).masked_fill_(~is_miss, -1).sort().values
+        is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
+        self.table_wise_cache_miss.index_add_(0, keys.clamp(min=0) // total, is_first.long())
+
+    def _report_prefetch(self, indices: Tensor) -> None:
+        amounts = {"prefetch_input_size": indices.nbytes, "prefetch_input_count": indices.numel()}
+        if self.gather_uvm_cache_stats and (steps := self.step - self.last_reported_step):
+            now, row_bytes = (
+                self.get_uvm_cache_stats().tolist(),
+                self.max_D_cache * self.weights_uvm.itemsize,
+            )
+            before = self.last_reported_uvm_stats or [0] * len(now)
+            for stat in UVMCacheStatsIndex:
+                event = f"prefetch.cache_stats_by_data_size.{stat.name}"
+                amounts[event] = int((now[stat] - before[stat]) * row_bytes / steps)
+            self.last_reported_step, self.last_reported_uvm_stats = self.step, now
+        self._report_amounts(amounts)
+
+    def _follow_prefetch(self) -> None:
+        """The counters may have been written on another stream."""
+        if self._has_live_cache():
+            with self._turn():
+                pass
 
     def raw_embedding_stream(self) -> None:
         """The constructor refuses streaming."""
 
     def get_cache_miss_counter(self) -> Tensor:
+        self._follow_prefetch()
         return self.cache_miss_counter
 
     def get_table_wise_cache_miss(self) -> Tensor:
+        self._follow_prefetch()
         return self.table_wise_cache_miss
 
     def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
         expect(bool(self.gather_uvm_cache_stats), "statistics need gather_uvm_cache_stats=True")
+        self._follow_prefetch()
         return self.local_uvm_cache_stats if use_local_cache else self.uvm_cache_stats
 
     def reset_uvm_cache_stats(self) -> None:
@@ -106,7 +194,13 @@ class EmptyCache(TrainedTables):
             self.get_uvm_cache_stats(is_local).zero_()
 
     def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
-        counts = self.get_uvm_cache_stats(use_local_cache).tolist()
+        """Logs the last batch's counts, or those since the last time."""
+        now = self.get_uvm_cache_stats(use_local_cache)
+        counts = now.tolist()
+        if not use_local_cache:
+            before = self.last_uvm_cache_print_state
+            counts = counts if before.is_meta else (now.cpu() - before.cpu()).tolist()
+            self.last_uvm_cache_print_state = now.clone()
         self.log(", ".join(f"{stat.name} {counts[stat]}" for stat in UVMCacheStatsIndex))
 
     def should_log(self) -> bool:

@@ -60,8 +60,9 @@ def is_for_cpu(specs: list[Spec]) -> bool:
     use_cpu = ComputeDevice.CUDA not in devices
     expect(
         len(devices) <= 1
-        and locations <= {EmbeddingLocation.HOST if use_cpu else EmbeddingLocation.DEVICE},
-        "the tables must all be on the HOST with a CPU, or all on the DEVICE with CUDA",
+        and all((each is EmbeddingLocation.HOST) == use_cpu for each in locations),
+        "the tables must all be on the HOST with a CPU, or all be DEVICE, MANAGED or "
+        "MANAGED_CACHING with CUDA",
     )
     return use_cpu
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +13,18 @@ from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.gradient_masks import only_where, writeback_mask
 from fbgemm_jit.compat.stray_ids import look_up_trained_rows
 from fbgemm_jit.compat.trained_tables import as_offsets
-from fbgemm_jit.compat.training_cache import EmptyCache
+from fbgemm_jit.compat.training_cache import CacheCounters
 from fbgemm_jit.compat.training_optimizer import FusedOptimizer
-from fbgemm_jit.compat.training_reports import Reports
 from fbgemm_jit.compat.variable_batches import VBEMetadata, running_sums, upload
 from fbgemm_jit.embedding import operators
-from fbgemm_jit.embedding.inputs import Inputs
+from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 
 _WARNING, _IGNORE = BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value
 
 
-class SplitLookup(FusedOptimizer, EmptyCache, Reports):
+class SplitLookup(FusedOptimizer, CacheCounters):
     placeholder_autograd_tensor: nn.Parameter
     bounds_check_mode_int: int
     bounds_check_warning: Tensor
@@ -88,6 +87,8 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
 
         if self._counts:
             training_step.count(self._tensor("iter"), is_eager)
+            if self._sweep:
+                training_step.count(self._host_iter, is_eager)
         if is_eager or not torch.compiler.is_compiling():
             self._note_call(indices, offsets, sizes, output)
         if self.use_writeback_bwd_prehook and output.requires_grad:
@@ -114,7 +115,9 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         if self._scales_lookup:
             # Evaluation pools the rows as they are stored. Only global decay can still update them.
             needs_rule = self.training or (trains and bool(self._start_slot))
-        if not self._is_sparse and (trains or needs_rule or self._sweep or not is_eager):
+        if not self._is_sparse and (
+            trains or needs_rule or self._sweep or self._uvm_names or not is_eager
+        ):
             anchor = self._tensor("placeholder_autograd_tensor")
             if weights.requires_grad:
                 anchor = anchor if anchor.requires_grad else self._spare_anchor
@@ -123,15 +126,31 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             states = states if is_eager else [state.detach() for state in states]
             values = self._captured(values, is_eager)
             if self._sweep:
-                values = self._swept(values, weights, states)
+                if is_eager:  # or a batch that is refused would have its sweep twice
+                    checked_shape(self._batch(indices, offsets, factors, totals), self._plan)
+                values = self._swept(values, states)
             if self._start_slot and not self.training:
                 values[self._start_slot].fill_(math.inf)
             if self._has_max_counter:
                 states.append(self.max_counter - 1)
+            if self._uvm_names:
+                if self._records:
+                    _outside_graph(self._load)(self._batch(indices, offsets, factors, totals), True)
+                elif is_eager:
+                    self._follow_outside_changes()
+                states += [self._tensor(name) for name in self._kernel_uvm]
+                states += list(self._cache or ())
         tables = weights, states, values, self._updates, self._seed
         return anchor, Inputs(
             *tables, indices, offsets, factors, totals, self._plan_text, needs_rule
         )
+
+    def _batch(
+        self, indices: Tensor, offsets: Tensor, factors: Tensor | None, totals: list[int] | None
+    ) -> Inputs:
+        """With no states."""
+        tables = self._current_weights(), [], self._hyperparameters, self._updates, self._seed
+        return Inputs(*tables, indices, offsets, factors, totals, self._plan_text, False)
 
     def _captured(self, fixed: Tensor, is_eager: bool) -> Tensor:
         lr, steps = self.learning_rate_tensor, self._tensor("iter") if self._reads_step else None
@@ -148,12 +167,10 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
             last = self.__dict__["_last_capture"] = fixed, rate, values
         return last[2]
 
-    def _swept(self, values: Tensor, weights: Tensor, states: list[Tensor]) -> Tensor:
-        kind, tensors = self._sweep, [weights, getattr(self, self._states[-1].attribute).detach()]
-        if kind == "counter":
-            tensors = [states[-1].detach()]
-        elif not self.training:
-            kind = ""
+    def _swept(self, values: Tensor, states: list[Tensor]) -> Tensor:
+        kind = self._sweep
+        tensors = [states[-1].detach()] if kind == "counter" else self._averaged(kind)
+        kind = kind if self.training or kind == "counter" else ""
         result: Tensor = torch.ops.fbgemm_jit.embedding_sweep(
             *(values, self.iter, self._host_iter, self.max_counter),
             *(tensors, self._plan_text, kind, self._sweep_settings),
@@ -246,11 +263,25 @@ class SplitLookup(FusedOptimizer, EmptyCache, Reports):
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
-        """With no cache to fill, it only checks the bounds."""
-        self.prepare_inputs(indices, offsets, None, batch_size_per_feature_per_rank, False)
+        """Checks the bounds and fills the cache. Calls take turns, so any stream may follow."""
+        sizes = batch_size_per_feature_per_rank
+        indices, offsets, _, _ = self.prepare_inputs(indices, offsets, None, sizes, False)
+        if self._cache is not None:
+            totals = (
+                None
+                if sizes is None
+                else variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
+            )
+            _outside_graph(self._load)(self._batch(indices, offsets, None, totals), False)
         if not torch.compiler.is_compiling():
             self.timestep += 1
             self.timesteps_prefetched.append(self.timestep)
+            if forward_stream is not None and self.prefetch_stream is None:
+                self.prefetch_stream = torch.cuda.current_stream(forward_stream.device)
+
+
+def _outside_graph(function: Callable[..., None]) -> Callable[..., None]:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def _is_eager(indices: Tensor) -> bool:

@@ -20,7 +20,8 @@ from fbgemm_jit.compat.optimizer_configs import (
 from fbgemm_jit.compat.optimizer_types import OptimType
 from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.compat.split_state import Spec, apply_split_helper, construct_split_state
-from fbgemm_jit.compat.trained_tables import TrainedTables, split_tables
+from fbgemm_jit.compat.trained_tables import split_states
+from fbgemm_jit.compat.training_placement import PlacedTables, placements
 from fbgemm_jit.compat.training_rules import AVERAGING, PREFIXES, OptimizerArgs
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.rule import StateKind
@@ -36,7 +37,7 @@ class _State(NamedTuple):
     attribute: str
 
 
-class FusedOptimizer(TrainedTables):
+class FusedOptimizer(PlacedTables):
     embedding_specs: list[Spec]
     use_cpu: bool
     optimizer: OptimType | optim.Optimizer
@@ -51,6 +52,7 @@ class FusedOptimizer(TrainedTables):
     _own_values: dict[str, float]
     # By FBGEMM's names, of the states that are not float32.
     _state_dtypes: dict[str, torch.dtype]
+    _kernel_uvm: tuple[str, ...]
 
     def _choose_rule(self) -> None:
         args, kind = self.optimizer_args, self.optimizer
@@ -75,6 +77,7 @@ class FusedOptimizer(TrainedTables):
         self, dtypes: dict[str, SparseType] | None, given: dict[str, Tensor], in_uvm: bool
     ) -> None:
         self._state_dtypes = self._narrow_dtypes(dtypes)
+        self._placements = placements(self.embedding_specs, self.optimizer is not OptimType.NONE)
         self._choose_rule()
         kind, rule, place = self.optimizer, self._plan.rule, "host" if self.use_cpu else "dev"
         is_own = not isinstance(kind, OptimType)
@@ -92,9 +95,19 @@ class FusedOptimizer(TrainedTables):
         self._weights_name = f"weights_{place}"
         prefixes = ["weights", *(state.prefix for state in self._states if state.kind != "shared")]
         expect(given.keys() <= set(prefixes), f"preallocated_host_buffers may name only {prefixes}")
+        wide = [state.prefix for state in self._states if state.kind == "element"]
+        if in_uvm and wide:
+            self._states_in_host = True
+            self._choose_rule()
+        if self._plan.uses_host:
+            self._uvm_names = tuple(f"{prefix}_uvm" for prefix in ("weights", *wide))
+            # No kernel reads ENSEMBLE's average, which is last.
+            self._kernel_uvm = self._uvm_names[: len(self._uvm_names) - len(slots) + in_kernel]
 
         def add(prefix: str, dtype: torch.dtype, rowwise: bool, **options: Any) -> None:
-            split = construct_split_state(self.embedding_specs, rowwise, False, **options)
+            split = construct_split_state(
+                self.embedding_specs, rowwise, prefix == "weights", **options
+            )
             apply_split_helper(
                 self.register_buffer,
                 functools.partial(setattr, self),
@@ -104,6 +117,8 @@ class FusedOptimizer(TrainedTables):
                 split,
                 prefix,
                 dtype,
+                self._enforce_hbm,
+                uvm_host_mapped=self.uvm_host_mapped,
                 preallocated_host_buffer=given.get(prefix),
             )
 
@@ -205,10 +220,10 @@ class FusedOptimizer(TrainedTables):
         rows, views = [rows for rows, _ in self._shapes], []
         for state in self._states:
             flat = getattr(self, state.attribute).detach()
-            if state.kind != "shared":
-                views.append(
-                    flat.split(rows) if state.kind == "row" else split_tables(flat, self._plan)
-                )
+            if state.kind == "row":
+                views.append(flat.split(rows))
+            elif state.kind == "element":
+                views.append(split_states(flat, self._plan, getattr(self, f"{state.prefix}_uvm")))
         return [list(table) for table in zip(*views, strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
@@ -228,6 +243,8 @@ class FusedOptimizer(TrainedTables):
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
         self._expect_optimizer("show a buffer")
+        if state == "weights_uvm":
+            self._settle()
         buffer = self._buffers.get(state)
         if buffer is None:
             raise InputError(f"the module has no buffer {state!r}")
@@ -236,6 +253,8 @@ class FusedOptimizer(TrainedTables):
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         if not hasattr(self, f"{prefix}_physical_offsets"):
             raise DoesNotHavePrefix(f"the module stores no {prefix!r}")
+        if prefix == "weights":
+            self._settle()
         dev, host, uvm = (getattr(self, f"{prefix}_{suffix}") for suffix in _SUFFIXES[:3])
         places = torch.tensor(getattr(self, f"{prefix}_physical_placements"), dtype=torch.int32)
         return dev, host, uvm, places, torch.tensor(getattr(self, f"{prefix}_physical_offsets"))
@@ -246,12 +265,20 @@ class FusedOptimizer(TrainedTables):
 
     def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
         settings = [emainplace_mode[name] for name in training_step.EMA_SETTINGS]
-        training_step.average_halves(self._current_weights(), self._plan, int(self.iter), settings)
+        training_step.average("ema", self._averaged("ema"), self._plan, int(self.iter), settings)
 
     def ensemble_and_swap(self, ensemble_mode: dict[str, float]) -> None:
         settings = [ensemble_mode[name] for name in training_step.ENSEMBLE_SETTINGS]
-        tensors = self._current_weights(), getattr(self, self._states[1].attribute)
-        training_step.average_and_swap(*tensors, self._plan, int(self.iter), settings)
+        tensors = self._averaged("ensemble")
+        training_step.average("ensemble", tensors, self._plan, int(self.iter), settings)
+
+    def _averaged(self, kind: str) -> list[Tensor]:
+        """The tensors that `training_step.average` takes."""
+        if not torch.compiler.is_compiling():
+            self._follow_outside_changes()
+        names = [self._states[1].attribute] if kind == "ensemble" else []
+        tensors = [self._current_weights(), *map(self._tensor, (*names, *self._uvm_names))]
+        return [tensor.detach() for tensor in (*tensors, *(self._cache or ()))]
 
     def reset_embedding_weight_momentum(
         self,
@@ -267,10 +294,14 @@ class FusedOptimizer(TrainedTables):
         self._expect_optimizer("reset rows")
         if self.optimizer is not OptimType.EXACT_ROWWISE_ADAGRAD:
             return
-        tables, states = self.split_embedding_weights(), self.split_optimizer_states()
+        tables, states = self._table_views(), self.split_optimizer_states()
         ends = pruned_indices_offsets.tolist()
-        for feature, run in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            table = self.feature_table_map[feature]
-            rows = pruned_indices[ends[run] : ends[run + 1]].to(self.current_device, torch.int64)
-            tables[table].view(torch.uint8).index_fill_(0, rows, 0)
-            states[table][0].index_fill_(0, rows, 0)
+        with self._editing():
+            for feature, run in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+                table, rows = (
+                    self.feature_table_map[feature],
+                    pruned_indices[ends[run] : ends[run + 1]],
+                )
+                rows = rows.to(self.current_device, torch.int64)
+                tables[table].view(torch.uint8).index_fill_(0, rows, 0)
+                states[table][0].index_fill_(0, rows, 0)

@@ -10,12 +10,23 @@ from fbgemm_jit.compat.monitoring import (
     TBEInputMultiplexerConfig,
     TBEStatsReporterConfig,
 )
-from fbgemm_jit.compat.trained_tables import TrainedTables
+from fbgemm_jit.compat.training_placement import PlacedTables
 
-_CACHE_STATE = "cache_index_table_map", "lxu_cache_state", "lxu_state"
+_REPORTED = (
+    ["weights_dev", "weights_host", "weights_uvm"],
+    [f"momentum{number}_{place}" for number in (1, 2) for place in ("dev", "host", "uvm")],
+    ["lxu_cache_weights"],
+    [
+        "cache_index_table_map",
+        "lxu_cache_state",
+        "lxu_state",
+        "lxu_cache_locking_counter",
+        "entries",
+    ],
+)
 
 
-class Reports(TrainedTables):
+class Reports(PlacedTables):
     use_cpu: bool
 
     def _make_reports(
@@ -69,8 +80,12 @@ class Reports(TrainedTables):
             "fwd_output_size": output.nbytes,
             "fwd_output_count": output.numel(),
         }
+        self._report_amounts(amounts)
+
+    def _report_amounts(self, amounts: dict[str, int]) -> None:
+        assert self.stats_reporter is not None
         for event, amount in amounts.items():
-            reporter.report_data_amount(
+            self.stats_reporter.report_data_amount(
                 iteration_step=self.step,
                 event_name=f"tbe.{event}",
                 data_bytes=amount,
@@ -80,29 +95,30 @@ class Reports(TrainedTables):
 
     def _memory_use(self) -> dict[str, int]:
         """The host's memory is reported as "uvm"."""
-        used = "uvm" if self.use_cpu else "hbm"
-        total = sum(tensor.nbytes for tensor in itertools.chain(self.parameters(), self.buffers()))
-        amounts = {f"total_{place}_usage": total * (place == used) for place in ("hbm", "uvm")}
+        tensors = dict(itertools.chain(self.named_parameters(), self.named_buffers()))
+        in_host = tensors if self.use_cpu else () if self._enforce_hbm else self._uvm_names
+        sizes: dict[str, dict[str, int]] = {"hbm": {}, "uvm": {}}
+        for name, tensor in tensors.items():
+            sizes["uvm" if name in in_host else "hbm"][name] = tensor.nbytes
+        if self._cache is not None:
+            sizes["hbm"]["entries"] = self._cache.entries.nbytes
+        amounts = {f"total_{place}_usage": sum(held.values()) for place, held in sizes.items()}
         if self.detailed_mem_breakdown_report_count >= self.max_detailed_mem_breakdown_reports:
             return amounts
         self.detailed_mem_breakdown_report_count += 1
-
-        def size(*prefixes: str) -> int:
-            names = itertools.product(prefixes, ("dev", "host", "uvm"))
-            return sum(getattr(self, "_".join(name)).nbytes for name in names)
-
-        rows, states = size("weights"), size("momentum1", "momentum2")
-        # With no cache, these are placeholders of a few bytes.
-        cache = sum(getattr(self, name).nbytes for name in _CACHE_STATE)
-        parts = {
-            "embeddings": rows,
-            "optimizer_states": states,
-            "cache": cache,
-            "cache_weights": 0,
-            "cache_aux": cache,
-            "total_static_sparse": rows + states + cache,
-            "ephemeral": total - rows - states - cache,
-        }
-        for place, (part, amount) in itertools.product(("hbm", "uvm"), parts.items()):
-            amounts[f"{place}.{part}"] = amount * (place == used)
+        for place, held in sizes.items():
+            rows, states, slots, bookkeeping = (
+                sum(held.get(name, 0) for name in names) for names in _REPORTED
+            )
+            static = rows + states + slots + bookkeeping
+            parts = {
+                "embeddings": rows,
+                "optimizer_states": states,
+                "cache": slots + bookkeeping,
+                "cache_weights": slots,
+                "cache_aux": bookkeeping,
+                "total_static_sparse": static,
+                "ephemeral": sum(held.values()) - static,
+            }
+            amounts |= {f"{place}.{part}": amount for part, amount in parts.items()}
         return amounts

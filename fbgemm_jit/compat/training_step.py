@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.compat.optimizer_configs import StepMode
-from fbgemm_jit.compat.trained_tables import split_tables
+from fbgemm_jit.compat.trained_tables import split_states, split_tables
+from fbgemm_jit.compat.training_placement import editing
 from fbgemm_jit.compat.training_rules import LR_SLOT, STEP_SLOT
+from fbgemm_jit.embedding.placed.cache import CacheTensors
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.embedding.values import decode_rows, encode_rows
@@ -49,29 +51,43 @@ def count(steps: Tensor, is_eager: bool) -> None:
         steps.add_(1)
 
 
-def average_halves(weights: Tensor, plan: Plan, step: int, settings: Sequence[float]) -> None:
-    """The second half of each row is a moving average of the first."""
-    period, start, share = settings
-    if step % int(period) or step < int(start):
+def average(
+    kind: str, tensors: Sequence[Tensor], plan: Plan, step: int, settings: Sequence[float]
+) -> None:
+    """`tensors` are the rows and any averages, then the same in host memory, then the cache's."""
+    period, start = map(int, settings[:2])
+    is_ema = kind == "ema"
+    if (step % period or step < start) if is_ema else (step % period and step % int(settings[3])):
         return
-    for table in split_tables(weights, plan):
+    count = 1 if is_ema else 2
+    in_host = tensors[count : 2 * count] if plan.uses_host else (None, None)
+    cached = CacheTensors(*tensors[2 * count :]) if plan.has_cache else None
+    tables = split_tables(tensors[0], plan, in_host[0])
+    with editing(plan, in_host[0], cached):
+        if is_ema:
+            _average_halves(tables, settings[2])
+        else:
+            _average_and_swap(tables, split_states(tensors[1], plan, in_host[1]), step, settings)
+
+
+def _average_halves(tables: list[Tensor], share: float) -> None:
+    """The second half of each row is a moving average of the first."""
+    for table in tables:
         for chunk in row_chunks(len(table), 4 * table.shape[1]):
             values = table[chunk] if table.itemsize > 1 else decode_rows(table[chunk])
-            trained, average = values.chunk(2, dim=1)
-            average.lerp_(trained, share)
+            trained, mean = values.chunk(2, dim=1)
+            mean.lerp_(trained, share)
             if table.itemsize == 1:
                 encode_rows(values, table[chunk])
 
 
-def average_and_swap(
-    weights: Tensor, averages: Tensor, plan: Plan, step: int, settings: Sequence[float]
+def _average_and_swap(
+    tables: list[Tensor], means: list[Tensor], step: int, settings: Sequence[float]
 ) -> None:
     period, start, kept, swap_period, mode = settings
     averages_now, swaps_now = step % int(period) == 0, step % int(swap_period) == 0
-    if not (averages_now or swaps_now):
-        return
     share = 1 - kept if step > int(start) else 1
-    for table, mean in zip(split_tables(weights, plan), split_tables(averages, plan), strict=True):
+    for table, mean in zip(tables, means, strict=True):
         for chunk in row_chunks(len(table), 4 * table.shape[1]):
             if averages_now:
                 mean[chunk].lerp_(decode_rows(table[chunk]).to(mean.dtype), share)
@@ -93,15 +109,14 @@ def sweep(
 ) -> Tensor:
     """Gives a copy of `values`, for the lookup to depend on: the writes to tables are undeclared.
 
-    `host_steps` spares a GPU's host the wait for `steps`. A 0 there has it read again.
+    `host_steps` spares a GPU's host the wait for `steps`. A 0 there has it read again. The
+    caller counts the step in both, once the lookup has succeeded.
     """
     if steps.is_cpu or not host_steps.item():
         host_steps.copy_(steps)
-    step = int(host_steps.add_(1))
-    if kind == "ema":
-        average_halves(tensors[0], plan_from_text(plan), step, settings)
-    elif kind == "ensemble":
-        average_and_swap(tensors[0], tensors[1], plan_from_text(plan), step, settings)
+    step = int(host_steps) + 1
+    if kind in ("ema", "ensemble"):
+        average(kind, tensors, plan_from_text(plan), step, settings)
     elif kind == "counter" and step % int(settings[0]) == 0 and tensors[0].numel():
         max_counter.copy_(tensors[0].max() + 1)
     return values.clone()

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import fbgemm_jit as fj
 from fbgemm_jit.compat import trained_tables
 from fbgemm_jit.compat.cache_configs import MultiPassPrefetchConfig
+from fbgemm_jit.embedding import operators
 from tests.batches import random_batch
 from tests.compat.training_modules import (
     OURS,
@@ -126,6 +128,23 @@ def test_preallocated_buffers_are_used():
     train([module], 1)
     assert given["momentum1"].any()
     assert torch.equal(given["weights"], module.weights_host)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_refused_batch_is_no_step(is_late, device, monkeypatch):
+    options = COMPILED["ema"] | {"device": device}
+    module, expected = split(**options), split(**options)
+    train([module, expected], 2 if is_late else 1)
+    batch = batch_for(module, weighted=True)
+    with monkeypatch.context() as patch, pytest.raises(fj.InputError, match="weights"):
+        if is_late:
+            patch.setattr(operators, "lookup", mock.Mock(side_effect=fj.InputError("weights")))
+        else:
+            batch.per_sample_weights = torch.ones(1000)
+        feed(module, batch)
+    assert module._host_iter.item() == module.iter.item()
+    train([module, expected], 3)
+    assert_same_state(module, expected)
 
 
 def test_the_step_can_be_set_at_any_time(device):
@@ -263,11 +282,10 @@ def test_an_empty_cache():
 
 
 def test_what_is_not_supported():
-    for place, kind in (("MANAGED", "CUDA"), ("MANAGED_CACHING", "CUDA"), ("HOST", "MTIA")):
-        specs = [(3, 8, OURS.EmbeddingLocation[place], OURS.ComputeDevice[kind])]
-        with pytest.raises(NotImplementedError, match=kind if kind == "MTIA" else place):
-            OURS.SplitTableBatchedEmbeddingBagsCodegen(specs)
-    with pytest.raises(NotImplementedError, match="MANAGED"):
+    specs = [(3, 8, OURS.EmbeddingLocation.HOST, OURS.ComputeDevice.MTIA)]
+    with pytest.raises(NotImplementedError, match="MTIA"):
+        OURS.SplitTableBatchedEmbeddingBagsCodegen(specs)
+    with pytest.raises(AssertionError, match="MANAGED only with CUDA"):
         split(uvm_non_rowwise_momentum=True, **ADAM)
     with pytest.raises(NotImplementedError, match="streaming"):
         split(enable_raw_embedding_streaming=True)
