@@ -181,12 +181,14 @@ class Cache:
         self._turns.prefetched = 0
 
     def _load(self, batch: AnyInputs) -> None:
-        if not (self._total_rows and batch.indices.numel()):
-            return
+        if self._total_rows and batch.indices.numel():
+            self.load_rows(self.number_rows(batch))
+
+    def load_rows(self, rows: Tensor) -> None:
+        """Takes at least one position in `entries`. Those outside it are passed over."""
         _, entries, tags, priorities, time, counts = self._tensors
         # Through .data, or a compiled backward that is still to run would refuse the tensor.
         now = time.data.add_(1) if self._is_lru else None
-        rows = self.number_rows(batch)
         deciding, moves = policy_fields(rows, self._total_rows, tags, priorities, now, counts)
         run(_FILL, moves, *deciding, len(moves), moves, entries, *self._mover(moves))
 
