@@ -32,7 +32,8 @@ def _define(
         return lambda *args: function(*args[:-count], Inputs(*args[-count:]))
 
     _library.impl(name, bundled(kernel), "CompositeExplicitAutograd")
-    _library.impl(name, bundled(fake), "Meta")
+    # Not a Meta kernel, with which fake tensors would refuse a GPU's operands in the host's memory.
+    torch.library.register_fake(f"fbgemm_jit::{name}", bundled(fake), lib=_library)
     return getattr(torch.ops.fbgemm_jit, name).default
 
 

@@ -9,6 +9,7 @@ import random
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fbgemm_jit as fj
 from tests.batches import random_batch
@@ -299,6 +300,15 @@ def test_managed_memory(device):
     for tables in pair:
         train(tables, steps)
     assert_same_bits(*map(contents, pair))
+
+
+def test_a_gpu_can_be_traced_with_rows_on_the_host():
+    plan = make("meta", ("host",) * 3, SGD)._plan_text
+    with FakeTensorMode():
+        ids, rows = torch.empty(7, dtype=torch.int64, device="cuda"), torch.empty(0, device="cuda")
+        tensors = rows, [torch.empty(9)], rows, ids, ids, ids, ids
+        output, _ = torch.ops.fbgemm_jit.embedding_lookup(None, *tensors, None, None, plan, True)
+    assert (output.shape, output.device.type) == ((2, 45), "cuda")
 
 
 def test_bad_ids(device):
