@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+import re
 import sys
 
 import torch
@@ -53,6 +54,23 @@ def host_target() -> Target:
         raise InputError(
             f"FBGEMM_JIT_ISA is {isa!r}, but this CPU offers only {', '.join(available)}"
         )
+    return cpu_target(isa)
+
+
+def named_target(name: str) -> Target:
+    """Such as "avx2" or "sm_90", whether or not this machine could run it."""
+    if found := re.fullmatch(r"sm_(\d{1,2})(\d)", name, re.ASCII):
+        return cuda_target(int(found[1]), int(found[2]))
+    family = ["generic", "neon"] if _is_arm() else ["generic", "avx2", "avx512"]
+    if name not in family:
+        raise InputError(
+            f"on {platform.machine()} a target is {', '.join(family)} or an SM such as sm_90, "
+            f"not {name!r}"
+        )
+    return cpu_target(name)
+
+
+def cpu_target(isa: str) -> Target:
     return Target("cpu", isa, (*_HOST_FLAGS, *_ISA_FLAGS[isa], *settings.extra_flags()))
 
 
@@ -62,9 +80,13 @@ def cuda_target(major: int, minor: int) -> Target:
     return Target("cuda", f"sm_{major}{minor}", (*_NVCC_FLAGS, code, *settings.extra_nvcc_flags()))
 
 
+def _is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
 def _available_isas() -> list[str]:
     """From the slowest to the fastest."""
-    if platform.machine() in ("aarch64", "arm64"):
+    if _is_arm():
         return ["generic", "neon"]
     above_generic = {"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}
     return ["generic", *above_generic.get(torch.backends.cpu.get_cpu_capability(), [])]
