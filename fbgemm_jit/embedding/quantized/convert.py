@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,11 +12,15 @@ from torch import Tensor, nn
 
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
 from fbgemm_jit.embedding.plan import DTYPE_NAMES
+from fbgemm_jit.embedding.quantized import files
 from fbgemm_jit.embedding.quantized.bag import QuantizedEmbeddingBag
 from fbgemm_jit.embedding.quantized.module import QuantizedTableBatchedEmbedding
+from fbgemm_jit.embedding.quantized.plan import ServingPlan
 from fbgemm_jit.embedding.quantized.remapping import PRUNED
+from fbgemm_jit.embedding.quantized.rows import encode, float_chunks
+from fbgemm_jit.embedding.quantized.stored import check_device_for_files
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
-from fbgemm_jit.embedding.table import Table, row_chunks
+from fbgemm_jit.embedding.table import Table, absolute_path, row_chunks
 from fbgemm_jit.embedding.values import decode_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import checked_address
@@ -26,6 +32,7 @@ def quantize(
     *,
     formats: Mapping[Any, str] | None = None,
     keep: Mapping[Any, Tensor] | None = None,
+    paths: Mapping[Any, str | os.PathLike[str]] | None = None,
     **options: Any,
 ) -> Any:
     """Gives a copy of `model` in which each `TableBatchedEmbedding` and `nn.EmbeddingBag` is
@@ -36,8 +43,10 @@ def quantize(
         formats: other formats for some tables. A key is a table's name or position, a module's
             path as in `named_modules`, or a pair of a path and a name or position.
         keep: for each table that is to be pruned, by the same keys, which rows stay: bool `[rows]`.
+        paths: for each table that is to be served from a file, by the same keys, where to write
+            it. The rows never lie in memory all at once. Only a quantized table is replaced.
         options: for `QuantizedTableBatchedEmbedding`. By default, features, pooling, output dtype,
-            bad ids and device follow the trained module.
+            bad ids, device and cache follow the trained module, as each table's placement does.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -50,12 +59,23 @@ def quantize(
         raise InputError("the model has no TableBatchedEmbedding and no nn.EmbeddingBag")
     chosen_formats = _by_table(sources, formats, "formats")
     chosen_masks = _by_table(sources, keep, "keep")
+    chosen_paths = _by_table(sources, paths, "paths")
+    targets = [
+        files.checked_target(absolute_path(path, "each of paths"))
+        for each in chosen_paths
+        for path in each
+        if path is not None
+    ]
+    if len(set(targets)) < len(targets):
+        raise InputError(f"paths gives {max(targets, key=targets.count)!r} to several tables")
     # What the memo holds, deepcopy takes for already copied.
     memo = {}
-    for source, names, masks in zip(sources, chosen_formats, chosen_masks, strict=True):
+    for source, names, masks, places in zip(
+        sources, chosen_formats, chosen_masks, chosen_paths, strict=True
+    ):
         names = [format if name is None else name for name in names]
         try:
-            memo[id(source.module)] = _convert(source, names, masks, options)
+            memo[id(source.module)] = _convert(source, names, masks, places, options)
         except InputError as error:
             raise InputError(f"in {source.path!r}, {error}" if source.path else error) from None
     return copy.deepcopy(model, memo)
@@ -96,13 +116,17 @@ def _read_tables(path: str, module: TableBatchedEmbedding) -> _Source:
         "bad_ids": "skip" if plan.skip_bad_ids else "raise",
         "device": module.weights.device,
     }
-    return _Source(
-        path,
-        module,
-        plan.tables,
-        options,
-        lambda t, rows: decode_rows(module.table_weights(t)[rows]),
-    )
+    if module._host:
+        options |= dataclasses.asdict(module._host.options)
+    # Each view of a cached table flushes the cache.
+    view = functools.cache(lambda table: module._view("weights", table, may_write=False))
+
+    def read(table: int, rows: slice) -> Tensor:
+        if module._files and plan.tables[table].path:
+            return decode_rows(module._files.tables[table].read(rows.start, rows.stop))
+        return decode_rows(view(table)[rows])
+
+    return _Source(path, module, plan.tables, options, read)
 
 
 def _read_bag(path: str, bag: nn.EmbeddingBag) -> _Source:
@@ -150,7 +174,11 @@ def _by_table(
 
 
 def _convert(
-    source: _Source, formats: list[str], masks: list[Tensor | None], options: dict[str, Any]
+    source: _Source,
+    formats: list[str],
+    masks: list[Tensor | None],
+    paths: list[Any],
+    options: dict[str, Any],
 ) -> nn.Module:
     specs = [
         _spec(*each) for each in zip(range(len(masks)), source.tables, formats, masks, strict=True)
@@ -161,19 +189,54 @@ def _convert(
         or given.get("output_dtype") in (torch.uint8, "stored")
     ):
         raise InputError("an nn.EmbeddingBag keeps its pooling, and has a floating-point output")
-    served = QuantizedTableBatchedEmbedding(specs, **(source.options | given))
+    given = source.options | given
+    if any(path is not None for path in paths):
+        check_device_for_files(torch.device(given["device"]))
+        without_rows: dict[str, Any] = given | {"device": "meta"}
+        plan = QuantizedTableBatchedEmbedding(specs, **without_rows)._plan
+        for position, path in enumerate(paths):
+            if path is not None:
+                spec = dataclasses.replace(specs[position], placement="device", path=path)
+                _write_file(source, plan, position, masks[position], str(spec.path))
+                specs[position] = spec
+    served = QuantizedTableBatchedEmbedding(specs, **given)
     for position, (table, mask) in enumerate(zip(source.tables, masks, strict=True)):
+        if paths[position] is not None:
+            continue
         if mask is not None:
             rows = mask.cumsum(0, dtype=served.remapping.dtype).sub_(1)
             served.set_remapping(position, rows.masked_fill_(~mask, PRUNED))
-        # A narrow row takes less room than its id and its range do.
-        for chunk in row_chunks(table.rows, 4 * table.dim + 32):
+        for chunk in float_chunks(table.rows, table.dim):
             ids = torch.arange(chunk.start, chunk.stop, device=served.weights.device)
             served.update_rows(position, ids, source.read(position, chunk))
     result: nn.Module = served
     if isinstance(source.module, nn.EmbeddingBag):
         result = QuantizedEmbeddingBag(served, source.module)
     return result.train(source.module.training)
+
+
+def _write_file(
+    source: _Source, plan: ServingPlan, position: int, mask: Tensor | None, path: str
+) -> None:
+    table = source.tables[position]
+    mask = None if mask is None else mask.cpu()
+
+    def stored() -> Iterator[Tensor]:
+        for chunk in float_chunks(table.rows, table.dim):
+            ids = torch.arange(chunk.start, chunk.stop, device="cpu")
+            if mask is None:
+                yield encode(plan, position, source.read(position, chunk), ids)
+            elif (kept := mask[chunk]).any():
+                yield encode(plan, position, source.read(position, chunk)[kept], ids[kept])
+
+    def remapping(mask: Tensor) -> Iterator[Tensor]:
+        before = 0
+        for chunk in row_chunks(table.rows, 32):
+            counts = mask[chunk].cumsum(0) + before
+            before = int(counts[-1])
+            yield (counts - 1).masked_fill_(~mask[chunk], PRUNED)
+
+    files.write(path, plan, position, stored(), () if mask is None else remapping(mask))
 
 
 def _spec(position: int, table: Table, format: str, mask: Tensor | None) -> QuantizedTable:
@@ -185,6 +248,7 @@ def _spec(position: int, table: Table, format: str, mask: Tensor | None) -> Quan
         checked_address(mask, f"the mask of {owner}")
         kept = int(mask.count_nonzero())
     try:
-        return QuantizedTable(table.rows, table.dim, table.name, format=format, kept_rows=kept)
+        shape = table.rows, table.dim, table.name
+        return QuantizedTable(*shape, placement=table.placement, format=format, kept_rows=kept)
     except InputError as error:
         raise InputError(str(error).replace("a table", owner)) from None

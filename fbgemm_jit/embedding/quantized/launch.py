@@ -12,8 +12,10 @@ from fbgemm_jit.embedding import arguments
 from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.inputs import checked_shape, output_shape
 from fbgemm_jit.embedding.launch import run
+from fbgemm_jit.embedding.placed.cache import Cache
+from fbgemm_jit.embedding.placed.homes import homes
 from fbgemm_jit.embedding.plan import SCALING_BYTES
-from fbgemm_jit.embedding.quantized import passes
+from fbgemm_jit.embedding.quantized import passes, placed
 from fbgemm_jit.embedding.quantized.plan import plan_from_text
 from fbgemm_jit.embedding.quantized.table import row_bytes
 from fbgemm_jit.embedding.shortcut import try_lookup
@@ -35,6 +37,7 @@ class Inputs(NamedTuple):
     per_sample_weights: Tensor | None
     batch_sizes: Sequence[int] | None
     plan: str
+    placed: Sequence[Tensor] | None = None
 
     @property
     def training(self) -> bool:
@@ -51,6 +54,7 @@ class _Server:
         self.plan = plan_from_text(text)
         self.remap, self.formats = passes.divide(self.plan)
         self.is_one_pass = not self.remap and len(self.formats) == 1
+        self.run = self._run_placed if self.plan.is_placed else self._run_kernels
         names = {"stored": "uint8", "uint8": "float32"}
         self.kernel_dtype = getattr(torch, names.get(self.plan.output, self.plan.output))
         self.lock = threading.Lock()
@@ -59,10 +63,10 @@ class _Server:
 
     def lookup(self, inputs: Inputs) -> Tensor:
         version = self.version
-        output = self._run_kernels(inputs)
+        output = self.run(inputs)
         if version & 1 or version != self.version:
             with self.lock:
-                output = self._run_kernels(inputs)
+                output = self.run(inputs)
         return self._requantize(output, inputs) if self.plan.output == "uint8" else output
 
     def result_shape(self, shape: tuple[int, ...], inputs: Inputs) -> tuple[int, ...]:
@@ -77,11 +81,33 @@ class _Server:
         blocks = 1 if plan.pooling == "none" else len(plan.features)
         return shape[0], shape[1] + SCALING_BYTES * blocks
 
-    def _run_kernels(self, inputs: Inputs) -> Tensor:
-        weights, _, indices, offsets, factors, batch_sizes, _ = inputs
-        first, size = self.formats[0], self.plan.first_bytes[-1]
-        if self.is_one_pass and batch_sizes is None and weights.dtype is torch.uint8:
-            output = try_lookup(first, weights, size, indices, offsets, factors, self.kernel_dtype)
+    def prefetch(self, inputs: Inputs) -> None:
+        checked_shape(inputs, self.plan)
+        if self.plan.has_cache and not inputs.weights.is_meta:
+            placed.checked_bases(self.plan, inputs.weights, inputs.placed or ())
+            if self.remap:
+                inputs = inputs._replace(indices=self._stored_rows(inputs, self.remap))
+            with placed.turn(self.plan, inputs.placed or ()) as rows:
+                rows.prefetch(inputs)
+
+    def _run_placed(self, inputs: Inputs) -> Tensor:
+        plan, weights, operands = self.plan, inputs.weights, inputs.placed or ()
+        bases = placed.checked_bases(plan, weights, operands)
+        if not plan.has_cache:
+            return self._run_kernels(inputs, homes(plan, weights, bases))
+        with placed.turn(plan, operands) as rows:
+            array = homes(plan, weights, bases._replace(cache=rows.addresses))
+            return self._run_kernels(inputs, array, rows)
+
+    def _run_kernels(
+        self, inputs: Inputs, array: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """Placed tables need the `array` of their homes."""
+        weights, _, indices, offsets, factors, batch_sizes, _, _ = inputs
+        first, size, dtype = self.formats[0], self.plan.first_bytes[-1], self.kernel_dtype
+        if self.is_one_pass and batch_sizes is None and weights.dtype is torch.uint8 and not cache:
+            homes_at = 0 if array is None else array.data_ptr()
+            output = try_lookup(first, weights, size, indices, offsets, factors, dtype, homes_at)
             if output is not None:
                 return output
         shape = checked_shape(inputs, first)
@@ -90,8 +116,12 @@ class _Server:
             raise InputError(f"on a GPU the tables' weights must be {_GPU_ALIGNMENT}-byte aligned")
         if self.remap:
             inputs = inputs._replace(indices=self._stored_rows(inputs, self.remap))
-        output = prefer_huge_pages(weights.new_empty(*shape, dtype=self.kernel_dtype))
+        if cache:
+            cache.prepare_lookup(inputs)
+        output = prefer_huge_pages(weights.new_empty(*shape, dtype=dtype))
         storage = arguments.pack_weights_only(address)
+        if array is not None:
+            storage = arguments.with_homes(storage, array)
         for one_format in self.formats:
             run(Call("lookup", inputs, one_format, storage, output))
         return output
@@ -137,11 +167,20 @@ def lookup(inputs: Inputs) -> Tensor:
     return _server(inputs.plan).lookup(inputs)
 
 
+def prefetch(inputs: Inputs) -> None:
+    _server(inputs.plan).prefetch(inputs)
+
+
 def fake_lookup(inputs: Inputs) -> Tensor:
     server = _server(inputs.plan)
     shape = server.result_shape(output_shape(inputs, server.plan), inputs)
     dtype = torch.uint8 if server.plan.output == "uint8" else server.kernel_dtype
     return inputs.weights.new_empty(shape, dtype=dtype)
+
+
+def without_writes(plan: str) -> contextlib.AbstractContextManager[object]:
+    """Lookups go on meanwhile."""
+    return _server(plan).lock
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`QuantizedTableBatchedEmbedding`, the serving module."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,12 +11,13 @@ from fbgemm_jit.embedding import batch
 from fbgemm_jit.embedding.inputs import check_integers
 from fbgemm_jit.embedding.launch import raise_pending_fault
 from fbgemm_jit.embedding.layout import Pooling, layout_fields, summarize
-from fbgemm_jit.embedding.quantized import launch, operators, rows
+from fbgemm_jit.embedding.placed.host import CachePolicy, HostMemory, HostOptions, cache_statistics
+from fbgemm_jit.embedding.quantized import files, launch, operators, rows
 from fbgemm_jit.embedding.quantized.plan import OUTPUT_NAMES, Remapping, ServingPlan
 from fbgemm_jit.embedding.quantized.remapping import PRUNED, build_map, find_rows, first_outside
 from fbgemm_jit.embedding.quantized.stored import StoredQuantizedTables, default_alignment
 from fbgemm_jit.embedding.quantized.table import QuantizedTable, row_bytes
-from fbgemm_jit.embedding.table import find_table
+from fbgemm_jit.embedding.table import absolute_path, find_table, row_chunks
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import checked_address
 
@@ -38,6 +40,9 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
         fp8_exponent_bits: of the "fp8" tables.
         fp8_exponent_bias: of the "fp8" tables.
         bad_ids: "raise" on an id outside its table, or "skip" it as if it were pruned.
+        cache_rows: the size of the one cache of all "cached" tables. By default, a fifth of them.
+        cache_policy: evicts the least recently used row, "lru", or the least frequently, "lfu".
+        host_memory: whether a GPU's host tables are pinned and "mapped", or "managed" by CUDA.
     """
 
     def __init__(
@@ -53,6 +58,9 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
         fp8_exponent_bias: int = 7,
         bad_ids: Literal["raise", "skip"] = "raise",
         device: torch.device | str | None = None,
+        cache_rows: int | None = None,
+        cache_policy: CachePolicy = "lru",
+        host_memory: HostMemory = "mapped",
     ) -> None:
         if not isinstance(output_dtype, torch.dtype | str) or output_dtype not in OUTPUT_NAMES:
             raise InputError(
@@ -68,7 +76,8 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
             fp8_exponent_bits=fp8_exponent_bits,
             fp8_exponent_bias=fp8_exponent_bias,
         )
-        super().__init__(plan, row_alignment is None, probe.device)
+        options = HostOptions(cache_rows, cache_policy, host_memory)
+        super().__init__(plan, row_alignment is None, probe.device, options)
         self._needs_no_bags = pooling == "none" and len(plan.features) == 1
 
     def forward(
@@ -86,9 +95,29 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
         bags = batch.read(
             weights, indices, offsets, per_sample_weights, lengths, batch_sizes, self._needs_no_bags
         )
-        return operators.lookup(
-            launch.Inputs(weights, buffers["remapping"], indices, *bags, self._plan_text)
+        rest = self._plan_text, self._placed_operands
+        return operators.lookup(launch.Inputs(weights, buffers["remapping"], indices, *bags, *rest))
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> None:
+        """Loads a coming batch's rows into the cache, on the current stream."""
+        weights, rest = self.weights, (self._plan_text, self._placed_operands)
+        bags = batch.read(
+            weights, indices, offsets, None, lengths, batch_sizes, self._needs_no_bags
         )
+        is_traced = torch.compiler.is_compiling()
+        prefetch = torch.compiler.disable(launch.prefetch) if is_traced else launch.prefetch
+        prefetch(launch.Inputs(weights, self.remapping, indices, *bags, *rest))
+
+    def cache_statistics(self, reset: bool = False) -> dict[str, float]:
+        """The "hit_rate" of the cache, and the counts behind it. It waits for the GPU."""
+        return cache_statistics(self._host, reset)
 
     def update_rows(self, table: int | str, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids`. A lookup on another thread sees all of them, or none.
@@ -106,8 +135,10 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
             values = rows.encode(plan, position, values, ids)
         else:
             values = values.clone()  # they may be rows of this table
+        stored = self._rows(position)[:, : values.shape[1]]
+        targets, values = targets.to(stored.device), values.to(stored.device)
         with launch.writing(self._plan_text, self.weights), torch.inference_mode():
-            self.table_weights(position)[:, : values.shape[1]].index_copy_(0, targets, values)
+            stored.index_copy_(0, targets, values)
 
     def set_remapping(self, table: int | str, remapping: Tensor) -> None:
         """Gives a pruned table the stored row of each of its ids, or -1 for one that is pruned."""
@@ -115,6 +146,23 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
         entries = build_map(plan, position, _checked_integers(remapping, "remapping"))
         with launch.writing(self._plan_text, self.weights), torch.inference_mode():
             plan.map_in(self.remapping, position).copy_(entries)
+
+    def save_table(self, table: int | str, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `QuantizedTable(path=...)`, which appears whole or not at all.
+
+        It may replace only a quantized table's file. Modules that have that open keep its rows.
+        """
+        checked_address(self.weights, "the tables' weights")
+        plan, position = self._plan, find_table(self.tables, table)
+        stored, spec, device = self._rows(position), self.tables[position], self.weights.device
+        parts = (stored[chunk] for chunk in row_chunks(*stored.shape))
+        ids = (torch.arange(c.start, c.stop, device=device) for c in row_chunks(spec.rows, 32))
+        maps = (find_rows(plan, position, self.remapping, part) for part in ids)
+        # Files are served on the CPU.
+        saved = plan.aligned_to(1) if self._aligns_by_device and self.weights.is_cuda else plan
+        path = absolute_path(path, "path")
+        with launch.without_writes(self._plan_text):
+            files.write(path, saved, position, parts, () if spec.kept_rows is None else maps)
 
     def synchronize(self) -> None:
         """Waits for the GPU, and raises any bad id or offset that it has met."""
@@ -141,7 +189,13 @@ class QuantizedTableBatchedEmbedding(StoredQuantizedTables):
 
     def _writable_table(self, table: int | str) -> int:
         checked_address(self.weights, "the tables' weights")
-        return find_table(self.tables, table)
+        position = find_table(self.tables, table)
+        if position in self._files:
+            raise InputError(
+                f"{self._plan.describe_table(position)} is served read-only from "
+                f"{self.tables[position].path!r}; write a new file, and open that"
+            )
+        return position
 
     def _checked_update(self, table: int, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Gives both on the tables' device."""

@@ -10,19 +10,23 @@ from fbgemm_jit.embedding.quantized.launch import Inputs
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 _name = _library.define(
     "quantized_embedding_lookup(Tensor weights, Tensor remapping, Tensor indices, Tensor offsets, "
-    "Tensor? per_sample_weights, SymInt[]? batch_sizes, str plan) -> Tensor"
+    "Tensor? per_sample_weights, SymInt[]? batch_sizes, str plan, Tensor[]? placed=None) "
+    "-> Tensor"
 )
 _library.impl(_name, lambda *args: launch.lookup(Inputs(*args)), "CompositeExplicitAutograd")
-_library.impl(_name, lambda *args: launch.fake_lookup(Inputs(*args)), "Meta")
+# Not a Meta kernel, with which fake tensors would refuse a GPU's operands in the host's memory.
+torch.library.register_fake(
+    f"fbgemm_jit::{_name}", lambda *args: launch.fake_lookup(Inputs(*args)), lib=_library
+)
 
 
 def lookup(inputs: Inputs) -> Tensor:
     if may_skip_dispatcher(inputs.indices, inputs):
         return launch.lookup(inputs)
     check_are_tensors(inputs)
-    weights, remapping, indices, offsets, factors, batch_sizes, plan = inputs
+    weights, remapping, indices, offsets, factors, batch_sizes, plan, placed = inputs
     factors = None if factors is None else factors.detach()
     output: Tensor = torch.ops.fbgemm_jit.quantized_embedding_lookup(
-        weights, remapping, indices, offsets, factors, batch_sizes, plan
+        weights, remapping, indices, offsets, factors, batch_sizes, plan, *([placed] if placed else [])
     )
     return output

@@ -78,7 +78,8 @@ class FormatPass(_Pass):
         if output == "stored":
             weights = output = _BYTES
         options = self.pooling, width, pack, usage.ids_name, usage.weighted
-        return Lookup("", "", weights, output, *options, mixed=bool(pack and plan.formats[1:]))
+        mixed = bool(pack and plan.formats[1:])
+        return Lookup("", "", weights, output, *options, mixed=mixed, placed=plan.is_placed)
 
 
 def divide(plan: ServingPlan) -> tuple[RemapPass | None, list[FormatPass]]:

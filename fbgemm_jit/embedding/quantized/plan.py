@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import itertools
-import math
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.layout import Layout
+from fbgemm_jit.embedding.layout import Layout, Part
 from fbgemm_jit.embedding.plan import DTYPE_NAMES
 from fbgemm_jit.embedding.quantized.table import FORMATS, QuantizedTable, row_bytes, stored_rows
 from fbgemm_jit.errors import InputError
@@ -35,6 +34,8 @@ class ServingPlan(Layout):
     fp8_exponent_bias: int
     # Replaces `first_bytes`, for rows that someone else has laid out.
     given_first_bytes: tuple[int, ...] | None = None
+    # With those, the size of the rows in host memory.
+    given_host_bytes: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,10 +61,10 @@ class ServingPlan(Layout):
     def _check_given_layout(self) -> None:
         if self.row_alignment < 1:
             raise InputError(f"row_alignment must be at least 1, not {self.row_alignment}")
-        *starts, total = self.first_bytes
-        for i, (table, start) in enumerate(zip(self.tables, starts, strict=True)):
+        for i, (table, start) in enumerate(zip(self.tables, self.first_bytes[:-1], strict=True)):
+            total = self.host_bytes if table.store == "host" else self.first_bytes[-1]
             unit, stride = max(FORMATS[table.format].bits // 8, 1), self.row_strides[i]
-            end = start + max(stored_rows(table), 1) * stride
+            end = start + self._rows_held(table) * stride
             if start % unit or stride % unit or start < 0 or end > total:
                 raise InputError(
                     f"{self.describe_table(i)} has rows of {stride} bytes that start at byte "
@@ -72,7 +73,8 @@ class ServingPlan(Layout):
                 )
 
     def to_text(self) -> str:
-        return super().to_text().replace(',"given_first_bytes":null}', "}")
+        text = super().to_text().replace(',"given_host_bytes":0}', "}")
+        return text.replace(',"given_first_bytes":null}', "}")
 
     @functools.cached_property
     def fp8(self) -> Minifloat:
@@ -91,15 +93,40 @@ class ServingPlan(Layout):
 
     @functools.cached_property
     def first_bytes(self) -> tuple[int, ...]:
-        """Of each table, and then the total."""
+        """Of each table within its store, and then the total of the device's."""
         if self.given_first_bytes is not None:
             return self.given_first_bytes
-        # On a GPU a pruned id fetches row 0, so there has to be one.
+        ends = {store: self._ends(store) for store in ("device", "host")}
+        starts = (0 if t.path else ends[t.store][i] for i, t in enumerate(self.tables))
+        return (*starts, ends["device"][-1])
+
+    @functools.cached_property
+    def host_bytes(self) -> int:
+        return self._ends("host")[-1] if self.given_first_bytes is None else self.given_host_bytes
+
+    @functools.cached_property
+    def file_bytes(self) -> tuple[int, ...]:
+        """Of the rows in each file."""
+        return tuple(part.rows * part.stride for part in self._parts if part.store == "file")
+
+    def _ends(self, store: str) -> list[int]:
         sizes = (
-            _round_up(max(stored_rows(table), 1) * stride, _TABLE_ALIGNMENT)
+            _round_up(self._rows_held(table) * stride, _TABLE_ALIGNMENT) * (table.store == store)
             for table, stride in zip(self.tables, self.row_strides, strict=True)
         )
-        return (0, *itertools.accumulate(sizes))
+        return [0, *itertools.accumulate(sizes)]
+
+    def _rows_held(self, table: QuantizedTable) -> int:
+        # On a GPU a pruned id fetches row 0, so there has to be one. `homes` has a spare one.
+        return max(stored_rows(table), 0 if self.is_placed else 1)
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Part, ...]:
+        places = zip(self.tables, self.first_bytes, self.row_strides, strict=False)
+        return tuple(Part(t.store, first, stored_rows(t), stride) for t, first, stride in places)
+
+    def row_parts(self, dtype: torch.dtype) -> tuple[Part, ...]:
+        return self._parts
 
     @functools.cached_property
     def first_slots(self) -> tuple[int, ...]:
@@ -125,9 +152,9 @@ class ServingPlan(Layout):
         return torch.int32 if most <= 2**31 else torch.int64
 
     def rows_in(self, weights: Tensor, table: int) -> Tensor:
-        """A view of one table's stored rows, with their padding."""
-        shape = stored_rows(self.tables[table]), self.row_strides[table]
-        return weights.narrow(0, self.first_bytes[table], math.prod(shape)).view(shape)
+        """A view of one table's stored rows, with their padding, in the tensor of its store."""
+        _, first, rows, stride = self._parts[table]
+        return weights.narrow(0, first, rows * stride).view(rows, stride)
 
     def map_in(self, remapping: Tensor, table: int) -> Tensor:
         return remapping[self.first_slots[table] : self.first_slots[table + 1]]

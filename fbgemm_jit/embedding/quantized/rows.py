@@ -1,15 +1,23 @@
 """Turns values into a quantized table's rows, and back."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.plan import DTYPE_NAMES
 from fbgemm_jit.embedding.quantized.plan import ServingPlan
 from fbgemm_jit.embedding.quantized.table import FORMATS, row_bytes
+from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+def float_chunks(rows: int, dim: int) -> Iterator[slice]:
+    # A narrow row takes less room than its id and its range do.
+    return row_chunks(rows, 4 * dim + 32)
 
 
 def encode(plan: ServingPlan, table: int, values: Tensor, ids: Tensor) -> Tensor:

@@ -29,7 +29,8 @@ FORMATS = {
 class QuantizedTable(Table):
     """A table whose rows are in `format`: "fp32", "fp16", "fp8", "int8", "int4" or "int2".
 
-    A pruned table still has `rows` ids, but stores only `kept_rows` rows.
+    A pruned table still has `rows` ids, but stores only `kept_rows` rows. With a `path`, it is
+    served read-only from a file that `save_table` or `quantize` has written.
     """
 
     format: str = dataclasses.field(default="int8", kw_only=True)
