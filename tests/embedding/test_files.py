@@ -19,6 +19,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.embedding import cpu
 from fbgemm_jit.embedding.placed.table_file import TableFile
 from tests.batches import random_batch
 from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, train
@@ -312,6 +313,79 @@ def test_a_second_writer_is_refused(tmp_path, forks):
     assert one(tmp_path / "t").step == 1
 
 
+def test_a_forked_worker_does_not_keep_the_lock(tmp_path, forks):
+    tables, context = one(tmp_path / "t"), multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def open_fork_and_die():
+        tables = one(tmp_path / "t")
+        if not os.fork():
+            theirs.send("started"), theirs.recv()
+        os._exit(int(tables.step))
+
+    train(tables, batches(1, [5000], 5))
+    del tables
+    try:
+        assert in_child(open_fork_and_die) == 1 and ours.recv()
+        assert one(tmp_path / "t").step == 1
+    finally:
+        ours.send("stop")
+
+
+def test_an_interrupted_update_is_counted(tmp_path, monkeypatch):
+    tables, (batch,), run = one(tmp_path / "t"), batches(1, [5000], 5), cpu.run
+    loss = batch.feed(tables).sum()
+
+    def run_and_interrupt(call):
+        run(call)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cpu, "run", run_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    tables.close()
+    assert one(tmp_path / "t").step == 1
+
+
+def test_a_view_sent_to_a_process_leaves_the_table_in_its_file(tmp_path):
+    tables, expected, steps = make(tmp_path), make(None), batches(2)
+    tables.table_weights(0).share_memory_()  # as a queue does
+    train(tables, steps), train(expected, steps)
+    tables.close()
+    assert_same_bits(contents(make(tmp_path))[0], contents(expected)[0])
+
+
+def test_a_copy_may_be_written_over_an_open_file(tmp_path):
+    tables = one(tmp_path / "t", seed=1)
+    saved, data = copy.deepcopy(tables.state_dict()), (tmp_path / "t").read_bytes()
+    (batch,) = batches(1, [5000], 200)
+    train(tables, [batch])
+    (tmp_path / "t").write_bytes(data)
+    tables.load_state_dict(saved)
+    assert_same_bits(batch.feed(tables), batch.feed(one(None, seed=1)))
+
+
+def test_the_flush_of_a_deleted_file_is_refused(tmp_path):
+    tables = one(tmp_path / "t")
+    os.rename(tmp_path / "t", tmp_path / "u")
+    tables.flush()
+    os.remove(tmp_path / "u")
+    for attempt in (tables.flush, tables.close):
+        with raises("deleted or replaced"):
+            attempt()
+    tables.close()
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_a_file_that_was_read_stays_sparse(tmp_path, reopens):
+    tables = one(tmp_path / "t", 10**7)
+    tables.close() if reopens else tables.flush()
+    digest(tmp_path / "t")
+    tables = one(tmp_path / "t", 10**7) if reopens else tables
+    train(tables, batches(10, [10**7]))
+    assert os.stat(tmp_path / "t").st_blocks * 512 < 8 << 20
+
+
 def test_what_files_cannot_do(tmp_path):
     tables = one(tmp_path / "t")
     train(tables, batches(1, [5000], 5))
@@ -371,9 +445,26 @@ except OSError as error:
     except OSError as error:
         print(errno.errorcode[error.errno])
 """
+# The copy has holes where the states of filled rows are still zeros.
+TRAINS_A_SPARSE_COPY = """
+import errno, shutil, subprocess, sys
+from tests.embedding.test_files import one, batches, train
+first, copy, steps = sys.argv[1] + "/t", sys.argv[1] + "/u", batches(1, [10**4], 50)
+one(first, 10**4).table_values(0)
+subprocess.run(["cp", "--sparse=always", first, copy])
+tables = one(copy, 10**4)
+with open(sys.argv[1] + "/rest", "wb", buffering=0) as rest:
+    rest.write(bytes(shutil.disk_usage(sys.argv[1]).free))
+try:
+    train(tables, steps)
+except OSError as error:
+    assert tables.step == 0
+    print(errno.errorcode[error.errno])
+"""
 
 
-def test_a_disk_that_is_really_full(tmp_path):
+@pytest.mark.parametrize("script", [FILLS_THE_DISK, TRAINS_A_SPARSE_COPY], ids=["new", "copied"])
+def test_a_disk_that_is_really_full(tmp_path, script):
     mounted = [
         "unshare",
         "-rm",
@@ -384,5 +475,5 @@ def test_a_disk_that_is_really_full(tmp_path):
     ]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
         pytest.skip("cannot mount a small disk")
-    command = [*mounted, sys.executable, "-c", FILLS_THE_DISK, tmp_path]
+    command = [*mounted, sys.executable, "-c", script, tmp_path]
     assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]) == "ENOSPC\n"

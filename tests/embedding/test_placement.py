@@ -239,6 +239,15 @@ def test_from_the_meta_device(device):
     assert_same_bits(contents(tables), contents(make(device)))
 
 
+def test_a_flush_checks_the_host_rows(device):
+    tables = make(device, MIXED)
+    train(tables, batches(1))
+    rows = tables.state_dict()["host_weights"].untyped_storage()
+    rows.share_memory_() if tables.weights.is_cuda else rows.resize_(0)
+    with raises("host rows"):
+        tables.flush()
+
+
 def test_reset_parameters_forgets_the_cache(device):
     tables = make(device, MIXED)
     train(tables, batches(2))

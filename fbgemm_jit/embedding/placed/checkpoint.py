@@ -51,6 +51,8 @@ def check_files(
 ) -> None:
     """The checkpoint's tables have been checked. Those in files must be as it left them."""
     saved = state_dict.get(prefix + STEPS_KEY)
+    if files:
+        files.recount()
     if files and saved is not None:
         tables = saved_tables(state_dict, prefix, plan)
         positions = [t for t, table in enumerate(tables) if table.path is not None]
@@ -65,8 +67,8 @@ def check_file_steps(saved: list[int], files: Files, positions: list[int] | None
         if file.step != step:
             raise InputError(
                 f"this was saved with a file at step {step}, but {file.path!r} is at step "
-                f"{file.step}; put back the copy that was made then, or, to go on with the file as "
-                f"it is, delete {STEPS_KEY!r} from the state_dict"
+                f"{file.step}; close() it and open the copy that was made then, or, to go on with "
+                f"the file as it is, delete {STEPS_KEY!r} from the state_dict"
             )
 
 

@@ -92,18 +92,28 @@ class Files:
                 how(self._tables[table], inputs.indices[start:end])
         self.homes = tuple(table.home for table in self._tables.values())
 
+    def recount(self) -> None:
+        for table in self.tables.values():
+            table.count_missing()
+        self.homes = tuple(table.home for table in self._tables.values())
+
     def flush(self) -> None:
         for table in self.tables.values():
-            table.file.flush()
+            table.flush()
+        for table in self.tables.values():
+            table.file.check_is_in_a_folder()
 
     def close(self) -> None:
-        if self._tables:
-            for table in self._tables.values():
-                table.check_is_writer()
-            self.flush()
-            del _open[self._number]
-        while self._tables:
-            self._tables.popitem()[1].file.unlock()
+        tables = self._tables.values()
+        for table in tables:
+            table.check_is_writer()
+            table.flush()
+        _open.pop(self._number, None)
+        self._tables = {}
+        for table in tables:
+            table.file.unlock()
+        for table in tables:
+            table.file.check_is_in_a_folder()
 
 
 def _closed() -> InputError:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.placed import cache
+from fbgemm_jit.embedding.placed.homes import host_address
 from fbgemm_jit.embedding.table import integer_or_none
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu, host_memory
@@ -74,7 +75,10 @@ class HostTables:
 
     def turn(self) -> contextlib.AbstractContextManager[cache.Cache]:
         assert self.cache is not None
-        return cache.turn(self.plan, self.tensors["weights"], self.cache)
+        rows = self.tensors["weights"]
+        if self.device.type != "meta":  # sending a tensor to a process moves its storage
+            host_address(rows, "host rows", rows.dtype, rows.numel(), self.device)
+        return cache.turn(self.plan, rows, self.cache)
 
     def settle(self, empties: bool = False) -> dict[str, Tensor]:
         """Gives the tensors, up to date. The cache has to be emptied if they may be written to."""

@@ -65,6 +65,9 @@ def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
     written = files.tables.values() if files and call.kind == "update" else ()
     for table in written:
         table.check_is_writer()
+    if files and any(table.may_lack_room(len(inputs.indices)) for table in written):
+        files.prepare(inputs, TrainedFile.claim)
+    before = int(inputs.step.item()) if written else 0
     with operands.turn as rows:
         bases = Bases(operands.starts, files=files.homes if files else ())
         if rows:
@@ -80,9 +83,10 @@ def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
             assert files is not None
             files.prepare(inputs, TrainedFile.fill)
             run_kernel(call)
-    step = int(inputs.step.item()) if written else 0
-    for table in written:
-        table.file.step = step
+        finally:  # Ctrl-C during an update is raised just after it
+            if written and (step := int(inputs.step.item())) != before:
+                for table in written:
+                    table.file.step = step
 
 
 def try_lookup(inputs: Inputs, plan: Plan, dtype: torch.dtype) -> Tensor | None:

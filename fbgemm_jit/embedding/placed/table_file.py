@@ -1,7 +1,9 @@
 """The file of one table: a header, and sections that are mapped. docs/large-tables.md has it."""
 
 import contextlib
+import errno
 import gc
+import io
 import json
 import mmap
 import os
@@ -27,6 +29,7 @@ _STEP, _STEP_AT = struct.Struct("<q"), 24
 _ALIGNMENT = 1 << 16
 # MAP_NORESERVE, without which Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 Write = Callable[[str, int, bytes | memoryview], None]
 
@@ -72,10 +75,10 @@ class TableFile:
         try:
             with _naming(path):
                 self.description = self._read_description()
-                if writes:
-                    self._lock()
                 access = mmap.ACCESS_WRITE if writes else mmap.ACCESS_READ
                 self._mapping = mmap.mmap(self.descriptor, 0, access=access)
+                if writes:
+                    self.unlock = weakref.finalize(self._mapping, _unlock, _lock(path))
         except BaseException:
             close()
             raise
@@ -116,9 +119,28 @@ class TableFile:
 
     def read_ahead(self, section: str, offset: int, size: int) -> None:
         """Has the system start reading these bytes, and does not wait for them."""
-        start = self.description["sections"][section][0] + offset
-        before = start % mmap.PAGESIZE
-        self._mapping.madvise(mmap.MADV_WILLNEED, start - before, before + size)
+        self._advise(mmap.MADV_WILLNEED, section, offset, size)
+
+    def claim(self, section: str, offset: int, size: int) -> None:
+        """Makes these bytes writable through the mapping, or raises if the disk has no room."""
+        try:
+            if sys.platform == "linux":
+                self._advise(_MADV_POPULATE_WRITE, section, offset, size)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which an older system answers
+                number = errno.ENOSPC if error.errno == errno.EFAULT else error.errno or 0
+                raise OSError(number, os.strerror(number), self.path) from None
+
+    def forget_unused_pages(self) -> None:
+        """Linux caches what is read in order as huge pages, and one write gives each its room."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def check_is_in_a_folder(self) -> None:
+        if not os.fstat(self.descriptor).st_nlink:
+            raise InputError(
+                f"{self.path!r} was deleted or replaced while open, so its rows cannot be kept"
+            )
 
     @property
     def step(self) -> int:
@@ -126,30 +148,17 @@ class TableFile:
 
     @step.setter
     def step(self, step: int) -> None:
-        _STEP.pack_into(self._mapping, _STEP_AT, step)
+        _write(self.descriptor, _STEP_AT, _STEP.pack(step))
 
     def flush(self) -> None:
         with _naming(self.path):
             self._mapping.flush()
             os.fsync(self.descriptor)
 
-    def unlock(self) -> None:
-        import fcntl  # which Windows lacks
-
-        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-
-    def _lock(self) -> None:
-        import fcntl
-
-        for is_last_try in (False, True):
-            try:
-                return fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if not is_last_try:
-                    gc.collect()  # the writer may be a module that is out of reach
-        raise InputError(
-            f"{self.path!r} already has a writer, in this process or another; close() that module"
-        )
+    def _advise(self, advice: int, section: str, offset: int, size: int) -> None:
+        start = self.description["sections"][section][0] + offset
+        before = start % mmap.PAGESIZE
+        self._mapping.madvise(advice, start - before, before + size)
 
     def _read_description(self) -> dict[str, Any]:
         size = os.fstat(self.descriptor).st_size
@@ -171,6 +180,42 @@ class TableFile:
             if size >= -(-end // _ALIGNMENT) * _ALIGNMENT:
                 return description
         raise InputError(f"{self.path!r} is truncated: only {size} of its bytes are there")
+
+
+def _lock(path: str) -> io.FileIO:
+    """On a descriptor of its own, or a forked worker would hold it after the writer has gone."""
+    import fcntl  # which Windows lacks
+
+    holder = io.FileIO(path, "r+")
+    _lock_holders.add(holder)
+    for is_last_try in (False, True):
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return holder
+        if not is_last_try:
+            gc.collect()  # the writer may be a module that is out of reach
+    holder.close()
+    raise InputError(
+        f"{path!r} already has a writer, in this process or another; close() that module"
+    )
+
+
+def _unlock(holder: io.FileIO) -> None:
+    import fcntl
+
+    if not holder.closed:
+        with holder:
+            fcntl.flock(holder, fcntl.LOCK_UN)
+
+
+def _leave_locks_to_the_parent() -> None:
+    for holder in _lock_holders:
+        holder.close()
+
+
+_lock_holders: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 
 
 def _write(descriptor: int, offset: int, data: bytes | memoryview) -> None:

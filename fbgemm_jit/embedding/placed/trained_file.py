@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -15,9 +16,12 @@ from fbgemm_jit.embedding.plan import ROW_DTYPE_NAMES, Plan
 from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.embedding.values import write_first_rows
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import HUGE_PAGE
 
 # A row that is touched costs a page of memory and of disk in any case.
 _BLOCK_BYTES = 4096
+# With this much free, updates do not pay for claiming their pages.
+_AMPLE_ROOM = 8 << 30
 
 
 class TrainedFile:
@@ -64,6 +68,12 @@ class TrainedFile:
             key: sections[key].view(kind).view(table.rows, stride)
             for key, (stride, kind) in strides.items()
         }
+        self.count_missing()
+        self._may_have_been_read = True
+        self._forget_reads()
+
+    def count_missing(self) -> None:
+        """Needed again if a copy has been written over the file."""
         self._missing = self._blocks - sum(
             int((self._filled >> bit & 1).count_nonzero()) for bit in range(8)
         )
@@ -81,7 +91,10 @@ class TrainedFile:
             self._check_room(self._missing)
             for chunk in row_chunks(self._blocks, 8):
                 self._fill_blocks(torch.arange(chunk.start, chunk.stop, device="cpu"))
-        return self._rows[key]
+        # With a storage of its own, since sending a tensor to a process moves its storage.
+        rows = self._rows[key]
+        with torch.inference_mode(False):
+            return self.file.section(key, rows.nbytes).view(rows.dtype).view(rows.shape)
 
     def read(self, first: int, end: int) -> Tensor:
         """A copy of a few rows. Those that are not filled in are computed, and stay unfilled."""
@@ -108,11 +121,36 @@ class TrainedFile:
             for key, size in self._row_bytes.items():
                 self.file.read_ahead(key, first * size, count * size)
 
+    def may_lack_room(self, ids: int) -> bool:
+        """Even filled rows can need room: after a copy, a write may take a huge page's worth."""
+        most = sum(
+            min(ids * (size + HUGE_PAGE), self.table.rows * size + HUGE_PAGE)
+            for size in self._row_bytes.values()
+        )
+        return self._free_bytes() < min(most, _AMPLE_ROOM)
+
+    def claim(self, ids: Tensor) -> None:
+        """Then a full disk is an error here, and no signal in the middle of an update."""
+        blocks = self._blocks_of(ids).unique()
+        self._fill_blocks(blocks)
+        for first, count in self._runs(blocks.tolist()):
+            for key, size in self._row_bytes.items():
+                self.file.claim(key, first * size, count * size)
+
+    def flush(self) -> None:
+        self.file.flush()
+        self._may_have_been_read = True  # by the copy that makes a checkpoint
+
     def check_is_writer(self) -> None:
         if os.getpid() != self._writer:
             raise InputError(
                 f"{self.file.path!r} already has a writer: the process that forked this one"
             )
+
+    def _forget_reads(self) -> None:
+        if self._may_have_been_read and self._missing:
+            self.file.forget_unused_pages()
+        self._may_have_been_read = False
 
     def _are_unfilled(self, blocks: Tensor) -> Tensor:
         return self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0
@@ -127,9 +165,12 @@ class TrainedFile:
             if len(blocks):
                 self.check_is_writer()
                 self._check_room(len(blocks))
+                self._forget_reads()
             for chunk in row_chunks(len(blocks), 4 * self.table.dim << self._shift):
                 part = blocks[chunk]
                 self._write_blocks(part)
+                if self._free_bytes() < len(self._filled) + 2 * HUGE_PAGE:
+                    self.file.claim("filled", 0, len(self._filled))
                 # Last, so that a kill leaves no block marked without its values.
                 self._filled.index_add_(0, part >> 3, (1 << (part & 7)).to(torch.uint8))
                 self._missing -= len(part)
@@ -156,11 +197,13 @@ class TrainedFile:
             first = block << self._shift
             yield first, min(1 + len(others) << self._shift, self.table.rows - first)
 
+    def _free_bytes(self) -> float:
+        disk = os.fstatvfs(self.file.descriptor)
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
+
     def _check_room(self, blocks: int) -> None:
         needed = min(blocks << self._shift, self.table.rows) * sum(self._row_bytes.values())
-        disk = os.fstatvfs(self.file.descriptor)
-        free = disk.f_bavail * disk.f_frsize
-        if disk.f_blocks and needed > free:
+        if needed > (free := self._free_bytes()):
             cause = (
                 f"{os.strerror(errno.ENOSPC)}: new rows need {needed} bytes, and {free} are free"
             )
