@@ -25,12 +25,17 @@ from fbgemm_jit.embedding.operators import may_skip_dispatcher
 
 __all__ = ["IntNBitTableBatchedEmbeddingBagsCodegen", "inputs_to_device"]
 
+# The fields of `nbit_lookup.Call`, which TorchScript cannot compile.
+_Arguments = tuple[
+    Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,
+    str, list[int], int, list[Tensor] | None,
+]  # fmt: skip
+
 
 class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
     """Quantized tables with FBGEMM's arguments, tensors and methods, and the native lookup.
 
-    A table's spec is its name, stored rows, width, format and location. The options of the cache
-    have no effect, since tables are at `HOST` or `DEVICE`.
+    A table's spec is its name, stored rows, width, format and location.
     """
 
     embedding_specs: list[Spec]
@@ -86,8 +91,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
         self.bounds_check_version = get_bounds_check_version_for_platform()
         self.feature_names = [spec[0] for spec in specs]
         self.feature_names_per_table = feature_names_per_table
-        self.cache_load_factor, self.cache_sets = cache_load_factor, cache_sets
-        self.cache_reserved_memory = cache_reserved_memory
+        self.cache_sets, self.cache_reserved_memory = cache_sets, cache_reserved_memory
         self.enforce_hbm, self.uvm_host_mapped = enforce_hbm, uvm_host_mapped
 
         self.total_D = sum(specs[table][2] for table in features)
@@ -110,6 +114,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
         self._start_without_cache(
             cache_algorithm, cache_assoc, metrics, bool(gather_uvm_cache_stats)
         )
+        self.update_cache_load_factor(cache_load_factor)
         if weight_lists:
             self.initialize_weights()
             self.assign_embedding_weights(weight_lists)
@@ -130,12 +135,30 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
             usual = nbit_lookup.try_usual_lookup(self, indices, offsets, per_sample_weights)
             if usual is not None:
                 return usual
+        arguments = self._arguments(indices, offsets, per_sample_weights)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            call = nbit_lookup.Call(*arguments)
+            if may_skip_dispatcher(indices, call):
+                return nbit_lookup.lookup(call)
+        output: Tensor = torch.ops.fbgemm_jit.nbit_module_lookup(*arguments)
+        return output
+
+    @torch.jit.export
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Loads the rows of a coming batch, which is given as to `forward`, into the cache."""
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            self.timestep_counter.increment()
+            self.timestep_prefetch_size.increment()
+        if self._has_cache:
+            torch.ops.fbgemm_jit.nbit_module_prefetch(*self._arguments(indices, offsets, None))
+
+    def _arguments(self, indices: Tensor, offsets: Tensor, factors: Tensor | None) -> _Arguments:
         hash_table, hash_offsets = self._hash_table()
-        arguments = (
+        return (
             self._weights(),
             indices,
             offsets,
-            per_sample_weights,
+            factors,
             self.bounds_check_warning,
             self.rows_per_table,
             self.original_rows_per_table,
@@ -144,24 +167,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
             hash_table,
             hash_offsets,
             self._tables_text,
-            [
-                self._location,
-                int(self.pooling_mode),
-                self.output_dtype,
-                self.row_alignment,
-                self._cacheline_alignment,
-                self.scale_bias_size_in_bytes,
-                self.fp8_exponent_bits,
-                self.fp8_exponent_bias,
-            ],
+            self._options(self._has_cache),
             self.bounds_check_mode_int,
+            self._placed_operands(),
         )
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            call = nbit_lookup.Call(*arguments)
-            if may_skip_dispatcher(indices, call):
-                return nbit_lookup.lookup(call)
-        output: Tensor = torch.ops.fbgemm_jit.nbit_module_lookup(*arguments)
-        return output
 
     @torch.jit.export
     def get_feature_num_per_table(self) -> list[int]:
@@ -188,10 +197,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
         self.original_rows_per_table = tensor_to_device(self.original_rows_per_table, device)
         self.table_wise_cache_miss = tensor_to_device(self.table_wise_cache_miss, device)
         self.lxu_cache_weights = tensor_to_device(self.lxu_cache_weights, device)
-        self.weights_uvm = self._new_bytes(0)
+        if self.weights_uvm.device.type != device.type or self.weights_uvm.numel() == 0:
+            self.weights_uvm = self._new_bytes(0)
 
     def move_to_device_with_cache(self, device: torch.device, cache_load_factor: float) -> None:
-        """Rows take the alignment of their new device. On a GPU the factor has to be 1."""
+        """Rows take the alignment of their new device. On a GPU the factor picks the location."""
         if (device, cache_load_factor) == (self.current_device, self.cache_load_factor):
             return
         location = get_new_embedding_location(device, cache_load_factor)
@@ -205,6 +215,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
         if len(pairs):
             self._keep_hash_table(pairs, pair_offsets)
         self.recompute_module_buffers()
+        self.update_cache_load_factor(cache_load_factor)
         for name, buffer in self.named_buffers(recurse=False):
             setattr(self, name, tensor_to_device(buffer, device))
 
@@ -243,7 +254,7 @@ def _checked_device(
     use_cpu = True in on_host if device.type == "meta" else device.type == "cpu"
     expect(
         on_host == {use_cpu},
-        f"tables are all at EmbeddingLocation.HOST on the CPU, and all at DEVICE on a GPU, "
+        f"tables are all at EmbeddingLocation.HOST on the CPU, and none is on a GPU, "
         f"but the device is {device} and they are at {sorted({s[4].name for s in specs})}",
     )
     return use_cpu, device

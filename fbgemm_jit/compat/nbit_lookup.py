@@ -2,12 +2,13 @@
 
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat import nbit_placed
 from fbgemm_jit.compat.batches import as_vector
 from fbgemm_jit.compat.enums import BoundsCheckMode
 from fbgemm_jit.compat.nbit_plans import Plans, find_plans
@@ -55,6 +56,8 @@ class Call(NamedTuple):
     # The other arguments of `find_plans`.
     options: Sequence[int]
     bounds_mode: int
+    # `weights_uvm`; and with a cache, its tensors and its counters.
+    placed: Sequence[Tensor] | None = None
 
     @property
     def batch_sizes(self) -> None:
@@ -95,7 +98,7 @@ def lookup(call: Call) -> Tensor:
     plans = find_plans(call.tables, *call.options)
     weights, indices, offsets, factors, warning, _, _, array, _, hash_table = call[:10]
     output = None
-    if not (array.numel() or hash_table.numel()):
+    if not (array.numel() or hash_table.numel() or call.placed):
         inputs = launch.Inputs(weights, array, indices, offsets, factors, None, plans.strict)
         output = _unchecked_lookup(inputs, plans, call.bounds_mode, warning)
     if output is None:
@@ -105,6 +108,21 @@ def lookup(call: Call) -> Tensor:
     packed = _new_quint4x2(output)
     output.new_empty(0).set_(packed.untyped_storage()).copy_(output.view(-1))
     return packed
+
+
+def prefetch(call: Call) -> None:
+    """Takes a batch as `lookup` does, and leaves its faults for that to report."""
+    plans = find_plans(call.tables, *call.options)
+    inputs, counters = _native_inputs(call, plans)
+    output_shape(inputs, plans.plan)
+    if counters is None or inputs.weights.is_meta:
+        return
+    if call.array.numel() or call.hash_table.numel():
+        indices, offsets = inputs.indices.clone(), inputs.offsets.clone()
+        bounds_check_indices(call.original_rows, indices, offsets, _IGNORE, call.warning.clone())
+        rows = _stored_rows(call, plans, indices, offsets)
+        inputs = inputs._replace(indices=rows, offsets=offsets)
+    nbit_placed.load(inputs, plans.plan, counters, is_for_lookup=False)
 
 
 def try_usual_lookup(
@@ -149,7 +167,7 @@ def _unchecked_lookup(
 
 
 def _checked_lookup(call: Call, plans: Plans) -> Tensor:
-    inputs = _native_inputs(call, plans)
+    inputs, counters = _native_inputs(call, plans)
     output_shape(inputs, plans.plan)
     is_pruned, mode = call.array.numel() or call.hash_table.numel(), call.bounds_mode
     rows, is_on_host = call.original_rows if is_pruned else call.rows, inputs.weights.is_cpu
@@ -170,12 +188,14 @@ def _checked_lookup(call: Call, plans: Plans) -> Tensor:
         if is_pruned:
             inputs = inputs._replace(indices=_stored_rows(call, plans, indices, offsets))
             bounds_check_indices(call.rows, inputs.indices, offsets, later_mode, call.warning)
+        if counters is not None:
+            nbit_placed.load(inputs, plans.plan, counters, is_for_lookup=True)
         return launch.lookup(inputs)
 
     return look_up_without_strays(look_up, inputs, plans.plan) if is_on_host else look_up(inputs)
 
 
-def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
+def _native_inputs(call: Call, plans: Plans) -> tuple[launch.Inputs, nbit_placed.Counters | None]:
     weights, remapping = call.weights, call.array
     indices, offsets, factors = call[1:4]
     if not (weights.is_cpu and indices.is_cpu and offsets.is_cpu and factors is None):
@@ -190,7 +210,9 @@ def _native_inputs(call: Call, plans: Plans) -> launch.Inputs:
         # A GPU fetches a row for a pruned id, and all the tables together may be shorter.
         if len(weights) < size <= max(plans.plan.row_strides):
             weights = torch.constant_pad_nd(weights, (0, size - len(weights)))
-    return launch.Inputs(weights, remapping, indices, offsets, factors, None, plans.lenient)
+    operands, counters = nbit_placed.split(call.placed)
+    batch = indices, offsets, factors, None
+    return launch.Inputs(weights, remapping, *batch, plans.lenient, operands), counters
 
 
 def _stored_rows(call: Call, plans: Plans, indices: Tensor, offsets: Tensor) -> Tensor:
@@ -219,22 +241,31 @@ def _fake_lookup(call: Call) -> Tensor:
     plans = find_plans(call.tables, *call.options)
     # The weights' number may depend on data, and then nothing can be asked of it.
     unweighted = call._replace(per_sample_weights=None)
-    output = launch.fake_lookup(_native_inputs(unweighted, plans))
+    output = launch.fake_lookup(_native_inputs(unweighted, plans)[0])
     return _new_quint4x2(output) if plans.is_quint4x2 else output
 
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
-_name = _library.define(
-    "nbit_module_lookup(Tensor weights, Tensor(a!) indices, Tensor(b!) offsets, "
+_ARGUMENTS = (
+    "(Tensor weights, Tensor(a!) indices, Tensor(b!) offsets, "
     "Tensor? per_sample_weights, Tensor(c!) warning, Tensor rows, Tensor original_rows, "
     "Tensor array, Tensor array_offsets, Tensor hash_table, Tensor hash_offsets, str tables, "
-    "int[] options, int bounds_mode) -> Tensor"
+    "int[] options, int bounds_mode, Tensor[]? placed=None)"
 )
-_library.impl(_name, lambda *args: lookup(Call(*args)), "CompositeExplicitAutograd")
-_library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake(
-    f"fbgemm_jit::{_name}", lambda *args: _fake_lookup(Call(*args)), lib=_library
-)
+
+
+def _define(schema: str, kernel: Callable[[Call], Any], fake: Callable[[Call], Any]) -> None:
+    name = _library.define(schema)
+    _library.impl(name, lambda *args: kernel(Call(*args)), "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(
+        f"fbgemm_jit::{name}", lambda *args: fake(Call(*args)), lib=_library
+    )
+
+
+_define(f"nbit_module_lookup{_ARGUMENTS} -> Tensor", lookup, _fake_lookup)
+# It writes to none of the batch, but a graph would drop it if it did not say that it does.
+_define(f"nbit_module_prefetch{_ARGUMENTS} -> ()", prefetch, lambda _: None)
 # TorchScript would take the dtype for a size.
 _name = _library.define("view_as_float16(Tensor(a) data) -> Tensor(a)")
 _library.impl(_name, lambda data: data.view(torch.float16), "CompositeImplicitAutograd")

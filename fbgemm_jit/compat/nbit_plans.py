@@ -18,6 +18,10 @@ from fbgemm_jit.embedding.quantized.table import QuantizedTable
 from fbgemm_jit.errors import InputError
 
 _OUTPUTS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "uint8"}
+_PLACEMENTS: dict[EmbeddingLocation, Any] = {
+    EmbeddingLocation.MANAGED: "host",
+    EmbeddingLocation.MANAGED_CACHING: "cached",
+}
 
 
 class Plans(NamedTuple):
@@ -47,10 +51,14 @@ def find_plans(
     scaling_bytes: int,
     fp8_bits: int,
     fp8_bias: int,
+    *locations: int,
 ) -> Plans:
+    """`locations` are each table's, if some are managed."""
     tables, features = json.loads(description)
+    places = [*map(EmbeddingLocation, locations)] or [EmbeddingLocation.DEVICE] * len(tables)
     specs = [
-        ("", rows, dim, SparseType(kind), EmbeddingLocation.HOST) for rows, dim, kind in tables
+        ("", rows, dim, SparseType(kind), place)
+        for (rows, dim, kind), place in zip(tables, places, strict=True)
     ]
     kinds = {spec[3] for spec in specs}
     if scaling_bytes != DEFAULT_SCALE_BIAS_SIZE_IN_BYTES and any(map(has_scale_and_bias, kinds)):
@@ -67,8 +75,14 @@ def find_plans(
     output = SparseType.from_int(output_dtype)
     plan = ServingPlan(
         tuple(
-            QuantizedTable(rows or 1, dim, format=kind, kept_rows=None if rows else 0)
-            for rows, dim, kind in tables
+            QuantizedTable(
+                rows or 1,
+                dim,
+                placement=_PLACEMENTS.get(place, "device"),
+                format=kind,
+                kept_rows=None if rows else 0,
+            )
+            for (rows, dim, kind), place in zip(tables, places, strict=True)
         ),
         tuple(features),
         pooling,
@@ -77,7 +91,8 @@ def find_plans(
         row_alignment,
         "array",
         *((fp8_bits, fp8_bias) if SparseType.FP8 in kinds else (4, 7)),
-        given_first_bytes=(*starts, max(split.host_size, *strides)),
+        given_first_bytes=(*starts, split.dev_size if locations else max(split.dev_size, *strides)),
+        given_host_bytes=split.uvm_size,
     )
     return Plans(
         plan,

@@ -18,12 +18,17 @@ from fbgemm_jit.compat.row_sizes import (
     unpadded_row_size_in_bytes,
 )
 from fbgemm_jit.compat.row_types import SparseType
+from fbgemm_jit.jit import gpu, host_memory
 from fbgemm_jit.jit.memory import prefer_huge_pages
 
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
 
 class NBitTables(nn.Module):
+    use_cpu: bool
+    enforce_hbm: bool
+    uvm_host_mapped: bool
+
     def __init__(
         self,
         specs: list[Spec],
@@ -42,13 +47,26 @@ class NBitTables(nn.Module):
         self.scale_bias_size_in_bytes = scaling_bytes
         self.reverse_qparam = reverse_qparam
         self.weight_initialized = False
+        self._forget_cache()
         self.weights_dev, self.weights_host, self.weights_uvm = map(self._new_bytes, (0, 0, 0))
         self.initialize_physical_weights_placements_and_offsets(cacheline_alignment)
         self.initialize_logical_weights_placements_and_offsets()
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        # As a GPU's tensor, it would be copied into the GPU's memory.
+        if self.weights_uvm.is_cuda and host_memory.allocation_of(self.weights_uvm):
+            gpu.wait(self.weights_uvm.device)
+            state["weights_uvm"] = host_memory.as_cpu(self.weights_uvm)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_has_cache" not in state:  # pickled before there were caches
+            self._forget_cache()
         prefer_huge_pages(self.weights_host)
+        if self.weights_uvm.numel():
+            self.weights_uvm = self._new_uvm(len(self.weights_uvm)).copy_(self.weights_uvm)
 
     def initialize_physical_weights_placements_and_offsets(
         self, cacheline_alignment: bool = True
@@ -82,14 +100,19 @@ class NBitTables(nn.Module):
         ]
         self.row_alignment = 1 if target_location == EmbeddingLocation.HOST else 16
         self.current_device = device
+        self._forget_cache()
 
     @torch.jit.export
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
-        """Lays the tables out for another device, and moves no rows."""
+        """Lays the tables out for another device, with no cache, and moves no rows."""
         check_location(location)
-        is_host = location == EmbeddingLocation.HOST.value
-        place = EmbeddingLocation.HOST if is_host else EmbeddingLocation.DEVICE
-        self.reset_embedding_spec_location(device, place)
+        places = [
+            EmbeddingLocation.DEVICE,
+            EmbeddingLocation.MANAGED,
+            EmbeddingLocation.MANAGED_CACHING,
+            EmbeddingLocation.HOST,
+        ]
+        self.reset_embedding_spec_location(device, places[location])
         self.initialize_physical_weights_placements_and_offsets()
         self.initialize_logical_weights_placements_and_offsets()
 
@@ -97,7 +120,10 @@ class NBitTables(nn.Module):
     def initialize_weights(self) -> None:
         """Allocates the rows, as zeros, unless that has been done."""
         if not self.weight_initialized:
+            if self.uvm_size > 0 and self.use_cpu and self.current_device.type == "cpu":
+                raise AssertionError("MANAGED and MANAGED_CACHING tables need a GPU")
             self.weights_dev = self._new_bytes(self.dev_size)
+            self.weights_uvm = self._new_uvm(self.uvm_size)
             self.weights_host = self._new_bytes(self.host_size)
             self.weight_initialized = True
 
@@ -127,6 +153,7 @@ class NBitTables(nn.Module):
         """Views of each table: 0, padded rows; 1, codes and the rest; 2, codes, scale and bias."""
         views: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
         extra = self.scale_bias_size_in_bytes
+        self._note_write()  # since one through a view's `.data` would go unnoticed
         for table, (_, _, dim, kind, _) in enumerate(self.embedding_specs):
             rows, size = self._padded_rows(table), unpadded_row_size_in_bytes(dim, kind, extra)
             if split_scale_bias_mode not in (1, 2):
@@ -180,7 +207,33 @@ class NBitTables(nn.Module):
     def _padded_rows(self, table: int) -> Tensor:
         rows, stride = self.embedding_specs[table][1], self._row_stride(table)
         start = self.weights_physical_offsets[table]
-        return self._weights().detach().narrow(0, start, rows * stride).view(rows, stride)
+        weights, place = self._weights(), self.weights_physical_placements[table]
+        if place in (EmbeddingLocation.MANAGED.value, EmbeddingLocation.MANAGED_CACHING.value):
+            weights = self.weights_uvm
+        return weights.detach().narrow(0, start, rows * stride).view(rows, stride)
+
+    def _forget_cache(self) -> None:
+        self._has_cache = False
+        # Its tensors that FBGEMM has no names for. TorchScript cannot type an empty list.
+        self._cache_extras = [torch.empty(0, device="cpu")] * 3
+
+    def _note_write(self) -> None:
+        """The cache empties itself when torch's count of the writes to its tables has changed."""
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            uvm = self.weights_uvm
+            if self._has_cache and not uvm.is_inference():
+                torch.autograd.graph.increment_version(uvm)
+
+    def _new_uvm(self, size: int) -> Tensor:
+        uvm: Tensor = self._new_bytes(0)
+        if size > 0 and not self.enforce_hbm:
+            uvm = torch.ops.fbgemm_jit.new_unified_tensor(uvm, [size], self.uvm_host_mapped)
+        elif not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            # torch counts no writes to a tensor that was made in inference mode.
+            uvm = torch.inference_mode(False)(self._new_bytes)(size)
+        else:
+            uvm = self._new_bytes(size)
+        return uvm
 
     def _new_bytes(self, size: int) -> Tensor:
         weights = torch.empty(size, dtype=torch.uint8, device=self.current_device)

@@ -39,7 +39,7 @@ def _arguments(tables, device, options):
     return {
         "embedding_specs": specs_for(tables, device),
         "device": device,
-        "weight_lists": quantized_rows(tables),
+        "weight_lists": None if "weight_lists" in options else quantized_rows(tables),
         "output_dtype": SparseType.FP32,
     } | options
 
@@ -48,8 +48,8 @@ def ours(tables, device="cpu", cls=NBit, **options):
     return cls(**_arguments(tables, device, options))
 
 
-def theirs(tables, **options):
-    arguments = for_wheel(_arguments(tables, "cpu", options))
+def theirs(tables, device="cpu", **options):
+    arguments = for_wheel(_arguments(tables, device, options))
     return wheel_module().IntNBitTableBatchedEmbeddingBagsCodegen(**arguments)
 
 

@@ -100,8 +100,8 @@ def test_a_script_brings_meta_tables_to_life():
     assert_close(module(*inputs), eager(*inputs))
     assert_close(*(each.split_embedding_weights_with_scale_bias(2) for each in (module, eager)))
     assert module.get_feature_num_per_table() == [1, 2]
-    with pytest.raises(torch.jit.Error, match="MANAGED"):
-        module.reset_weights_placements_and_offsets(torch.device("cpu"), 1)
+    with pytest.raises(torch.jit.Error, match="MTIA"):
+        module.reset_weights_placements_and_offsets(torch.device("cpu"), 4)
 
 
 class Hidden(torch.nn.Module):

@@ -165,7 +165,7 @@ def placed(location):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        (placed(EmbeddingLocation.MANAGED_CACHING), NotImplementedError, "MANAGED"),
+        (placed(EmbeddingLocation.MANAGED_CACHING), AssertionError, "HOST on the CPU"),
         (placed(EmbeddingLocation.MTIA), NotImplementedError, "MTIA"),
         (placed(EmbeddingLocation.DEVICE), AssertionError, "HOST on the CPU"),
         ({"embedding_specs": specs_for([(3, 5, "int4")])}, AssertionError, "whole bytes"),
