@@ -1,6 +1,9 @@
 """The machine that a kernel is built for, and the flags that this takes."""
 
+import contextlib
 import dataclasses
+import functools
+import os
 import platform
 import re
 import sys
@@ -13,7 +16,7 @@ from fbgemm_jit.errors import InputError
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _ISA_FLAGS = {
     "generic": (),
-    "neon": (),  # part of every 64-bit Arm CPU
+    "neon": ("-DFJ_NEON",),  # every 64-bit Arm CPU has it, so compilers need no -m flag
     "avx2": _AVX2,
     "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
 }
@@ -51,8 +54,9 @@ def host_target() -> Target:
     available = _available_isas()
     isa = settings.isa() or available[-1]
     if isa not in available:
+        limit = " under ATEN_CPU_CAPABILITY" if os.environ.get("ATEN_CPU_CAPABILITY") else ""
         raise InputError(
-            f"FBGEMM_JIT_ISA is {isa!r}, but this CPU offers only {', '.join(available)}"
+            f"FBGEMM_JIT_ISA is {isa!r}, but this CPU offers only {', '.join(available)}{limit}"
         )
     return cpu_target(isa)
 
@@ -89,4 +93,20 @@ def _available_isas() -> list[str]:
     if _is_arm():
         return ["generic", "neon"]
     above_generic = {"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}
-    return ["generic", *above_generic.get(torch.backends.cpu.get_cpu_capability(), [])]
+    reported = above_generic.get(torch.backends.cpu.get_cpu_capability(), [])
+    # torch reports what ATEN_CPU_CAPABILITY says, whatever the CPU has, and never looks for F16C.
+    features = _cpu_features()
+    if not features:
+        return ["generic"] if os.environ.get("ATEN_CPU_CAPABILITY") else ["generic", *reported]
+    flags = {f"-m{feature}" for feature in features}
+    return ["generic", *(isa for isa in reported if flags.issuperset(_ISA_FLAGS[isa]))]
+
+
+@functools.cache
+def _cpu_features() -> tuple[str, ...]:
+    """As Linux lists them, or none where it does not."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("flags"):
+                return tuple(line.partition(":")[2].split())
+    return ()

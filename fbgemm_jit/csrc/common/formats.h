@@ -105,6 +105,9 @@ FJ_INLINE uint16_t narrow_to_float16(float value) {
 #elif defined(__FLT16_MAX__) && defined(__F16C__)
 FJ_INLINE float widen_float16(uint16_t code) { return bit_cast<_Float16>(code); }
 FJ_INLINE uint16_t narrow_to_float16(float value) { return bit_cast<uint16_t>(_Float16(value)); }
+#elif defined(FJ_NEON)
+FJ_INLINE float widen_float16(uint16_t code) { return bit_cast<__fp16>(code); }
+FJ_INLINE uint16_t narrow_to_float16(float value) { return bit_cast<uint16_t, __fp16>(value); }
 #else
 FJ_INLINE float widen_float16(uint16_t code) { return float16::decode<float, uint32_t>(code); }
 FJ_INLINE uint16_t narrow_to_float16(float value) { return float16::encode<uint32_t>(value); }

@@ -9,13 +9,13 @@
 
 namespace fj::cpu {
 
-struct Piece : ops::Block {
+struct Piece : ops::ColumnBlock {
   enum Action : int64_t { kCopy, kAdd, kClear } action;
 };
 
 inline int compare_blocks(const void* left, const void* right) {
-  const auto &a = *static_cast<const ops::Block*>(left),
-             &b = *static_cast<const ops::Block*>(right);
+  const auto &a = *static_cast<const ops::ColumnBlock*>(left),
+             &b = *static_cast<const ops::ColumnBlock*>(right);
   if (a.start != b.start) return a.start < b.start ? -1 : 1;
   return (a.order > b.order) - (a.order < b.order);
 }
@@ -38,7 +38,7 @@ struct Cutter {
   }
 
   // Blocks have to come in the order of their starts.
-  void take(ops::Block block) {
+  void take(ops::ColumnBlock block) {
     clear_up_to(block.start);
     const int64_t shared = lesser(covered - block.start, block.width);
     if (shared) pieces[count] = {block, Piece::kAdd}, pieces[count++].width = shared;
@@ -53,7 +53,7 @@ struct Cutter {
     }
   }
 
-  bool continues(const Piece& last, const ops::Block& next) const {
+  bool continues(const Piece& last, const ops::ColumnBlock& next) const {
     const uint64_t bytes = last.width * size;
     return last.action == Piece::kCopy && last.from + bytes == next.from &&
            last.to + bytes == next.to && last.from_stride == next.from_stride &&
@@ -119,7 +119,7 @@ Status column_blocks(const Request<Team, ops::CopyBlocks<Table>>& request, Probl
     ~Memory() { free(data); }
   } memory{malloc((3 * count + copy.target_count + 1) * sizeof(Piece))};
   if (!memory.data) return problem = {ops::kNoMemory, {count}}, kBadArgument;
-  ops::Block* blocks = static_cast<ops::Block*>(memory.data);
+  ops::ColumnBlock* blocks = static_cast<ops::ColumnBlock*>(memory.data);
   problem = scan(Team::alone(), copy.plan(copy.matrices(), blocks));
   if (problem.check) return kBadArgument;
   if (!rows || !columns) return kOk;

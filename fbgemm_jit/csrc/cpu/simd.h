@@ -1,8 +1,10 @@
 // Every intrinsic, over the compiler's vector extensions as the generic level.
 #pragma once
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(FJ_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "common/codecs.h"
@@ -150,6 +152,24 @@ FJ_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 
 FJ_INLINE Floats read_part(const float* from, int n) { return read_lanes<Floats>(from, n); }
 FJ_INLINE void write_part(float* to, Floats v, int n) { write_lanes(to, v, n); }
+
+#if defined(FJ_NEON)
+
+FJ_INLINE Words widen(HalfWords v) { return Words(vmovl_u16(uint16x4_t(v))); }
+FJ_INLINE Words widen(Bytes v) {
+  return widen(HalfWords(vget_low_u16(vmovl_u8(vget_low_u8(uint8x16_t(v))))));
+}
+FJ_INLINE Bytes narrow(Words v) {
+  const uint16x8_t halves = vcombine_u16(vmovn_u32(uint32x4_t(v)), uint16x4_t{});
+  return Bytes(vcombine_u8(vmovn_u16(halves), uint8x8_t{}));
+}
+FJ_INLINE Floats from_float16(HalfWords v) { return vcvt_f32_f16(float16x4_t(v)); }
+FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(vcvt_f16_f32(v)); }
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FJ_INLINE Floats square_root(Floats v) { return vsqrtq_f32(v); }
+
+#else
+
 FJ_INLINE Words widen(HalfWords v) { return __builtin_convertvector(v, Words); }
 FJ_INLINE Words widen(Bytes v) { return Words{v[0], v[1], v[2], v[3]}; }
 FJ_INLINE Bytes narrow(Words v) { return Bytes(Words{v[0] | v[1] << 8 | v[2] << 16 | v[3] << 24}); }
@@ -162,6 +182,7 @@ FJ_INLINE Floats square_root(Floats v) {
   return map_lanes([&](int lane) { return sqrtf(v[lane]); });
 }
 
+#endif
 #endif
 #endif
 

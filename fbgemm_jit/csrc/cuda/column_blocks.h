@@ -13,14 +13,14 @@ namespace fj::cuda {
 constexpr int kTileDepth = 32;
 
 struct Tiles {
-  const ops::Block* blocks;
+  const ops::ColumnBlock* blocks;
   int64_t block_count;
   ops::Matrices targets;
   int64_t rows, columns, width, across;
 };
 
 template <class Element>
-FJ_DEVICE void move_column(const ops::Block& block, int64_t column, Span rows, bool adds) {
+FJ_DEVICE void move_column(const ops::ColumnBlock& block, int64_t column, Span rows, bool adds) {
   constexpr int kInFlight = 8;
   const auto at = [&](uint64_t address, uint64_t stride, int64_t row) -> Element& {
     return reinterpret_cast<Element*>(address + row * stride)[column - block.start];
@@ -52,11 +52,11 @@ FJ_KERNEL void copy_tiles(const Tiles tiles) {
 
   unsigned written = 0;
   for (int64_t base = 0; base < tiles.block_count; base += kWarp) {
-    const ops::Block& mine = tiles.blocks[lesser(base + lane, tiles.block_count - 1)];
+    const ops::ColumnBlock& mine = tiles.blocks[lesser(base + lane, tiles.block_count - 1)];
     const bool meets = mine.start < right && mine.start + mine.width > left;
     unsigned found = __ballot_sync(~0u, meets && base + lane < tiles.block_count);
     for (; found; found &= found - 1) {
-      const ops::Block block = tiles.blocks[base + __popc(~found & (found - 1))];
+      const ops::ColumnBlock block = tiles.blocks[base + __popc(~found & (found - 1))];
       const int64_t first = greater(block.start, left);
       const int64_t end = lesser(block.start + block.width, right);
       for (int64_t column = first + ((lane - first) & (kWarp - 1)); column < end; column += kWarp) {
@@ -79,7 +79,7 @@ Status column_blocks(const Request<Stream, ops::CopyBlocks<Table>>& request, Pro
   const auto& copy = request.operation;
   const int64_t matrix_count = copy.source_count + copy.target_count;
   ops::Matrix* matrices = reinterpret_cast<ops::Matrix*>(copy.scratch + kScanBlocks);
-  ops::Block* blocks = reinterpret_cast<ops::Block*>(matrices + matrix_count);
+  ops::ColumnBlock* blocks = reinterpret_cast<ops::ColumnBlock*>(matrices + matrix_count);
   const StreamWithScratch runtime{request.runtime, copy.scratch};
   Steps steps{runtime};
   const int64_t words = matrix_count * int64_t(sizeof(ops::Matrix) / 8);

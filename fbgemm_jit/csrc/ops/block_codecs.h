@@ -21,7 +21,7 @@ namespace fj::ops {
 FJ_INLINE float scale_and_shift(float code, Scaling by) { return fmaf(code, by.scale, by.bias); }
 #ifndef __CUDACC__
 FJ_INLINE cpu::Floats scale_and_shift(cpu::Floats code, Scaling by) {
-#ifdef __AVX2__
+#if defined(__AVX2__) || defined(FJ_NEON)
   return cpu::multiply_add(code, cpu::spread(by.scale), cpu::spread(by.bias));
 #else
   return cpu::map_lanes([&](int lane) { return scale_and_shift(code[lane], by); });

@@ -7,7 +7,7 @@
 
 namespace fj::ops {
 
-enum BoundsCheck { kNegativeRows = kOwnChecks, kBatchTooLarge, kBadEnd, kBadBag, kBadIndex };
+enum BoundsCheck { kNegativeRows = kOwnChecks, kTooManySamples, kBadEnd, kBadBag, kBadIndex };
 
 struct Bags {
   int64_t features, bags, batch, ids;
@@ -38,7 +38,7 @@ struct CheckFeatures : Bags {
       if (problem.check) return problem;
     }
     const int64_t size = first_bags[t + 1] - first_bags[t];
-    return uint64_t(size) > uint64_t(max_batch) ? Problem{kBatchTooLarge, {t, size, max_batch}}
+    return uint64_t(size) > uint64_t(max_batch) ? Problem{kTooManySamples, {t, size, max_batch}}
                                                 : Problem{};
   }
 };

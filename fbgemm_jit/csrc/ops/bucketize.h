@@ -7,7 +7,7 @@
 namespace fj::ops {
 
 // The last one runs to the end, so that no id is left out whatever the lengths are.
-struct Bags {
+struct BagOffsets {
   int64_t bag_count, id_count;
   int64_t* offsets;
 
@@ -16,7 +16,7 @@ struct Bags {
   }
 };
 
-struct Tiles : Bags {
+struct Tiles : BagOffsets {
   int64_t count, tile_size, features, ranks;
   const int64_t* first_bags;  // of each feature, or null if they have equally many
   const BucketRule* rules;
@@ -162,7 +162,7 @@ struct Bucketize {
     BucketRule* rules = reinterpret_cast<BucketRule*>(scratch);
     int64_t* offsets = reinterpret_cast<int64_t*>(rules + features);
     int64_t* cursors = offsets + bag_count + 1;
-    const Bags bags{bag_count, id_count, offsets};
+    const BagOffsets bags{bag_count, id_count, offsets};
     const int64_t count = divide_up(bag_count, tile_size);
     const Tiles tiles{bags, count, tile_size, features, ranks, first_bags, rules, cursors};
 
@@ -176,7 +176,7 @@ struct Bucketize {
 };
 
 // For `map`, on bags. Finds where ids went from their ranks.
-struct FindPlaces : Bags {
+struct FindPlaces : BagOffsets {
   int64_t count, ranks;
   Integers id_ranks, places;
   const int64_t* new_offsets;

@@ -8,7 +8,7 @@
 
 namespace fj::ops {
 
-enum CalibrationCheck { kBoundaryFalls = 1, kNoExamples };
+enum CalibrationCheck { kBinBoundaryFalls = 1, kNoExamples };
 
 // For `map`.
 struct CheckBoundaries {
@@ -19,7 +19,7 @@ struct CheckBoundaries {
 
   FJ_INLINE Problem operator()(int64_t i) const {
     const bool rises = boundaries[i] >= boundaries[greater(i - 1, 0)];
-    return rises ? Problem{} : Problem{kBoundaryFalls, {i}};
+    return rises ? Problem{} : Problem{kBinBoundaryFalls, {i}};
   }
 };
 

@@ -27,7 +27,7 @@ struct Entry {
 };
 
 // A block as a kernel takes it, in bytes but for `start` and `width`.
-struct Block {
+struct ColumnBlock {
   uint64_t from, from_stride, to, to_stride;
   int64_t start, width, order;
 };
@@ -128,7 +128,7 @@ struct PlanBlocks {
   Matrices sides[2];
   int64_t reverse;
   uint64_t size;  // of an element
-  Block* blocks;
+  ColumnBlock* blocks;
 
   FJ_INLINE int64_t term(int64_t i) const { return table.term(i); }
 
@@ -162,7 +162,7 @@ struct CopyBlocks {
 
   const Matrix* matrices() const { return reinterpret_cast<const Matrix*>(this + 1); }
 
-  PlanBlocks<Table> plan(const Matrix* all, Block* blocks) const {
+  PlanBlocks<Table> plan(const Matrix* all, ColumnBlock* blocks) const {
     const Matrices sources{all, source_count}, targets{all + source_count, target_count};
     const Matrices inputs = reverse ? targets : sources, outputs = reverse ? sources : targets;
     return {table.count, table, {inputs, outputs}, reverse, uint64_t(size), blocks};

@@ -7,7 +7,7 @@
 namespace fj::ops {
 
 enum InfoCheck {
-  kWrongEnd = kOwnChecks,
+  kWrongPartitionEnd = kOwnChecks,
   kInfoOverflows,
   kBadRankOffset,
   kRankTooLarge,
@@ -20,8 +20,8 @@ enum InfoCheck {
 // For `map`. They have to rise from exactly 0 to exactly `most`.
 struct CheckPartition : CheckOffsets {
   FJ_INLINE Problem operator()(int64_t i) const {
-    if (i == 0 && offsets[i] != 0) return {kWrongEnd, {i, offsets[i], 0}};
-    if (i == count - 1 && offsets[i] != most) return {kWrongEnd, {i, offsets[i], most}};
+    if (i == 0 && offsets[i] != 0) return {kWrongPartitionEnd, {i, offsets[i], 0}};
+    if (i == count - 1 && offsets[i] != most) return {kWrongPartitionEnd, {i, offsets[i], most}};
     return CheckOffsets::operator()(i);
   }
 };

@@ -15,7 +15,7 @@ struct PackSegments {
   template <class Steps>
   void operator()(Steps& steps) const {
     steps.scan(OffsetsOf{count, lengths, {offsets, true}, 0, rows.source_rows});
-    steps.gather(Segments{count, {{}, max_length}, {{offsets, true}, 1}, count, {}, {}}, rows);
+    steps.gather(SegmentMoves{count, {{}, max_length}, {{offsets, true}, 1}, count, {}, {}}, rows);
   }
 };
 

@@ -22,10 +22,10 @@ struct CopyLevel {
     if (!row_bytes) return;
     const Bounds jagged{offsets, 1}, dense{{}, length};
     if (to_dense) {
-      steps.gather(Segments{slots, dense, jagged, segments, {sources, true}, {}},
+      steps.gather(SegmentMoves{slots, dense, jagged, segments, {sources, true}, {}},
                    {source, jagged_rows, target, slots * length, row_bytes, fill});
     } else {
-      steps.gather(Segments{segments, jagged, dense, slots, {sources, true}, {}},
+      steps.gather(SegmentMoves{segments, jagged, dense, slots, {sources, true}, {}},
                    {source, slots * length, target, jagged_rows, row_bytes, fill});
     }
   }

@@ -49,7 +49,7 @@ struct Ranges {
   }
 };
 
-struct CheckOffsets {
+struct CheckIdOffsets {
   int64_t count;  // of the offsets of both
   Ranges maps, bags;
 
@@ -149,7 +149,7 @@ struct LookUp {
 // One item, since where a pair lands depends on those before it.
 struct HashmapInsert {
   int64_t count, bags_per_table;
-  CheckOffsets offsets;
+  CheckIdOffsets offsets;
   Integers entries, ids, rows;
   void* replaced;  // room for a pair for each id
 
@@ -201,8 +201,8 @@ struct HashmapInsert {
   }
 };
 
-using ArrayLookup = Then<CheckOffsets, LookUp<false, false>>;
-using HashmapLookup = Then<CheckOffsets, LookUp<true, false>>;
-using ArrayLookupByTable = Then<CheckOffsets, LookUp<false, true>>;
+using ArrayLookup = Then<CheckIdOffsets, LookUp<false, false>>;
+using HashmapLookup = Then<CheckIdOffsets, LookUp<true, false>>;
+using ArrayLookupByTable = Then<CheckIdOffsets, LookUp<false, true>>;
 
 }  // namespace fj::ops

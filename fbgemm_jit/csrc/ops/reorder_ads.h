@@ -77,7 +77,7 @@ struct ReorderAds {
     }
     const int64_t blocks = ads.features * ads.requests, bags = ads.features * ads.slots;
     if (ads.broadcasts) {
-      steps.gather(Segments{bags, ads.to, ads.from, blocks, {sources, true}, {}}, rows);
+      steps.gather(SegmentMoves{bags, ads.to, ads.from, blocks, {sources, true}, {}}, rows);
     } else {
       steps.gather(AdBlocks{ads, blocks}, rows);
     }

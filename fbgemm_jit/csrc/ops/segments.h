@@ -16,7 +16,7 @@ struct Bounds {
 };
 
 // For `gather`.
-struct Segments {
+struct SegmentMoves {
   int64_t count;
   Bounds to, from;
   int64_t source_count;
@@ -32,13 +32,13 @@ struct Segments {
 };
 
 struct CopySegments {
-  Segments segments;
+  SegmentMoves segments;
   Transfer rows;
   int64_t checks_offsets, checks_indices;
 
   template <class Steps>
   void operator()(Steps& steps) const {
-    const Segments& s = segments;
+    const SegmentMoves& s = segments;
     if (checks_offsets) {
       steps.map(s.from.offsets.data
                     ? CheckOffsets{s.source_count + 1, s.from.offsets, rows.source_rows, nullptr}
@@ -160,7 +160,7 @@ struct SelectSegments {
     }
     if (plans && count && group > 1) {
       const char* source = static_cast<const char*>(lengths.data);
-      steps.gather(Segments{count, {{}, 1}, {{}, 1}, items, indices, {}},
+      steps.gather(SegmentMoves{count, {{}, 1}, {{}, 1}, items, indices, {}},
                    {source, items, new_lengths, count, group * (lengths.wide ? 8 : 4), 0});
     }
     steps.gather(chosen, values);

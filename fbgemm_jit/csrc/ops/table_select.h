@@ -47,7 +47,8 @@ struct SelectFromTables {
     Upload{kWords * locate.table_count, host_tables, {locate.tables, true}}(steps);
     steps.map(locate);
     const Bounds to{{locate.to, true}, 1}, whole{{}, 0};
-    steps.gather(Segments{locate.count, to, whole, locate.count, {}, {locate.from, true}}, rows);
+    steps.gather(SegmentMoves{locate.count, to, whole, locate.count, {}, {locate.from, true}},
+                 rows);
   }
 };
 
