@@ -1,0 +1,1 @@
+"""What `scripts/check-toolchains` runs beside the ordinary tests."""
