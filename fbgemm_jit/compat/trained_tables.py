@@ -39,7 +39,7 @@ class TrainedTables(nn.Module):
     _seed: Tensor
     # Stands in for a frozen placeholder while the rows themselves are not frozen.
     _spare_anchor: Tensor
-    # Of each table, unless all are on the device.
+    # Of each table. Left empty, all are on the device.
     _placements: Sequence[Literal["device", "host", "cached"]] = ()
     _states_in_host = False
 
@@ -128,9 +128,13 @@ class TrainedTables(nn.Module):
         self._make_plan(None, sparse=False, stochastic_rounding=False)
 
     def _make_plan(self, rule: Rule | None, sparse: bool, stochastic_rounding: bool) -> None:
-        places = zip(self._shapes, self._placements or ["device"] * len(self._shapes), strict=True)
+        places = self._placements
+        shards = (
+            Shard(*shape, placement=places[table] if places else "device")
+            for table, shape in enumerate(self._shapes)
+        )
         plan = Plan(
-            tables=tuple(Shard(*shape, placement=place) for shape, place in places),
+            tables=tuple(shards),
             features=tuple(map(int, self.feature_table_map)),
             pooling=_POOLING[PoolingMode(self.pooling_mode)],
             skip_bad_ids=False,

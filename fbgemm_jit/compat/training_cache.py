@@ -1,11 +1,11 @@
 """The split module's members that fill its cache and count what happens there."""
 
-import itertools
 import math
 
 import torch
 from torch import Tensor
 
+from fbgemm_jit.compat import cache_accounts
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.cache_configs import (
     CacheAlgorithm,
@@ -15,10 +15,8 @@ from fbgemm_jit.compat.cache_configs import (
 from fbgemm_jit.compat.enums import MAX_PREFETCH_DEPTH, RecordCacheMetrics
 from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.compat.training_reports import Reports
-from fbgemm_jit.compat.variable_batches import running_sums, upload
 from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.embedding.placed import cache
-from fbgemm_jit.ops.cache.policy import COUNTS
 
 _BOOKKEEPING = (
     *("cache_hash_size_cumsum", "total_cache_hash_size", "cache_index_table_map"),
@@ -96,18 +94,14 @@ class CacheCounters(Reports):
             self._allocate_cache()
 
     def _number_cached_rows(self) -> None:
-        """For checkpoints and FBGEMM's operators. `CacheState` would make a list of every row."""
-        plan, firsts = self._plan, self._plan.first_cached_rows(self.weights_uvm.dtype)
-        spans = [slice(*ends) for ends in itertools.pairwise(firsts)]
-        owners = self.weights_uvm.new_empty(firsts[-1], dtype=torch.int32)
-        starts = []
-        for feature, table in enumerate(plan.features):
-            owners[spans[table]] = feature
-            starts.append(firsts[table] if plan.tables[table].placement == "cached" else -1)
-        self._add_buffer("cache_hash_size_cumsum", [*starts, firsts[-1]])
-        self.cache_index_table_map = owners
+        """Only checkpoints and FBGEMM's operators read these."""
+        plan = self._plan
+        starts, self.cache_index_table_map = cache_accounts.number_cached_rows(
+            plan, self.weights_uvm
+        )
+        self._add_buffer("cache_hash_size_cumsum", starts)
         del self._buffers["total_cache_hash_size"]
-        self.total_cache_hash_size = firsts[-1]
+        self.total_cache_hash_size = starts[-1]
         self.max_D_cache = max(table.dim for table in plan.tables if table.placement == "cached")
 
     def _load(self, batch: Inputs, is_for_lookup: bool) -> None:
@@ -125,33 +119,19 @@ class CacheCounters(Reports):
             self._report_prefetch(batch.indices)
 
     def _load_and_count(self, rows: cache.Cache, batch: Inputs) -> None:
-        """Nothing here waits for a GPU. Ids of tables that are not cached are never misses."""
         assert self._cache is not None
-        if self.record_cache_metrics.record_tablewise_cache_miss and batch.indices.numel():
-            self._count_misses_by_feature(rows.number_rows(batch), self._cache.entries, batch)
-        counts = self._cache.counts.data.zero_()
-        rows.prefetch(batch)
-        totals = dict(zip(COUNTS, counts.sum(0), strict=True))
+        cache_accounts.add_misses_by_feature(
+            self.table_wise_cache_miss, rows, self._cache.entries, batch
+        )
+        totals = cache_accounts.prefetch_and_count(rows, self._cache.counts, batch)
         if self.record_cache_metrics.record_cache_miss_counter:
             missed = totals["missed_distinct"]
             self.cache_miss_counter.add_(torch.stack([missed.sign(), missed]))
         if self.gather_uvm_cache_stats:
-            names = "distinct", "missed_distinct", "unserved_distinct", "unserved_requests"
-            local = self.local_uvm_cache_stats
-            local[0].fill_(1)
-            local[1].fill_(batch.indices.numel())
-            local[2:].copy_(torch.stack([totals[name] for name in names]))
-            self.uvm_cache_stats.add_(local)
-
-    def _count_misses_by_feature(self, rows: Tensor, entries: Tensor, batch: Inputs) -> None:
-        count, total = len(self.feature_table_map), len(entries)
-        sizes = batch.batch_sizes or [(len(batch.offsets) - 1) // count] * count
-        starts = batch.offsets[upload(running_sums(sizes), rows.device)[1:-1]].long()
-        features = torch.bucketize(torch.arange(len(rows), device=rows.device), starts, right=True)
-        is_miss = (rows >= 0) & (entries[rows.clamp(min=0)] == 0)
-        keys = (features * total + rows).masked_fill_(~is_miss, -1).sort().values
-        is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
-        self.table_wise_cache_miss.index_add_(0, keys.clamp(min=0) // total, is_first.long())
+            self.local_uvm_cache_stats.copy_(
+                cache_accounts.as_statistics(totals, len(batch.indices))
+            )
+            self.uvm_cache_stats.add_(self.local_uvm_cache_stats)
 
     def _report_prefetch(self, indices: Tensor) -> None:
         amounts = {"prefetch_input_size": indices.nbytes, "prefetch_input_count": indices.numel()}

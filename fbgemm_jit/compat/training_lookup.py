@@ -148,8 +148,8 @@ class SplitLookup(FusedOptimizer, CacheCounters):
     def _batch(
         self, indices: Tensor, offsets: Tensor, factors: Tensor | None, totals: list[int] | None
     ) -> Inputs:
-        """With no states."""
-        tables = self._current_weights(), [], self._hyperparameters, self._updates, self._seed
+        states: list[Tensor] = []
+        tables = self._current_weights(), states, self._hyperparameters, self._updates, self._seed
         return Inputs(*tables, indices, offsets, factors, totals, self._plan_text, False)
 
     def _captured(self, fixed: Tensor, is_eager: bool) -> Tensor:

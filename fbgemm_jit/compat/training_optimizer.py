@@ -293,6 +293,7 @@ class FusedOptimizer(PlacedTables):
         """
         self._expect_optimizer("reset rows")
         if self.optimizer is not OptimType.EXACT_ROWWISE_ADAGRAD:
+            self._settle()  # TorchRec goes on to write these rows through views that it has kept
             return
         tables, states = self._table_views(), self.split_optimizer_states()
         ends = pruned_indices_offsets.tolist()

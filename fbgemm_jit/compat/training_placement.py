@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.compat.assertions import expect
+from fbgemm_jit.compat.cache_accounts import count_sets
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm
 from fbgemm_jit.compat.enums import EmbeddingLocation
 from fbgemm_jit.compat.split_state import Spec, uvm_zeros
@@ -19,7 +20,6 @@ from fbgemm_jit.compat.training_residents import Residents, check_placements, sa
 from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.placed.host import check_is_not_shared
 from fbgemm_jit.embedding.plan import Plan
-from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu, host_memory
 from fbgemm_jit.jit.memory import write_count
 from fbgemm_jit.ops.cache.policy import WAYS
@@ -128,7 +128,9 @@ class PlacedTables(TrainedTables):
         self._cache = None
         self._buffers.update(dict.fromkeys(_CACHE_BUFFERS, uvm.new_empty(0)))
         policy = "lru" if is_lru else "lfu"
-        tensors = cache.new_tensors(plan, uvm.dtype, uvm.device, self._count_sets(), policy)
+        sets, load_factor, reserved = self._cache_size
+        sets = sets if sets > 0 else count_sets(plan, uvm, load_factor, reserved, WAYS)
+        tensors = cache.new_tensors(plan, uvm.dtype, uvm.device, sets, policy)
         state = tensors.priorities
         if not is_lru:  # FBGEMM has one more, for the ids of all other tables
             state = state.new_zeros(len(state) + 1)
@@ -141,25 +143,6 @@ class PlacedTables(TrainedTables):
         self._cache, self._tag_writes = tensors, write_count(tensors.tags)
         if uvm.is_cuda:  # the first call may come on another stream
             gpu.wait(uvm.device)
-
-    def _count_sets(self) -> int:
-        (sets, load_factor, reserved), uvm = self._cache_size, self.weights_uvm
-        if sets > 0:
-            return sets
-        total_rows, slot_bytes, _, _ = cache.geometry(self._plan, uvm.dtype)
-        sets = min(max(-(-int(total_rows * load_factor) // WAYS), 1), cache.MAX_SLOTS // WAYS)
-        if not uvm.is_cuda:
-            return sets
-        free = torch.cuda.mem_get_info(uvm.device)[0] + torch.cuda.memory_reserved(uvm.device)
-        free -= torch.cuda.memory_allocated(uvm.device)
-        # The bookkeeping takes up to 20 bytes for each row, and 24 for each slot.
-        fitting = (free - int(reserved) - 20 * total_rows) // (WAYS * (slot_bytes + 24))
-        if fitting < 1:
-            raise InputError(
-                f"no cache fits on {uvm.device}: {free:,} bytes are free, and "
-                f"cache_reserved_memory is {int(reserved):,}"
-            )
-        return min(sets, fitting)
 
     @torch.no_grad()
     def _in_host_memory(self, source: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -212,7 +195,7 @@ class PlacedTables(TrainedTables):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()
         if not self._uvm_names:
             return state
         self._settle()
@@ -235,7 +218,7 @@ class PlacedTables(TrainedTables):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._settle()
-        super()._save_to_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
         self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
