@@ -160,7 +160,7 @@ class StoredTables(nn.Module):
         """A table's current rows or state, as a matrix. With `ids`, only their rows are sure."""
         part = self._plan.parts_by_key(self.weights.dtype)[key][table]
         if self._files and part.store == "file":
-            return self._files.tables[table].rows_of(key, ids)
+            return self._files.tables[table].rows_of(key, ids, may_write)
         if self._host and part.store == "host":
             return part.of(self._host.settle(empties=may_write and key == "weights")[key])
         return part.of(getattr(self, key))

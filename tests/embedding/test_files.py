@@ -457,9 +457,12 @@ with open(sys.argv[1] + "/rest", "wb", buffering=0) as rest:
     rest.write(bytes(shutil.disk_usage(sys.argv[1]).free))
 try:
     train(tables, steps)
-except OSError as error:
+except OSError:
     assert tables.step == 0
-    print(errno.errorcode[error.errno])
+    try:
+        tables.table_state(0)["sum"].fill_(1)
+    except OSError as error:
+        print(errno.errorcode[error.errno])
 """
 
 

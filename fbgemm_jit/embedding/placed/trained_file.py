@@ -83,7 +83,7 @@ class TrainedFile:
         starts = tuple(map(Tensor.data_ptr, self._rows.values()))
         return FileHome(starts, self._filled.data_ptr() if self._missing else 0, self._shift)
 
-    def rows_of(self, key: str, ids: Tensor | None = None) -> Tensor:
+    def rows_of(self, key: str, ids: Tensor | None, may_write: bool) -> Tensor:
         """A view of a section, in which the rows of `ids` are filled in, or else all."""
         if ids is not None:
             self.fill(ids)
@@ -91,8 +91,10 @@ class TrainedFile:
             self._check_room(self._missing)
             for chunk in row_chunks(self._blocks, 8):
                 self._fill_blocks(torch.arange(chunk.start, chunk.stop, device="cpu"))
-        # With a storage of its own, since sending a tensor to a process moves its storage.
         rows = self._rows[key]
+        if may_write and self.may_lack_room(len(rows)):
+            self.file.claim(key, 0, rows.nbytes)
+        # With a storage of its own, since sending a tensor to a process moves its storage.
         with torch.inference_mode(False):
             return self.file.section(key, rows.nbytes).view(rows.dtype).view(rows.shape)
 
