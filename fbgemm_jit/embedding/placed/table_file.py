@@ -42,6 +42,7 @@ def creating(
 
     What is not written is zeros, and takes no room.
     """
+    _check_platform(path)
     sections, end = {}, _ALIGNMENT
     for name, size in sizes.items():
         sections[name] = end, size
@@ -68,6 +69,7 @@ class TableFile:
     """A writer has the file to itself, until it closes it or the last tensor of it is gone."""
 
     def __init__(self, path: str, writes: bool) -> None:
+        _check_platform(path)
         self.path, self._writes = path, writes
         # Not to wait for the other end of a pipe.
         self.descriptor = os.open(path, (os.O_RDWR if writes else os.O_RDONLY) | os.O_NONBLOCK)
@@ -180,6 +182,11 @@ class TableFile:
             if size >= -(-end // _ALIGNMENT) * _ALIGNMENT:
                 return description
         raise InputError(f"{self.path!r} is truncated: only {size} of its bytes are there")
+
+
+def _check_platform(path: str) -> None:
+    if sys.platform == "win32":
+        raise InputError(f"fbgemm_jit cannot keep a table in {path!r} on Windows; use WSL")
 
 
 def _lock(path: str) -> io.FileIO:
