@@ -106,6 +106,8 @@ def _amend_recipe(folder: Path, programs: dict[str, list[str]]) -> None:
     text = recipe.read_text().replace(os.path.abspath(folder).replace(" ", "$ ") + os.sep, "")
     # torch's, Python's and CUDA's include folders, which no kernel uses.
     text = re.sub(r"""-isystem ('[^']*'|"'"|[^\s'])+""", "", text)
+    # On macOS it would put off a missing symbol from the link to the first call.
+    text = text.replace("-undefined dynamic_lookup", "")
     for name, command in programs.items():
         text = re.sub(rf"(?m)^{name} = .*\n", "", text)
         text += f"{name} = {' '.join(map(_quote, command))}\n"
