@@ -9,7 +9,7 @@ TORCHREC := torchrec==1.8.0
 TORCHREC_BIN := .venv-torchrec/bin
 TORCHREC_READY := .venv-torchrec/.ready
 
-.PHONY: demo demo-serving demo-torchrec test test-cuda fuzz lint bench
+.PHONY: demo demo-serving demo-torchrec test test-cuda fuzz matrix matrix-quick lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
@@ -35,11 +35,21 @@ SEEDS ?= 12
 fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz -n 2 --fuzz-seeds $(SEEDS)
 
+# Other compilers, instruction sets, and versions of torch and Python. Installs about 25 GB.
+matrix: $(READY)
+	scripts/check-toolchains
+	scripts/check-versions
+
+matrix-quick: $(READY)
+	scripts/check-toolchains --quick
+	scripts/check-versions --quick
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	find fbgemm_jit tests -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
+	if hash actionlint 2>/dev/null; then actionlint; fi
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
