@@ -7,6 +7,7 @@ _collects = gc.isenabled()
 gc.disable()
 try:
     from fbgemm_jit import ops, optim
+    from fbgemm_jit.aot.builder import prebuild
     from fbgemm_jit.compat.install import install
     from fbgemm_jit.embedding import (
         QuantizedTable,
@@ -33,5 +34,6 @@ __all__ = [
     "install",
     "ops",
     "optim",
+    "prebuild",
     "quantize",
 ]

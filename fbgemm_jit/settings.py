@@ -1,20 +1,28 @@
 """Every environment variable that the package reads. An empty one counts as unset."""
 
+import contextlib
 import math
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from fbgemm_jit.errors import InputError
 
 
-def cache_dir() -> Path:
-    chosen = os.environ.get("FBGEMM_JIT_CACHE_DIR")
-    if not chosen:
-        import platformdirs  # here, to keep the package quick to import
+def cache_dir() -> Path | None:
+    return _path("FBGEMM_JIT_CACHE_DIR")
 
-        chosen = platformdirs.user_cache_dir("fbgemm_jit")
-    return Path(chosen).expanduser().absolute()
+
+def record_path() -> Path | None:
+    return _path("FBGEMM_JIT_RECORD")
+
+
+def may_compile() -> bool:
+    text = os.environ.get("FBGEMM_JIT_COMPILE") or "1"
+    if text not in ("0", "1"):
+        raise InputError(f"FBGEMM_JIT_COMPILE must be 0 or 1, not {text!r}")
+    return text == "1"
 
 
 def isa() -> str | None:
@@ -38,6 +46,17 @@ def extra_nvcc_flags() -> list[str]:
     return _words("FBGEMM_JIT_NVCCFLAGS")
 
 
+@contextlib.contextmanager
+def with_flag(flag: str) -> Iterator[None]:
+    """For both compilers, and all threads."""
+    before = {n: os.environ.get(n, "") for n in ("FBGEMM_JIT_CXXFLAGS", "FBGEMM_JIT_NVCCFLAGS")}
+    os.environ.update({name: f"{flags} {flag}" for name, flags in before.items()})
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+
+
 def cuda_home() -> Path | None:
     home = os.environ.get("CUDA_HOME")
     return Path(home).absolute() if home else None
@@ -51,6 +70,11 @@ def build_timeout() -> float:
     except ValueError:
         pass
     raise InputError(f"FBGEMM_JIT_TIMEOUT must be a positive number of seconds, not {text!r}")
+
+
+def _path(name: str) -> Path | None:
+    text = os.environ.get(name)
+    return Path(os.path.expanduser(text)).absolute() if text else None
 
 
 def _words(name: str) -> list[str]:

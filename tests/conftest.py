@@ -1,5 +1,7 @@
 import ctypes
 import os
+import shutil
+import subprocess
 import zlib
 
 import hypothesis
@@ -110,3 +112,15 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder, and the start of a command that sees a disk of 1 MiB there."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = 'mount -t tmpfs -o size=1m,mode=755 x "$0" && exec "$@"'
+    start = ["unshare", "-rm", "sh", "-c", mount, folder]
+    if not shutil.which("unshare") or subprocess.run([*start, "true"]).returncode:
+        pytest.skip("cannot mount a small disk")
+    return folder, start

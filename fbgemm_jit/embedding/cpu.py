@@ -8,12 +8,9 @@ from fbgemm_jit import jit
 from fbgemm_jit.embedding import arguments, faults
 from fbgemm_jit.embedding.arguments import Call
 from fbgemm_jit.embedding.layout import KernelLayout
+from fbgemm_jit.embedding.needs import TableNeed
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.jit.status import Fault
-
-# Tables that all have one of these widths get a kernel for it. Any others share one that takes
-# the width at run time, so that the number of builds stays small.
-_FIXED_WIDTHS = (8, 16, 32, 64, 128, 256)
 
 _pack_team = struct.Struct("3q").pack
 
@@ -36,7 +33,4 @@ def run(call: Call) -> None:
 def find_kernel(plan: KernelLayout, *fields: Any) -> tuple[jit.Kernel, arguments.Features]:
     """Takes the fields of a `Usage`, which would be slow to make at each call."""
     usage = Usage(*fields)
-    features = arguments.list_features(plan, usage.dtype, "cpu")
-    dim, *other_dims = set(features.own_dims)
-    width = dim if dim in _FIXED_WIDTHS and not other_dims else 0
-    return jit.load(plan.variant(usage, width, 0)), features
+    return jit.meet(TableNeed(plan, usage)), arguments.list_features(plan, usage.dtype, "cpu")

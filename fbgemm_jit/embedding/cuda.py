@@ -14,6 +14,7 @@ from fbgemm_jit.embedding import arguments, faults
 from fbgemm_jit.embedding.arguments import Call, Features
 from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.layout import KernelLayout, Layout
+from fbgemm_jit.embedding.needs import TableNeed
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.errors import InputError
@@ -21,9 +22,9 @@ from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.mailbox import allocate_lasting, mailbox_of
 from fbgemm_jit.jit.status import Fault
 
-# These follow csrc/cuda: the lanes of a warp, the packs that each keeps in registers, the children
-# of a node in the tree of sums, and the fields of `Runtime` after its stream and of `Scratch`.
-_WARP, _PACKS_PER_LANE, _FAN_OUT = 32, 4, 32
+# These follow csrc/cuda: the children of a node in the tree of sums, and the fields of `Runtime`
+# after its stream and of `Scratch`.
+_FAN_OUT = 32
 _pack_runtime = struct.Struct("2Q").pack
 _pack_scratch = struct.Struct("8Q").pack
 _NO_SCRATCH = _pack_scratch(*[0] * 8)
@@ -122,8 +123,4 @@ def _pack_size(call: Call, usage: Usage) -> int:
 
 @functools.cache
 def find_kernel(plan: KernelLayout, device: torch.device, pack: int, usage: Usage) -> jit.Kernel:
-    # The backward pass is built for the power of two that holds the widest row.
-    width = 1 << (plan.max_dim - 1).bit_length()
-    if usage.kind == "lookup" or width > _WARP * _PACKS_PER_LANE * pack:
-        width = 0
-    return jit.load(plan.variant(usage, width, pack), gpu.target(device))
+    return jit.meet(TableNeed(plan, usage, pack), gpu.target(device))

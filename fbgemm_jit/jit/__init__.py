@@ -1,7 +1,8 @@
 """From a variant to a C function that Python can call."""
 
 from fbgemm_jit.jit.loader import Kernel, load
+from fbgemm_jit.jit.needs import meet
 from fbgemm_jit.jit.threads import thread_team
 from fbgemm_jit.jit.variant import Variant
 
-__all__ = ["Kernel", "Variant", "load", "thread_team"]
+__all__ = ["Kernel", "Variant", "load", "meet", "thread_team"]

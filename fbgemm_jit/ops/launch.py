@@ -41,6 +41,12 @@ class Operation(jit.Variant):
     def label(self) -> str:
         return f"{self.primitive}({self.operation})"
 
+    def variant_for(self, backend: str) -> jit.Variant:
+        return self
+
+    def to_record(self) -> dict[str, Any]:
+        return {"operation": [self.primitive, self.header, self.operation]}
+
 
 class Integers:
     """Packs as the C++ struct of this name, so that one kernel takes either width."""
@@ -159,9 +165,9 @@ def packer(words: int) -> Callable[..., bytes]:
 
 @functools.cache
 def cpu_kernel(operation: Operation) -> jit.Kernel:
-    return jit.load(operation)
+    return jit.meet(operation)
 
 
 @functools.cache
 def _cuda_kernel(operation: Operation, device: torch.device) -> jit.Kernel:
-    return jit.load(operation, gpu.target(device))
+    return jit.meet(operation, gpu.target(device))

@@ -10,12 +10,12 @@ def publish(entry, code):
 
 @pytest.fixture
 def entry(tmp_path):
-    return Entry(tmp_path / "cache", "kind", {"a": 1, "b": 2})
+    return Entry.keyed(tmp_path / "cache", "kind", {"a": 1, "b": 2})
 
 
 def test_the_key_depends_on_the_inputs_and_not_on_their_order_or_the_place(entry, tmp_path):
-    assert Entry(tmp_path, "kind", {"b": 2, "a": 1}).folder.name == entry.folder.name
-    assert Entry(tmp_path, "kind", {"a": 2, "b": 1}).folder.name != entry.folder.name
+    assert Entry.keyed(tmp_path, "kind", {"b": 2, "a": 1}).folder.name == entry.folder.name
+    assert Entry.keyed(tmp_path, "kind", {"a": 2, "b": 1}).folder.name != entry.folder.name
 
 
 def test_looking_writes_nothing(entry, tmp_path):
@@ -59,6 +59,6 @@ def test_a_lock_excludes_others_from_its_own_entry_alone(entry):
     with entry.lock(0):
         with pytest.raises(TimeoutError):
             entry.lock(0)
-        publish(Entry(entry.folder.parent, "kind", {}), b"other")
+        publish(Entry.keyed(entry.folder.parent, "kind", {}), b"other")
     publish(entry, b"code")
     assert entry.is_intact()

@@ -1,4 +1,7 @@
+import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -25,3 +28,11 @@ def warm(machine, _built):
     shutil.copytree(_built, machine.cache)
     del machine.environment["CXX"]
     return machine
+
+
+@pytest.fixture
+def public():
+    """A folder that other users can enter, as pytest's own they cannot."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)

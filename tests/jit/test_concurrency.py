@@ -9,9 +9,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import filelock
-
 import fbgemm_jit as fj
+from fbgemm_jit.cache import Entry
 from fbgemm_jit.jit import progress
 from tests.jit.workers import PATIENCE, is_running, look_up, wait_until
 
@@ -21,7 +20,7 @@ WAITED = BUILT.replace("building", "waiting for another build of")
 
 def marking_waits(folder, job=look_up):
     """Leaves a file in `folder` whenever the job finds the lock taken."""
-    acquire = filelock.FileLock.acquire
+    acquire = Entry.lock
 
     def marked(*args, **kwargs):
         try:
@@ -30,7 +29,7 @@ def marking_waits(folder, job=look_up):
             (folder / f"waiter-{os.urandom(8).hex()}").touch()
             raise
 
-    filelock.FileLock.acquire = marked
+    Entry.lock = marked
     return job()
 
 

@@ -1,5 +1,9 @@
 """Real processes that need a kernel, and a compiler whose timing a test controls."""
 
+import contextlib
+import functools
+import importlib
+import io
 import multiprocessing
 import os
 import shlex
@@ -11,14 +15,16 @@ from pathlib import Path
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.cli import main
 from fbgemm_jit.jit import progress
 
 PATIENCE = 120
+NOBODY = 65534
 ODD = "a b$c:d $é'表"
 
 # The server imports torch once, and each worker is a fork of it that has loaded no kernel.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fbgemm_jit", "pytest", "filelock", "jinja2", "setuptools"])
+_context.set_forkserver_preload(["fbgemm_jit", "pytest", "jinja2", "setuptools"])
 
 
 def look_up(dim=8):
@@ -138,3 +144,27 @@ class Machine:
         for worker in self._workers:
             worker.process.kill()
             worker.process.join()
+
+
+def command(*arguments):
+    """A job that runs the command line. Gives its status and its output."""
+    return functools.partial(_run_command, [*map(str, arguments)])
+
+
+def _run_command(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+    return status, output.getvalue()
+
+
+def as_nobody(job):
+    """Under root, runs the job as another user. Python may lie where that user cannot read."""
+    if os.geteuid() == 0:
+        for name in ("platformdirs", "fcntl", "ninja", "torch.utils.cpp_extension"):
+            importlib.import_module(name)
+        fj.optim.SGD(), fj.optim.RowwiseAdagrad()
+        os.setgroups([]), os.setgid(NOBODY), os.setuid(NOBODY)
+    return job()

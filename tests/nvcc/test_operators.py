@@ -47,7 +47,7 @@ def test_it_builds_with_no_spill_or_warning(case, cache, monkeypatch):
 
 
 def test_the_row_cache_builds(cache, monkeypatch):
-    check_builds([row_cache._NUMBER, row_cache._FILL, row_cache._FLUSH], cache, monkeypatch)
+    check_builds(row_cache.OPERATIONS, cache, monkeypatch)
 
 
 def check_builds(operations, cache, monkeypatch):

@@ -23,9 +23,9 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.mailbox import allocate_lasting
 from fbgemm_jit.jit.memory import prefer_huge_pages, write_count
-from fbgemm_jit.ops.cache.policy import COUNTS, NO_ROW, WAYS, policy_fields
+from fbgemm_jit.ops.cache.policy import COUNTS, KEYS, NO_ROW, WAYS, policy_fields
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
-from fbgemm_jit.ops.pooled.blocks import upload
+from fbgemm_jit.ops.pooled.blocks import UPLOAD, upload
 
 # An entry has 31 bits for its slot.
 MAX_SLOTS = 2**30
@@ -33,6 +33,7 @@ _NUMBER, _FILL, _FLUSH = (
     Operation("map", "cached_rows", name)
     for name in ("NumberCachedRows", "FillCache", "FlushCache")
 )
+OPERATIONS = UPLOAD, _NUMBER, KEYS, _FILL, _FLUSH
 
 
 class CacheTensors(NamedTuple):

@@ -14,7 +14,7 @@ COUNTS = (
     *("unserved_requests", "unserved_distinct"),
 )
 
-_KEYS = Operation("map", "cache_policy", "CacheKeys")
+KEYS = Operation("map", "cache_policy", "CacheKeys")
 
 
 def policy_fields(
@@ -34,7 +34,7 @@ def policy_fields(
     largest_key = (sets + 1) * total_rows
     checks.require(largest_key < 2**63, "{} sets are too many for {} rows", sets, total_rows)
     keys = torch.empty_like(rows, dtype=torch.int32 if largest_key < 2**31 else torch.int64)
-    run(_KEYS, keys, len(rows), Integers(rows), total_rows, sets, Integers(keys))
+    run(KEYS, keys, len(rows), Integers(rows), total_rows, sets, Integers(keys))
     moves = tags.new_full((len(rows), 3), NO_ROW)
     batch = len(rows), Integers(keys.sort().values), total_rows, sets, ways
     return (*batch, tags, priorities, time, locks, counts, moves), moves

@@ -24,7 +24,7 @@ _MESSAGES = (
 )
 COPY_POOLED = Operation("column_blocks", "column_blocks", "CopyBlocks<ops::PooledTable>", _MESSAGES)
 COPY_LISTED = Operation("column_blocks", "column_blocks", "CopyBlocks<ops::ListedTable>", _MESSAGES)
-_UPLOAD = Operation("steps", "upload", "Upload")
+UPLOAD = Operation("steps", "upload", "Upload")
 
 # For `with_element` in csrc/ops/elements.h.
 KINDS = {d: kind for kind, d in enumerate((*checks.REALS, torch.complex64, torch.complex128))}
@@ -102,7 +102,7 @@ def upload(like: Tensor, values: Sequence[int], dtype: torch.dtype = torch.int64
     result = like.new_empty(len(values), dtype=dtype)
     if not has_no_data(result):
         words = array.array("q", values)
-        run(_UPLOAD, result, len(words), words.buffer_info()[0], Integers(result))
+        run(UPLOAD, result, len(words), words.buffer_info()[0], Integers(result))
     return result
 
 

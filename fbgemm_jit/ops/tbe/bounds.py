@@ -25,7 +25,7 @@ _MESSAGES = (
     "offsets[{0}] is {1} and the next is {2}, but they must rise within 0 to {3}",
     "indices[{0}] is {1}, but rows_per_table[{2}] is {3}",
 )
-_CHECK = Operation("steps", "bounds", "CheckBounds", _MESSAGES)
+CHECK_BOUNDS = Operation("steps", "bounds", "CheckBounds", _MESSAGES)
 
 
 @operator(
@@ -86,7 +86,7 @@ def bounds_check_indices(
 
     fields = features, bags, batch, ids, Integers(rows), Integers(B_offsets), max_B, mode == _FATAL
     if is_plain:
-        run(_CHECK, offsets, *fields, Integers(indices), Integers(offsets), Integers(counter))
+        run(CHECK_BOUNDS, offsets, *fields, Integers(indices), Integers(offsets), Integers(counter))
     else:
         _check_copies(fields, mode, indices=indices, offsets=offsets, warning=counter)
 
@@ -109,7 +109,7 @@ def _went_quickly(
     if mode != _WARNING:
         words[6] = 0
     words[2:2] = 0, 0, -1, mode == _FATAL
-    return shortcut.succeeds(_CHECK, features, bags, bags // features, ids, *words)
+    return shortcut.succeeds(CHECK_BOUNDS, features, bags, bags // features, ids, *words)
 
 
 def _check_copies(fields: tuple[Field, ...], mode: int, **tensors: Any) -> None:
@@ -120,4 +120,4 @@ def _check_copies(fields: tuple[Field, ...], mode: int, **tensors: Any) -> None:
                 plain[name] = checks.dense(name, tensor, device)
             elif tensor is not None:
                 plain[name] = stack.enter_context(checks.writable(name, tensor, device))
-        run(_CHECK, tensors["offsets"], *fields, *map(Integers, plain.values()))
+        run(CHECK_BOUNDS, tensors["offsets"], *fields, *map(Integers, plain.values()))

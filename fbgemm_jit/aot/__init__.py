@@ -1,0 +1,1 @@
+"""Builds kernels ahead of time, for machines that will have no compiler."""

@@ -1,0 +1,81 @@
+"""Reads the list that FBGEMM_JIT_RECORD writes. It chooses among our kernels, and adds no code."""
+
+import json
+import re
+import typing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fbgemm_jit.embedding.layout import KernelLayout
+from fbgemm_jit.embedding.needs import TableNeed
+from fbgemm_jit.embedding.plan import plan_from_text
+from fbgemm_jit.embedding.quantized import passes
+from fbgemm_jit.embedding.quantized.plan import plan_from_text as serving_plan_from_text
+from fbgemm_jit.embedding.variants import Pass, Usage
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.needs import FORMAT, Need
+from fbgemm_jit.jit.source import Source
+from fbgemm_jit.ops.launch import Operation
+
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_TYPE = re.compile(r"[\w<>:, -]+", re.ASCII)
+
+
+def read(path: Path) -> list[Need]:
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from None
+    needs = []
+    for number, line in enumerate(lines, 1):
+        try:
+            needs += [_parse(json.loads(line))] if line.strip() else []
+        except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+            cause = error if isinstance(error, InputError) else repr(error)
+            raise InputError(
+                f"line {number} of {path} is not as FBGEMM_JIT_RECORD writes it: {cause}"
+            ) from None
+    if not needs:
+        raise InputError(f"{path} lists no kernels")
+    return needs
+
+
+def _parse(record: dict[str, Any]) -> Need:
+    if record["format"] != FORMAT:
+        raise InputError("a newer fbgemm_jit wrote it")
+    need = _operation(*record["operation"]) if "operation" in record else _table_need(record)
+    need.variant_for("cpu")
+    return need
+
+
+def _operation(primitive: str, header: str, struct: str) -> Need:
+    if not (_NAME.fullmatch(primitive) and _NAME.fullmatch(header) and _TYPE.fullmatch(struct)):
+        raise InputError("its operation is not the name of a type")
+    operation = Operation(primitive, header, struct)
+    known = _NAME.findall(" ".join(Source(operation, "cpu").headers.values()))
+    if unknown := set(_NAME.findall(struct)) - {*known, "true", "false"}:
+        raise InputError(f"this release has no {', '.join(sorted(unknown))}; record the list again")
+    return operation
+
+
+def _table_need(record: dict[str, Any]) -> Need:
+    fields, text = record["usage"], json.dumps(record["tables"])
+    usage = Usage(
+        fields["kind"],
+        *(getattr(torch, fields[key]) for key in ("dtype", "ids")),
+        *(bool(fields[key]) for key in ("weighted", "training")),
+    )
+    plan: KernelLayout
+    if "rule" in record["tables"]:
+        plan = plan_from_text(text)
+    else:
+        remap, formats = passes.divide(serving_plan_from_text(text))
+        by_format = {one.format: one for one in formats}
+        plan = remap if remap and usage.kind == "remap" else by_format[record["row_format"]]
+    if usage.kind not in typing.get_args(Pass):
+        raise InputError(f"its kind is {usage.kind!r}")
+    if record["pack"] not in (0, 1, 2, 4, 8):
+        raise InputError(f"its pack is {record['pack']!r}")
+    return TableNeed(plan, usage, int(record["pack"]))

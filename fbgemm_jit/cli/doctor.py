@@ -1,0 +1,163 @@
+"""The `doctor` command. Each check gives a line, or raises a cause and its remedy."""
+
+import contextlib
+import os
+import platform
+import secrets
+import shlex
+import shutil
+import subprocess
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+import fbgemm_jit as fj
+from fbgemm_jit import settings
+from fbgemm_jit.cache import inventory, location
+from fbgemm_jit.cli.cache import summary
+from fbgemm_jit.jit import gpu, loader, thread_team, toolchain
+from fbgemm_jit.jit.nvcc import find_nvcc
+from fbgemm_jit.jit.target import host_target
+from fbgemm_jit.jit.toolchain import BuildFailure
+
+
+def run() -> int:
+    checks: dict[str, Callable[[], str]] = {
+        "system": _system,
+        "torch": _torch,
+        "compiler": _compiler,
+        "ISA": _isa,
+        "CUDA": _cuda,
+        "threads": _threads,
+        "cache": _cache,
+        "kernel": _kernel,
+    }
+    problems = 0
+    for name, check in checks.items():
+        try:
+            print(f"{name:9}{check()}", flush=True)
+            continue
+        except BuildFailure as failure:
+            text = f"{failure.cause}\n  remedy: {failure.remedy}"
+        except fj.InputError as error:
+            text = f"{error}\n  remedy: correct that setting, or unset it"
+        except fj.BuildError as error:
+            text = str(error)
+        except OSError as error:
+            text = f"{error}\n  remedy: {loader.CACHE_REMEDY}"
+        print(f"{name:9}PROBLEM: {text}".replace("\n  ", "\n" + 9 * " "), flush=True)
+        problems += 1
+    print(f"\n{problems} problem{'s' * (problems > 1)}." if problems else "\nAll is well.")
+    return int(problems > 0)
+
+
+def _system() -> str:
+    loader.check_platform()
+    python = platform.python_version()
+    return f"fbgemm_jit {fj.__version__}, Python {python}, {platform.system()} {platform.machine()}"
+
+
+def _torch() -> str:
+    if torch.__version__ < "2.4.0.dev":
+        raise BuildFailure(f"torch {torch.__version__} is too old", "install torch 2.4 or later")
+    return f"{torch.__version__} in {os.path.dirname(torch.__file__)}"
+
+
+def _compiler() -> str:
+    if not settings.may_compile():
+        return "not needed, since FBGEMM_JIT_COMPILE is 0"
+    command, ninja = toolchain.find_compiler(), toolchain.find_ninja()
+    try:
+        version = subprocess.check_output(
+            [*command, "--version"], text=True, errors="replace", timeout=settings.build_timeout()
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise BuildFailure(f"it does not run: {error}", "set CXX to a GCC or clang") from None
+    return f"{shlex.join(command)}: {version.partition(chr(10))[0]}; {ninja}"
+
+
+def _isa() -> str:
+    return host_target().architecture + (", from FBGEMM_JIT_ISA" if settings.isa() else "")
+
+
+def _cuda() -> str:
+    if not _gpus():
+        return f"torch has {torch.version.cuda}, and sees no GPU" if torch.version.cuda else "none"
+    lines = []
+    for device in _gpus():
+        sm = gpu.target(device).architecture
+        nvcc = f", {find_nvcc(sm)}" if settings.may_compile() else ""
+        lines.append(f"{torch.cuda.get_device_name(device)} ({sm}){nvcc}")
+    return f"{torch.version.cuda}: {'; '.join(dict.fromkeys(lines))}"
+
+
+def _threads() -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        count, stable, openmp = thread_team()
+    if not stable and not openmp:
+        raise BuildFailure("this torch cannot lend its threads", "upgrade to torch 2.10 or later")
+    return f"{count}, through {'torch' if stable else 'OpenMP'}"
+
+
+def _cache() -> str:
+    lines = []
+    for root in location.roots():
+        items = list(inventory.items(root))
+        try:
+            location.check_is_private(root)
+            for entry in (item.entry for item in items):
+                location.check_is_private(entry.folder.parent, entry.folder, entry.library)
+        except location.OpenToAll as error:
+            raise BuildFailure(str(error), loader.PRIVACY_REMEDY) from None
+        lines.append(
+            f"{root}: {summary(items)}{'' if location.is_writable(root) else ', read-only'}"
+        )
+    if not settings.may_compile():
+        target = host_target()
+        if not any(any(root.glob(f"{target.folder_name}/*/")) for root in location.roots()):
+            cause = f"{lines[-1]}, none for this torch and {target.architecture}"
+            raise BuildFailure(cause, "prebuild for them, or set FBGEMM_JIT_ISA to what it has")
+    elif not location.is_writable(root):
+        remedy = f"{loader.CACHE_REMEDY}, or set FBGEMM_JIT_COMPILE=0 if it has all that you need"
+        raise BuildFailure(lines[-1], remedy)
+    elif shutil.disk_usage(location.nearest_existing(root)).free < loader.LEAST_ROOM:
+        raise BuildFailure(f"the disk that holds {root} is full", loader.ROOM_REMEDY)
+    return "; ".join(lines)
+
+
+def _kernel() -> str:
+    if not settings.may_compile():
+        return "none is built, since FBGEMM_JIT_COMPILE is 0"
+    devices = [torch.device("cpu"), *_gpus()[:1]]
+    with _building_anew():
+        for device in devices:
+            tables = fj.TableBatchedEmbedding([fj.Table(10, 8)], device=device)
+            ids = torch.tensor([1, 7], device=device)
+            with torch.no_grad():
+                output = tables(ids, lengths=ids.new_tensor([2]))
+            if not torch.equal(output[0], tables.table_weights(0)[ids].sum(0)):
+                remedy = (
+                    "unset CXX and FBGEMM_JIT_CXXFLAGS; if it stays, report it with this output"
+                )
+                raise BuildFailure(f"a lookup on {device} gave wrong numbers", remedy)
+    return f"built, and right on {' and '.join(map(str, devices))}"
+
+
+@contextlib.contextmanager
+def _building_anew() -> Iterator[None]:
+    """A hit would not try the compiler. The log of a failure stays in the cache."""
+    flag = f"-DFJ_DOCTOR_{secrets.token_hex(8)}"
+    try:
+        with settings.with_flag(flag):
+            yield
+    finally:
+        for item in (item for root in location.roots() for item in inventory.items(root)):
+            if flag in item.entry.manifest().get("inputs", {}).get("flags", ()):
+                inventory.remove(item)
+
+
+def _gpus() -> list[torch.device]:
+    count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+    return [torch.device("cuda", i) for i in range(count)]
