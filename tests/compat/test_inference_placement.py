@@ -120,7 +120,7 @@ def test_counters(device, managed):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_write_leaves_the_cache_stale(device, managed, mode):
     with mode():
-        modules = managed([DEVICE] * 3), managed(cache_sets=9)
+        modules = managed([MANAGED] * 3), managed(cache_sets=9)
         inputs, other = batch(ROWS, 30), managed(cache_sets=9)
         kept = {module: module.split_embedding_weights()[0][0] for module in modules}
         row, data = int(inputs[0][0]), torch.full((1, 32), 48, dtype=torch.uint8, device=device)
