@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fbgemm_jit.embedding import faults, launch
 from fbgemm_jit.embedding.inputs import AnyInputs, Inputs, check_integers, output_shape
+from fbgemm_jit.embedding.placed.launch import rows_write_count
 from fbgemm_jit.embedding.plan import plan_from_text
-from fbgemm_jit.jit.memory import write_count
 
 _library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 
@@ -103,7 +103,7 @@ class _Lookup(torch.autograd.Function):
         ctx.is_operator = not direct
         reads_rows_again = ctx.needs_input_grad[2]
         if reads_rows_again:
-            ctx.version = write_count(weights)
+            ctx.version = rows_write_count(inputs)
         if direct:
             ctx.lookup_step = launch.copy_step(inputs) if reads_rows_again else None
             return launch.lookup(inputs)
@@ -128,7 +128,7 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     is_fused, wants_weights, wants_samples = ctx.needs_input_grad[:3]
     weights_grad = sample_grad = None
     if wants_samples:
-        if ctx.version != write_count(inputs.weights):
+        if ctx.version != rows_write_count(inputs):
             raise faults.stale_rows()
         sample_grad = call(launch.sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
     if is_fused and inputs.training:

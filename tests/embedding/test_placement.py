@@ -84,6 +84,15 @@ def test_gradient_of_sample_weights(device):
     assert_same_bits(*results)
 
 
+def test_that_gradient_is_refused_after_a_write_to_the_hosts_rows(device):
+    tables, (batch,) = make(device, MIXED), batches(1, weighted=True)
+    batch.per_sample_weights.requires_grad_()
+    output = batch.feed(tables)
+    tables.table_weights(0).zero_()
+    with raises("needs the rows that its lookup saw"):
+        output.sum().backward()
+
+
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
 @pytest.mark.parametrize("cache_rows", [1, 100, 2000])
 def test_random_interleavings(device, backend, policy, cache_rows):

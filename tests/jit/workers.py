@@ -163,7 +163,13 @@ def _run_command(arguments):
 def as_nobody(job):
     """Under root, runs the job as another user. Python may lie where that user cannot read."""
     if os.geteuid() == 0:
-        for name in ("platformdirs", "fcntl", "ninja", "torch.utils.cpp_extension"):
+        for name in (
+            "platformdirs",
+            "fcntl",
+            "encodings.unicode_escape",
+            "ninja",
+            "torch.utils.cpp_extension",
+        ):
             importlib.import_module(name)
         fj.optim.SGD(), fj.optim.RowwiseAdagrad()
         os.setgroups([]), os.setgid(NOBODY), os.setuid(NOBODY)

@@ -176,8 +176,8 @@ class Cache:
     def discard(self) -> None:
         """Forgets all rows, the changed ones too."""
         # Through .data, as in `_load`.
-        self._tensors.entries.data.zero_()
-        self._tensors.tags.data.fill_(NO_ROW)
+        self._tensors.entries.data.bitwise_and_(~1)
+        self.write_back(empties=True)
         self._tensors.priorities.data.zero_()
         self._turns.prefetched = 0
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import Inputs
 from fbgemm_jit.embedding.placed.homes import Bases, homes
-from fbgemm_jit.embedding.placed.trained_file import TrainedFile
+from fbgemm_jit.embedding.placed.trained_file import AMPLE_ROOM, TrainedFile
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import plain_address
@@ -42,6 +42,7 @@ class Files:
             on_failure.pop_all()
         self._tables = dict(sorted(opened.items()))
         self.homes = tuple(table.home for table in self._tables.values())
+        self._one_on_each_disk = {os.fstat(t.file.descriptor).st_dev: t for t in opened.values()}
         self._number = secrets.randbits(63)
         with torch.inference_mode(False):
             self.handle = torch.tensor(self._number, device="cpu")
@@ -92,6 +93,14 @@ class Files:
                 how(self._tables[table], inputs.indices[start:end])
         self.homes = tuple(table.home for table in self._tables.values())
 
+    def before_update(self, inputs: Inputs) -> None:
+        for table in self._one_on_each_disk.values():
+            table.check_is_writer()
+        if any(
+            table.free_bytes() < AMPLE_ROOM for table in self._one_on_each_disk.values()
+        ) and any(table.may_lack_room(len(inputs.indices)) for table in self.tables.values()):
+            self.prepare(inputs, TrainedFile.claim)
+
     def recount(self) -> None:
         for table in self.tables.values():
             table.count_missing()
@@ -109,7 +118,7 @@ class Files:
             table.check_is_writer()
             table.flush()
         _open.pop(self._number, None)
-        self._tables = {}
+        self._tables, self._one_on_each_disk = {}, {}
         for table in tables:
             table.file.unlock()
         for table in tables:

@@ -20,6 +20,7 @@ from fbgemm_jit.embedding.placed.homes import Bases, homes, host_address
 from fbgemm_jit.embedding.placed.trained_file import TrainedFile
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.jit.memory import write_count
 
 
 class _Operands:
@@ -63,10 +64,8 @@ def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
     operands = _Operands(inputs, plan)
     files = operands.files
     written = files.tables.values() if files and call.kind == "update" else ()
-    for table in written:
-        table.check_is_writer()
-    if files and any(table.may_lack_room(len(inputs.indices)) for table in written):
-        files.prepare(inputs, TrainedFile.claim)
+    if files and written:
+        files.before_update(inputs)
     before = int(inputs.step.item()) if written else 0
     with operands.turn as rows:
         bases = Bases(operands.starts, files=files.homes if files else ())
@@ -97,6 +96,14 @@ def try_lookup(inputs: Inputs, plan: Plan, dtype: torch.dtype) -> Tensor | None:
     array = Files.of(inputs.states[-1], plan, weights).lookup_homes(weights)
     size = plan.weights_size(weights.dtype)
     return shortcut.try_lookup(plan, weights, size, *inputs[5:8], dtype, array.data_ptr())
+
+
+def rows_write_count(inputs: Inputs) -> int:
+    """Of all rows but those in files, whose views torch does not know to be related."""
+    plan, count = plan_from_text(inputs.plan), write_count(inputs.weights)
+    if plan.uses_host and plan.rule:
+        return count + write_count(inputs.states[len(plan.rule.states)])
+    return count
 
 
 def prefetch(inputs: Inputs) -> None:

@@ -21,7 +21,7 @@ from fbgemm_jit.jit.memory import HUGE_PAGE
 # A row that is touched costs a page of memory and of disk in any case.
 _BLOCK_BYTES = 4096
 # With this much free, updates do not pay for claiming their pages.
-_AMPLE_ROOM = 8 << 30
+AMPLE_ROOM = 8 << 30
 
 
 class TrainedFile:
@@ -129,7 +129,7 @@ class TrainedFile:
             min(ids * (size + HUGE_PAGE), self.table.rows * size + HUGE_PAGE)
             for size in self._row_bytes.values()
         )
-        return self._free_bytes() < min(most, _AMPLE_ROOM)
+        return self.free_bytes() < min(most, AMPLE_ROOM)
 
     def claim(self, ids: Tensor) -> None:
         """Then a full disk is an error here, and no signal in the middle of an update."""
@@ -171,7 +171,7 @@ class TrainedFile:
             for chunk in row_chunks(len(blocks), 4 * self.table.dim << self._shift):
                 part = blocks[chunk]
                 self._write_blocks(part)
-                if self._free_bytes() < len(self._filled) + 2 * HUGE_PAGE:
+                if self.free_bytes() < len(self._filled) + 2 * HUGE_PAGE:
                     self.file.claim("filled", 0, len(self._filled))
                 # Last, so that a kill leaves no block marked without its values.
                 self._filled.index_add_(0, part >> 3, (1 << (part & 7)).to(torch.uint8))
@@ -199,13 +199,13 @@ class TrainedFile:
             first = block << self._shift
             yield first, min(1 + len(others) << self._shift, self.table.rows - first)
 
-    def _free_bytes(self) -> float:
+    def free_bytes(self) -> float:
         disk = os.fstatvfs(self.file.descriptor)
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
 
     def _check_room(self, blocks: int) -> None:
         needed = min(blocks << self._shift, self.table.rows) * sum(self._row_bytes.values())
-        if needed > (free := self._free_bytes()):
+        if needed > (free := self.free_bytes()):
             cause = (
                 f"{os.strerror(errno.ENOSPC)}: new rows need {needed} bytes, and {free} are free"
             )
