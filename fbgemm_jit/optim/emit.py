@@ -37,7 +37,10 @@ _LEAVES = {
     ("gradient", Scope.ELEMENT): "row.gradient(at)",
     ("state", Scope.ELEMENT): "row.element_state({}, at)",
 }
-_STEP_PARAMETERS = "const double* hyperparameters, double step"
+# Every rule has the same members and parameters, of which a rule and a kernel use only some.
+_OPTIONAL = "[[maybe_unused]]"
+_STEP_PARAMETERS = f"{_OPTIONAL} const double* hyperparameters, {_OPTIONAL} double step"
+_ROW_FUNCTION = "template <class Row>\nstatic FJ_INLINE {}({_} const Step& s, {_} {} row)"
 
 
 def emit(rule: Rule) -> str:
@@ -55,12 +58,12 @@ def _constants(rule: Rule) -> list[str]:
     shared = [(i, slot.source) for i, slot in enumerate(rule.states) if slot.kind == "shared"]
     largest, source = shared[0] if shared else (-1, -1)
     return [
-        f"static constexpr bool kPerOccurrence = {rule.per_occurrence:d};",
-        f"static constexpr bool kScalesLookup = {rule.lookup_scale is not None:d};",
-        f"static constexpr uint32_t kRowStates = {mask('row')};",
-        f"static constexpr uint32_t kElementStates = {mask('element')};",
-        f"static constexpr uint32_t kNarrowStates = {rule.narrow_states:d};",
-        f"static constexpr int kLargest = {largest}, kLargestOf = {source:d};",
+        f"{_OPTIONAL} static constexpr bool kPerOccurrence = {rule.per_occurrence:d};",
+        f"{_OPTIONAL} static constexpr bool kScalesLookup = {rule.lookup_scale is not None:d};",
+        f"{_OPTIONAL} static constexpr uint32_t kRowStates = {mask('row')};",
+        f"{_OPTIONAL} static constexpr uint32_t kElementStates = {mask('element')};",
+        f"{_OPTIONAL} static constexpr uint32_t kNarrowStates = {rule.narrow_states:d};",
+        f"{_OPTIONAL} static constexpr int kLargest = {largest}, kLargestOf = {source:d};",
     ]
 
 
@@ -86,7 +89,9 @@ class _Printer:
     def prepare(self) -> str:
         values = sorted(self.step_values)
         result = ", ".join(f"float(v{i})" for i in values)
-        head = f"static FJ_INLINE Step prepare({_STEP_PARAMETERS}, float* const* states)"
+        head = (
+            f"static FJ_INLINE Step prepare({_STEP_PARAMETERS}, {_OPTIONAL} float* const* states)"
+        )
         return _block(head, [*self._statements(values, Scope.STEP), f"return {{{result}}};"])
 
     def is_refresh_due(self) -> str:
@@ -98,7 +103,7 @@ class _Printer:
     def lookup_scale(self) -> str:
         scale = [] if self.rule.lookup_scale is None else [self.rule.lookup_scale]
         result = self._operand(scale[0], Scope.ROW) if scale else "1"
-        head = "template <class Row>\nstatic FJ_INLINE float lookup_scale(const Step& s, Row row)"
+        head = _ROW_FUNCTION.format("float lookup_scale", "Row", _=_OPTIONAL)
         return _block(head, [*self._statements(scale, Scope.ROW), f"return {result};"])
 
     def update(self) -> str:
@@ -122,7 +127,7 @@ class _Printer:
                 for i, v in per_row.items()
             ),
         ]
-        head = "template <class Row>\nstatic FJ_INLINE void update(const Step& s, Row&& row)"
+        head = _ROW_FUNCTION.format("void update", "Row&&", _=_OPTIONAL)
         return _block(head, body)
 
     def _statements(self, results: Iterable[int], scope: Scope) -> list[str]:
