@@ -10,6 +10,9 @@ from fbgemm_jit import settings
 from fbgemm_jit.cache import LIBRARY_NAME
 from fbgemm_jit.jit.target import host_target
 
+# The linker exports these marks if another library, such as libc++, does.
+SECTION_ENDS = {"__bss_start", "_edata", "_end"}
+
 
 @pytest.fixture
 def libraries():
@@ -30,7 +33,8 @@ def symbols(library, *options):
 def test_a_kernel_exports_its_entry_alone(libraries):
     """Any other symbol could bind to another variant's, as GNU's unique ones always do."""
     for library in libraries:
-        assert symbols(library, "--dynamic", "--defined-only") == [("T", "fj_run")], library
+        names = {name for _, name in symbols(library, "--dynamic", "--defined-only")}
+        assert names - SECTION_ENDS == {"fj_run"}, library
 
 
 def test_a_kernel_has_no_variable_that_outlives_a_call(libraries):
