@@ -2,4 +2,5 @@ import sys
 
 from fbgemm_jit.cli import main
 
-sys.exit(main())
+if status := main():
+    sys.exit(status)

@@ -1,4 +1,4 @@
-"""The wheel, as a user would get it."""
+"""The package, as a user would get it."""
 
 import email
 import json
@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 
 import pytest
@@ -15,7 +17,7 @@ import pytest
 def tree(tmp_path_factory, pytestconfig):
     """A copy, since a build leaves files beside the sources."""
     root, copy = pytestconfig.rootpath, tmp_path_factory.mktemp("tree")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(root / name, copy)
     for name in ("fbgemm_jit", "tests", "examples"):
         shutil.copytree(root / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -41,19 +43,18 @@ def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
-def run(script, site):
+def run(script, home, python=sys.executable, **environment):
     """Runs in an empty home, with the default cache folder, and decodes what the script prints."""
-    home = site.parent / "home"
-    home.mkdir()
+    home.mkdir(exist_ok=True)
     done = subprocess.run(
-        [sys.executable, "-B", "-c", script],
+        [python, "-B", "-c", script],
         cwd=home,
-        env={"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": str(site)},
+        env={"PATH": os.environ["PATH"], "HOME": str(home), **environment},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr, home
+    return json.loads(done.stdout), done.stderr
 
 
 def test_the_wheel_is_pure_python_with_the_stated_license_and_dependencies(wheel, unpacked):
@@ -90,7 +91,8 @@ print(json.dumps([fbgemm_jit.__file__, effects, list(set(sys.modules) - before)]
 
 
 def test_importing_compiles_nothing_writes_nothing_and_stays_light(unpacked):
-    (location, effects, modules), stderr, home = run(IMPORT, unpacked)
+    home = unpacked.parent / "home"
+    (location, effects, modules), stderr = run(IMPORT, home, PYTHONPATH=str(unpacked))
     assert location.startswith(str(unpacked))
     assert effects == []
     assert stderr == ""
@@ -109,11 +111,38 @@ print(json.dumps([fj.__file__, output.tolist(), tables.table_weights(0).tolist()
 """
 
 
-def test_the_unpacked_wheel_trains_and_builds_into_the_user_cache(unpacked):
-    before = files(unpacked)
-    (location, output, rows), _, home = run(TRAIN, unpacked)
-    assert location.startswith(str(unpacked))
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_installed_outside_the_checkout_it_trains(form, tree, wheel, home, tmp_path):
+    source = wheel if form == "wheel" else next(tree.glob("dist/*.tar.gz"))
+    if form == "git":
+        git = ["git", "-C", tree, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            subprocess.run([*git, *arguments], check=True, capture_output=True)
+        source = f"git+{tree.as_uri()}"
+    # The new environment borrows torch, pip and the rest from this one.
+    venv.create(tmp_path / "env")
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = tmp_path / "env" / "bin" / "python"
+    offline = (
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        "--no-compile",
+    )
+    subprocess.run([python, "-m", "pip", "install", *offline, source], cwd=home, check=True)
+    assert "fbgemm_jit.cli import main" in (python.parent / "fbgemm-jit").read_text()
+
+    before = files(site)
+    (location, output, rows), _ = run(TRAIN, home, python)
+    assert location.startswith(str(site))
     assert output == [[3, 3]]
     assert rows == [[0.75, 0.75], [1, 1], [0.5, 0.5]]
     assert len(list(home.glob("**/fbgemm_jit/*/*/kernel.so"))) == 2
-    assert files(unpacked) == before
+    assert files(site) == before

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     actions.add_parser("list", help="list the kernels").set_defaults(run=cache.list_all)
     showing = actions.add_parser("show", help="print a kernel's source, flags and log")
     showing.set_defaults(run=cache.show)
-    showing.add_argument("name", help="any part of its name or label that no other has")
+    showing.add_argument("name", help="any part of its name or label")
     pruning = actions.add_parser("prune", help="remove some kernels")
     pruning.set_defaults(run=cache.prune)
     pruning.add_argument(

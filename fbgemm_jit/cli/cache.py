@@ -22,13 +22,14 @@ def list_all() -> None:
 
 def show(name: str) -> None:
     found = [item for item in _all() if name in f"{item.entry.folder}\n{item.label}"]
-    if len(found) != 1:
-        _print(found)
-        raise InputError(f"{len(found)} kernels match {name!r}; `cache list` has their names")
-    entry = found[0].entry
-    inputs = entry.manifest().get("inputs", {})
-    print(f"{found[0].label or 'not built'}\n{entry.folder}")
-    if inputs:
+    if not found:
+        raise InputError(f"no kernel matches {name!r}; `cache list` has their names")
+    latest = max(found, key=lambda item: item.used)
+    entry, inputs = latest.entry, latest.entry.manifest().get("inputs", {})
+    if len(found) > 1:
+        print(f"The latest of {len(found)} kernels that match:")
+    print(f"{latest.label or 'not built'}\n{entry.folder}")
+    if "flags" in inputs:
         print(f"\n== flags\n{shlex.join(inputs['flags'])}")
     for path in (*entry.folder.glob("kernel.c*[up]"), entry.log):
         if path.exists():

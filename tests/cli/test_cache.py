@@ -93,7 +93,12 @@ def test_show(warm):
         assert status == 0
         assert all(w in shown for w in ("== flags\n-O2", "kWidth = 8", ".log\n[1/2]"))
     worker = warm.start(command("cache", "show", "width=9"))
-    assert worker.result() == (1, "") and "0 kernels match" in worker.lines()[0]
+    assert worker.result() == (1, "") and "no kernel matches" in worker.lines()[0]
+
+
+def test_show_takes_the_latest_that_matches(cache, capsys):
+    assert main(["cache", "show", "avx2"]) == 0
+    assert capsys.readouterr().out.startswith("The latest of 3 kernels that match:\nday1\n")
 
 
 def test_a_build_that_is_running_is_left_alone(machine):
