@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import warnings
 
 import torch
@@ -17,6 +18,8 @@ def thread_team() -> tuple[int, int, int]:
 
 @functools.cache
 def _entry_points() -> tuple[int, int]:
+    if sys.platform == "win32":  # where the loader is about to say that no kernel can be built
+        return 0, 0
     # A lookup through torch's extension module also searches the libraries that it depends on.
     library = ctypes.CDLL(torch._C.__file__)
     # torch_parallel_for came with torch 2.10. Before it, torch's OpenMP runtime serves.
