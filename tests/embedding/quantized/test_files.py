@@ -92,6 +92,7 @@ def test_a_running_module_keeps_the_file_that_it_opened(tmp_path):
     assert torch.equal(running.table_weights(0), old.table_weights(0))
 
 
+@pytest.mark.filterwarnings("ignore:At pre-dispatch tracing")  # torch 2.4, of any custom operator
 def test_graphs(tmp_path):
     module = make("cpu", PRUNED_TABLES)
     served, batch = saved(module, tmp_path), batch_for(module)

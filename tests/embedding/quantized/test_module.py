@@ -135,7 +135,8 @@ def test_a_hook_can_rename_a_checkpoints_keys(device):
     tables, source = make(device), make(device)
     state = source.state_dict()
     state["rows"] = state.pop("weights")
-    tables.register_load_state_dict_pre_hook(lambda _, s, *rest: s.update(weights=s.pop("rows")))
+    # Its public name came after torch 2.4.
+    tables._register_load_state_dict_pre_hook(lambda s, *rest: s.update(weights=s.pop("rows")))
     tables.load_state_dict(state)
     assert_same_tables(tables, source)
 
