@@ -33,8 +33,9 @@ everywhere = pytest.mark.only_on("cpu", "cuda", "stand-in")
 def _compile_afresh():
     # torch's caches know an operator by its name alone, and would hide a change to its gradient.
     torch.compiler.reset()
+    has_cache = hasattr(torch._functorch.config, "enable_autograd_cache")  # torch 2.4 has none
     with (
-        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._functorch.config.patch({"enable_autograd_cache": False} if has_cache else {}),
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
     ):
         yield
