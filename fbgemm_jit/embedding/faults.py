@@ -23,7 +23,7 @@ def describe(status: int, fault: Iterable[int], plan: Layout) -> Exception:
     if status == DEVICE_ERROR:
         return device_error(feature)
     if status == OUT_OF_MEMORY:
-        return MemoryError("no memory to sort this batch's ids; no row was changed")
+        return MemoryError("no memory to work on this batch's ids; no row was changed")
     if status == STALE_ROWS:
         return stale_rows()
     if status == UNFILLED_ROW:

@@ -104,6 +104,7 @@ def test_a_team_sorts_a_small_table_to_the_same_bits(device, set_threads, case):
     options, weighted = SMALL_CASES[case]
     batch = random_batch([50, 50], 5000, weighted=weighted)  # enough for three threads
     batch.ids[1][::7] = 50
+    batch.ids[0][500:], batch.ids[1][1::2] = 3, 3  # several pieces, across the features
     results = []
     for threads in (1, 3):
         set_threads(threads)

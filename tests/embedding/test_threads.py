@@ -77,6 +77,43 @@ def test_the_bits_do_not_depend_on_the_threads(device, set_threads, shape, kind)
         assert_same_bits(result, results[0])
 
 
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("rows", [9, 100_000], ids=["no sort", "sorted"])
+@pytest.mark.parametrize("threads", [1, 40])
+def test_sums_around_the_size_of_a_piece_lose_and_repeat_nothing(
+    device, set_threads, threads, rows
+):
+    """Small integers add up exactly, in any order."""
+    set_threads(threads)
+    lengths = torch.tensor([4095, 0, 4096, 4097, 1, 8192, 8193, 3, 70_000])
+    bags = torch.repeat_interleave(lengths)
+    ids = bags[torch.randperm(len(bags))] * (
+        rows // 9
+    )  # so rows are used as often as bags are long
+    tables = make(device, tables=[fj.Table(rows, 37)], optimizer=None)
+    weights = tables.table_weights(0).random_(-3, 4)
+    factors, grad = (
+        torch.randint(-2, 3, ids.shape).float().requires_grad_(),
+        torch.randint(-3, 4, (9, 37)),
+    )
+    output = tables(ids, None, factors, lengths=lengths)
+    output.backward(grad.float())
+    scale = factors.detach()[:, None]
+    assert_same_bits(output, torch.zeros(9, 37).index_add_(0, bags, weights[ids] * scale))
+    assert_same_bits(
+        tables.weights.grad, torch.zeros(rows, 37).index_add_(0, ids, grad[bags] * scale)
+    )
+    assert_same_bits(factors.grad, (weights[ids] * grad[bags]).sum(1))
+
+
+def test_a_bad_id_in_a_long_bag(device):
+    specs, _, batch = large_batch("one long bag", weighted=False)
+    batch.ids[0][30_000] = -1
+    tables = make(device, tables=specs)
+    with raises_for_contents(tables, "indices[30000] is -1"):
+        batch.feed(tables)
+
+
 def test_the_first_bad_id_is_reported_whichever_thread_meets_one(device, set_threads):
     set_threads(7)
     specs, _, batch = large_batch("one table", weighted=False)

@@ -96,6 +96,12 @@ struct Items {
   FJ_INLINE int64_t count() const { return kPooled ? batch.bag_count : batch.id_count; }
   FJ_INLINE int64_t first_id(int64_t item) const { return kPooled ? batch.offsets[item] : item; }
 
+  FJ_INLINE int64_t length(int64_t item) const { return first_id(item + 1) - first_id(item); }
+
+  FJ_INLINE int64_t item_of(int64_t p) const {
+    return kPooled ? last_where(count(), [&](int64_t item) { return first_id(item) <= p; }) : p;
+  }
+
   // What each id of a bag counts for.
   static FJ_INLINE float share(int64_t length) {
     return kPooling == Pooling::mean ? 1.0f / float(greater(length, 1)) : 1.0f;

@@ -8,6 +8,10 @@ namespace fj::cpu {
 
 using Call = fj::Call<Team>;
 
+// A long bag, or the gradient of a hot row, is summed in pieces of this many terms, which are then
+// added in order. Threads can share the pieces, and the bits do not depend on how they do.
+constexpr int64_t kPiece = 4096;
+
 // Whether an id receives its bag's gradient times some factor.
 template <class Config>
 constexpr bool kIsScaled = Config::kWeighted || Config::kPooling == Pooling::mean;
@@ -76,6 +80,17 @@ inline void for_each_part(const Batch& batch, const Team& team, const Visit& vis
       item = stop;
     }
   });
+}
+
+// Calls visit(item, first id, end id) on the items that have any of the ids in [p, end).
+template <Pooling kPooling, class Visit>
+FJ_INLINE void for_each_item(const Batch& batch, int64_t p, int64_t end, const Visit& visit) {
+  const Items<kPooling> items{batch};
+  for (int64_t item = items.item_of(p); p < end; ++item) {
+    const int64_t stop = lesser(items.first_id(item + 1), end);
+    visit(item, p, stop);
+    p = stop;
+  }
 }
 
 inline bool has_bad_id(const Call& call) {

@@ -1,6 +1,8 @@
 // The forward pass: gathers rows, and pools them.
 #pragma once
 
+#include <stdlib.h>
+
 #include "cpu/batch.h"
 #include "cpu/columns.h"
 
@@ -22,7 +24,7 @@ struct Pooler {
   const Storage storage;
   const Matrix matrix;
   const typename Rule::Step step;
-  bool saw_bad_id = false;
+  bool saw_bad_id = false, saw_long_bag = false;
 
   // Keeps one table in the cache at a time.
   FJ_INLINE void pool_feature(int64_t f, int64_t begin, int64_t end) {
@@ -42,7 +44,11 @@ struct Pooler {
         }
         for (int64_t item = first; item < first + group; ++item) {
           const int64_t stop = items.first_id(item + 1);
-          pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
+          if (Items<Config::kPooling>::kPooled && __builtin_expect(stop - p > kPiece, false)) {
+            saw_long_bag = true;
+          } else {
+            pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
+          }
           p = stop;
         }
       });
@@ -67,6 +73,15 @@ struct Pooler {
     }
   }
 
+  FJ_INLINE void sum_piece(int64_t f, int64_t p, int64_t stop, float* sums) {
+    const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+    // Few sizes of tile, which are quick to compile.
+    for_each_tile<Config::kWidth, 2, kVectors>(feature.dim, [&](auto tile) {
+      const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
+      pool<float32>(feature, p, stop, ahead, sums + tile.column, 1, tile);
+    });
+  }
+
   FJ_INLINE int64_t id(int64_t p) const {
     return static_cast<const typename Config::Id*>(batch.ids.data)[p];
   }
@@ -84,6 +99,12 @@ struct Pooler {
     const float share = Items<Config::kPooling>::share(stop - p);
     out += tile.column;
     prefetch(uintptr_t(out) + output_ahead * sizeof(Output), tile.width() * sizeof(Output));
+    pool<typename Config::Output>(feature, p, stop, ids_ahead, out, share, tile);
+  }
+
+  template <class Format, class Tile>
+  FJ_INLINE void pool(const Feature& feature, int64_t p, int64_t stop, int64_t ids_ahead,
+                      typename Format::Stored* out, float share, Tile tile) {
     Floats sums[Tile::kVectors] = {};
     Floats scalings{};
     ids_ahead = lesser(ids_ahead, batch.id_count - stop);
@@ -112,10 +133,51 @@ struct Pooler {
     FJ_UNROLL
     for (int v = 0; v < Tile::kVectors; ++v) {
       if (Weights::kIsScaled) sums[v] += scalings[Reader::kBias];
-      store<typename Config::Output>(out + v * kLanes, sums[v] * share, tile.lanes(v));
+      store<Format>(out + v * kLanes, sums[v] * share, tile.lanes(v));
     }
   }
 };
+
+// Pools the bags that `pool_feature` has left. sum_piece(feature, first id, end id, sums) does one.
+template <class Config, class SumPiece>
+Status pool_long_bags(const Call& call, const Team& team, const SumPiece& sum_piece) {
+  struct Piece {
+    int64_t feature, bag, begin, end;
+  };
+  const Batch& batch = call.batch;
+  const Items<Config::kPooling> items{batch};
+  const int64_t most = 2 * divide_up(batch.id_count, kPiece), stride = batch.max_dim;
+  auto* const pieces = static_cast<Piece*>(malloc(most * (sizeof(Piece) + stride * sizeof(float))));
+  if (!pieces) return kOutOfMemory;
+  float* const sums = reinterpret_cast<float*>(pieces + most);
+
+  int64_t count = 0;
+  for (int64_t p = 0; p < batch.id_count; p += kPiece) {  // which steps into every long bag
+    const int64_t bag = items.item_of(p), f = items.feature_of(bag), end = items.first_id(bag + 1);
+    const bool is_listed = count && pieces[count - 1].bag == bag;
+    if (is_listed || items.length(bag) <= kPiece || !batch.features[f].dim) continue;
+    for (int64_t begin = items.first_id(bag); begin < end; begin += kPiece) {
+      pieces[count++] = {f, bag, begin, lesser(begin + kPiece, end)};
+    }
+  }
+  team.run(count, [&](int64_t i, int64_t) {
+    sum_piece(pieces[i].feature, pieces[i].begin, pieces[i].end, sums + i * stride);
+  });
+  team.run(count, [&](int64_t first, int64_t) {
+    const int64_t f = pieces[first].feature, bag = pieces[first].bag, length = items.length(bag);
+    if (pieces[first].begin != items.first_id(bag)) return;
+    auto* const out = items.template block<typename Config::Output::Stored>(call.matrix, f)[bag];
+    for_each_slice<0>(batch.features[f].dim, [&](Slice at) {
+      Floats total{};
+      for (int64_t i = first; i < first + divide_up(length, kPiece); ++i) {
+        total += load<float32>(sums + i * stride + at.column, at.count);
+      }
+      store<typename Config::Output>(out + at.column, total * items.share(length), at.count);
+    });
+  });
+  free(pieces);
+  return kOk;
+}
 
 template <class Config>
 Status lookup(const Call& call, Fault& fault) {
@@ -127,11 +189,12 @@ Status lookup(const Call& call, Fault& fault) {
   typename Rule::Step step{};
   if (Rule::kScalesLookup) step = call.storage.prepare<Rule>();
 
-  Flag bad_id;
+  Flag bad_id, long_bag;
   const auto with_pooler = [&](auto work) __attribute__((flatten)) {
     Pooler<Config> pooler{batch, call.storage, call.matrix, step};
     work(pooler);
     if (pooler.saw_bad_id) bad_id.raise();
+    if (pooler.saw_long_bag) long_bag.raise();
   };
   const Team team = team_for(call);
   if (by_sample) {
@@ -142,6 +205,12 @@ Status lookup(const Call& call, Fault& fault) {
     for_each_part<Config::kPooling>(batch, team, [&](int64_t f, int64_t begin, int64_t end) {
       with_pooler([&](auto& pooler) { pooler.pool_feature(f, begin, end); });
     });
+  }
+  if constexpr (Items<Config::kPooling>::kPooled) {
+    const auto sum_piece = [&](int64_t f, int64_t begin, int64_t end, float* sums) {
+      with_pooler([&](auto& pooler) { pooler.sum_piece(f, begin, end, sums); });
+    };
+    if (long_bag.raised && pool_long_bags<Config>(call, team, sum_piece)) return kOutOfMemory;
   }
   return bad_id.raised && !batch.skip_bad_ids ? describe_fault(batch, fault) : kOk;
 }

@@ -21,12 +21,12 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
       Items<Config::kPooling>{batch}.template block<Gradient>(call.matrix, f);
   const Floats bound = spread(storage.max_gradient());
   const int64_t distance = prefetch_distance(feature.dim * sizeof(Weight));
-  const int64_t last = batch.offsets[end] - 1;
+  const int64_t last = end - 1;
   const auto is_valid = [&](int64_t id) { return uint64_t(id) < uint64_t(feature.rows); };
 
-  for (int64_t bag = begin; bag < end; ++bag) {
-    const int64_t start = batch.offsets[bag], stop = batch.offsets[bag + 1];
-    const float share = Items<Config::kPooling>::share(stop - start);
+  const Items<Config::kPooling> items{batch};
+  for_each_item<Config::kPooling>(batch, begin, end, [&](int64_t bag, int64_t start, int64_t stop) {
+    const float share = items.share(items.length(bag));
     Gradient* gradient = gradients[bag];
     for (int64_t p = start; p < stop; ++p) {
       const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};
@@ -46,7 +46,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
       }
       static_cast<float*>(call.result)[p] = dot;
     }
-  }
+  });
 }
 
 template <class Config>
@@ -55,10 +55,10 @@ Status sample_gradient(const Call& call, Fault& fault) {
   if (has_bad_offset(call)) return describe_fault(call.batch, fault);
   if (meets_unfilled_row(call)) return kUnfilledRow;
   const auto step = call.storage.prepare<typename Config::Rule>();
-  for_each_part<Config::kPooling>(call.batch, team_for(call),
-                                  [&](int64_t f, int64_t begin, int64_t end) {
-                                    dot_with_rows<Config>(call, step, f, begin, end);
-                                  });
+  for_each_part<Pooling::none>(call.batch, team_for(call),
+                               [&](int64_t f, int64_t begin, int64_t end) {
+                                 dot_with_rows<Config>(call, step, f, begin, end);
+                               });
   return kOk;
 }
 

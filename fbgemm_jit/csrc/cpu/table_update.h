@@ -49,7 +49,8 @@ class TableUpdate {
 
   int64_t scratch_bytes(int64_t workers) const {
     if (skips_sort(workers)) return Small::scratch_bytes(table());
-    return 2 * record_bytes() + gradient_bytes() + workers * (kCounterBytes + row_bytes());
+    return 2 * record_bytes() + gradient_bytes() + piece_bytes() +
+           workers * (kCounterBytes + row_bytes());
   }
 
   // A sparse gradient's rows go to the result from `first_slot` on.
@@ -60,6 +61,7 @@ class TableUpdate {
     Record* records = static_cast<Record*>(take(record_bytes()));
     Record* spare = static_cast<Record*>(take(record_bytes()));
     float* copy = static_cast<float*>(take(gradient_bytes()));
+    Floats* piece_sums = static_cast<Floats*>(take(piece_bytes()));
     uint32_t* counters = static_cast<uint32_t*>(take(team.size * kCounterBytes));
     char* row_buffers = scratch;
 
@@ -69,6 +71,7 @@ class TableUpdate {
     radix_sort(records, spare, id_count_, largest_row, team, counters);
     const int64_t valid = first_at_least(records, table().rows);
     const Block<const float> gradients = table_gradient(team, copy);
+    if (!Rule::kPerOccurrence) sum_pieces(team, records, valid, gradients, piece_sums);
 
     team.split(valid, [&](int64_t begin, int64_t end, int64_t worker) {
       // A row belongs to the task in which its first occurrence lies.
@@ -77,9 +80,9 @@ class TableUpdate {
       };
       begin = boundary(begin), end = boundary(end);
       if (begin == end) return;
-      update_rows(
-          step, records + begin, end - begin, gradients, reinterpret_cast<uint32_t*>(spare + begin),
-          reinterpret_cast<Floats*>(row_buffers + worker * row_bytes()), first_slot + begin);
+      update_rows(step, records, begin, end, gradients, piece_sums,
+                  reinterpret_cast<uint32_t*>(spare + begin),
+                  reinterpret_cast<Floats*>(row_buffers + worker * row_bytes()), first_slot);
     });
   }
 
@@ -94,6 +97,8 @@ class TableUpdate {
   int64_t row_bytes() const { return round_up(padded_dim() * sizeof(float), kCacheLine); }
   int64_t record_bytes() const { return round_up(id_count_ * sizeof(Record), kCacheLine); }
 
+  int64_t piece_bytes() const { return divide_up(id_count_, kPiece) * row_bytes(); }
+
   int64_t gradient_bytes() const {
     return copies_gradient_ ? round_up(item_count_ * padded_dim() * sizeof(float), kCacheLine) : 0;
   }
@@ -102,33 +107,33 @@ class TableUpdate {
     return last_where(id_count_ + 1, [&](int64_t i) { return sorted[i - 1].row < row; });
   }
 
-  // Calls visit(f, begin, end, item shift, id shift) on ranges of items. Adding the shifts to an
-  // item and to an id's position numbers them within the table.
+  // Calls visit(f, begin, end, item shift, id shift) on ranges of items, or else of ids. Adding the
+  // shifts to an item and to an id's position numbers them within the table.
   template <class Visit>
-  void for_each_range(const Team& team, const Visit& visit) const {
+  void for_each_range(const Team& team, bool of_ids, const Visit& visit) const {
     int64_t items_before = 0, ids_before = 0;
     for (int64_t f = lead_; f >= 0; f = call_.batch.features[f].next) {
       const int64_t first = items_.first_of(f), count = items_.first_of(f + 1) - first;
       const int64_t first_id = items_.first_id(first);
-      team.split(count, [&](int64_t begin, int64_t end, int64_t) {
-        visit(f, first + begin, first + end, items_before - first, ids_before - first_id);
+      const int64_t ids = items_.first_id(first + count) - first_id;
+      const int64_t start = of_ids ? first_id : first;
+      team.split(of_ids ? ids : count, [&](int64_t begin, int64_t end, int64_t) {
+        visit(f, start + begin, start + end, items_before - first, ids_before - first_id);
       });
-      items_before += count;
-      ids_before += items_.first_id(first + count) - first_id;
+      items_before += count, ids_before += ids;
     }
   }
 
   void list_occurrences(const Team& team, Record* records) const {
-    for_each_range(
-        team, [&](int64_t, int64_t begin, int64_t end, int64_t item_shift, int64_t id_shift) {
-          const Batch batch = call_.batch;
-          const Items<Config::kPooling> items{batch};
-          const uint64_t rows = table().rows;
-          int64_t p = items.first_id(begin);
-          Record* record = records + (p + id_shift);
-          for (int64_t item = begin; item < end; ++item) {
-            const int64_t stop = items.first_id(item + 1);
-            [[maybe_unused]] const float share = items.share(stop - p);
+    const auto list = [&](int64_t, int64_t begin, int64_t end, int64_t item_shift,
+                          int64_t id_shift) {
+      const Batch batch = call_.batch;
+      const Items<Config::kPooling> items{batch};
+      const uint64_t rows = table().rows;
+      Record* record = records + (begin + id_shift);
+      for_each_item<Config::kPooling>(
+          batch, begin, end, [&](int64_t item, int64_t p, int64_t stop) {
+            [[maybe_unused]] const float share = items.share(items.length(item));
             for (; p < stop; ++p, ++record) {
               const uint64_t id = batch.ids[p];
               record->row = uint32_t(id < rows ? id : rows);
@@ -137,8 +142,9 @@ class TableUpdate {
                 record->scale = Config::kWeighted ? batch.sample_weights[p] * share : share;
               }
             }
-          }
-        });
+          });
+    };
+    for_each_range(team, true, list);
   }
 
   // The gradient in fp32, indexed by an occurrence's item.
@@ -147,29 +153,31 @@ class TableUpdate {
       const auto block = items_.template block<const float>(call_.matrix, lead_);
       return {block[items_.first_of(lead_)], block.stride, 0};
     }
-    for_each_range(team, [&](int64_t f, int64_t begin, int64_t end, int64_t item_shift, int64_t) {
-      const Block<Gradient> block = items_.template block<Gradient>(call_.matrix, f);
-      const Floats bound = spread(call_.storage.max_gradient());
-      const int64_t dim = kWidth ? kWidth : table().dim, stride = padded_dim();
-      for (int64_t item = begin; item < end; ++item) {
-        Gradient* from = block[item];
-        float* to = copy + (item + item_shift) * stride;
-        prefetch(uintptr_t(from) + 8 * block.stride * sizeof(Gradient), dim * sizeof(Gradient));
-        for_each_slice<kWidth>(dim, [&](Slice at) {
-          const Floats value = load<typename Config::Output>(from + at.column, at.count);
-          store<float32>(to + at.column, rule_math::clip(value, bound));
+    for_each_range(
+        team, false, [&](int64_t f, int64_t begin, int64_t end, int64_t item_shift, int64_t) {
+          const Block<Gradient> block = items_.template block<Gradient>(call_.matrix, f);
+          const Floats bound = spread(call_.storage.max_gradient());
+          const int64_t dim = kWidth ? kWidth : table().dim, stride = padded_dim();
+          for (int64_t item = begin; item < end; ++item) {
+            Gradient* from = block[item];
+            float* to = copy + (item + item_shift) * stride;
+            prefetch(uintptr_t(from) + 8 * block.stride * sizeof(Gradient), dim * sizeof(Gradient));
+            for_each_slice<kWidth>(dim, [&](Slice at) {
+              const Floats value = load<typename Config::Output>(from + at.column, at.count);
+              store<float32>(to + at.column, rule_math::clip(value, bound));
+            });
+          }
         });
-      }
-    });
     return {copy, padded_dim(), 0};
   }
 
   // Adds up in the order of the batch, so the sum does not depend on the threads.
+  template <int kMaxVectors>
   static FJ_INLINE void sum_gradients(const Record* begin, const Record* end,
                                       const Record* prefetch_end,
                                       const Block<const float>& gradients, int64_t dim,
                                       Floats* total) {
-    for_each_tile<kWidth, 8>(dim, [&](auto tile) {
+    for_each_tile<kWidth, kMaxVectors>(dim, [&](auto tile) {
       constexpr int kVectors = decltype(tile)::kVectors, kAhead = 8;
       Floats sums[kVectors] = {};
       const Record* record = begin;
@@ -194,12 +202,39 @@ class TableUpdate {
     });
   }
 
-  // `starts` has room for count + 1 numbers.
-  __attribute__((flatten, noinline)) void update_rows(const typename Rule::Step step,
-                                                      const Record* records, int64_t count,
-                                                      const Block<const float> gradients,
-                                                      uint32_t* starts, Floats* row_buffer,
-                                                      int64_t first_slot) const {
+  // Sums all pieces of each hot row but its last. A piece has the number of the one multiple of
+  // kPiece among its positions.
+  void sum_pieces(const Team& team, const Record* records, int64_t count,
+                  const Block<const float>& gradients, Floats* sums) const {
+    const auto sum_piece = [&](int64_t number, int64_t) __attribute__((flatten)) {
+      const int64_t at = number * kPiece, row = records[at].row, half = kPiece / 2;
+      if (records[greater(at - half, 0)].row != row &&
+          records[lesser(at + half, count - 1)].row != row)
+        return;
+      const int64_t begin = at - (at - first_at_least(records, row)) % kPiece, end = begin + kPiece;
+      if (end >= count || records[end].row != row) return;
+      sum_gradients<2>(records + begin, records + end, records + end, gradients, table().dim,
+                       sums + number * (row_bytes() / sizeof(Floats)));
+    };
+    team.run(count > kPiece ? divide_up(count, kPiece) : 0, sum_piece);
+  }
+
+  // Of the row whose records start at `position`.
+  __attribute__((noinline)) const Floats* add_up_pieces(Floats* sums, int64_t position,
+                                                        int64_t pieces) const {
+    const int64_t stride = row_bytes() / sizeof(Floats);
+    sums += divide_up(position, kPiece) * stride;
+    for (int64_t piece = 1; piece < pieces; ++piece) {
+      for (int64_t v = 0; v < padded_dim() / kLanes; ++v) sums[v] += sums[piece * stride + v];
+    }
+    return sums;
+  }
+
+  // Updates the rows of records [first, last). `starts` has room for as many numbers, and one more.
+  __attribute__((flatten, noinline)) void update_rows(
+      const typename Rule::Step step, const Record* records, int64_t first, int64_t last,
+      const Block<const float> gradients, Floats* piece_sums, uint32_t* starts, Floats* row_buffer,
+      int64_t first_slot) const {
     // Local copies, which no store to a row can alias.
     const Storage storage = call_.storage;
     const Feature feature = copy_feature<kWidth>(table());
@@ -209,16 +244,20 @@ class TableUpdate {
 
     // Knowing where each row's run starts lets us prefetch whole rows ahead, however long the runs.
     int64_t runs = 1;
-    starts[0] = 0;
-    for (int64_t i = 1; i < count; ++i) {
-      starts[runs] = uint32_t(i);
-      runs += records[i].row != records[i - 1].row;
+    starts[0] = uint32_t(first);
+    for (int64_t i = first + 1; i < last;) {
+      const int64_t stop = lesser(i + 256, last);
+      if (records[stop - 1].row == records[i - 1].row) i = stop;  // within a hot row
+      for (; i < stop; ++i) {
+        starts[runs] = uint32_t(i);
+        runs += records[i].row != records[i - 1].row;
+      }
     }
-    starts[runs] = uint32_t(count);
+    starts[runs] = uint32_t(last);
 
     // A small copy of the gradient is still in the cache, so prefetching it would only cost.
     const Record* prefetch_end =
-        copies_gradient_ && gradient_bytes() <= 1 << 18 ? records : records + count;
+        copies_gradient_ && gradient_bytes() <= 1 << 18 ? records : records + last;
     const int64_t distance = prefetch_distance(3 * feature.dim * sizeof(float));
     for (int64_t run = 0; run < runs; ++run) {
       if (!Config::kSparse) {
@@ -239,7 +278,14 @@ class TableUpdate {
         const Record* to = Rule::kPerOccurrence ? from + 1 : end;
         Floats in_registers[kWidth ? divide_up(kWidth, kLanes) : 1];
         Floats* total = kWidth ? in_registers : row_buffer;
-        sum_gradients(from, to, prefetch_end, gradients, feature.dim, total);
+        const int64_t pieces = uint64_t(to - from - 1) / kPiece;
+        sum_gradients<8>(from + pieces * kPiece, to, prefetch_end, gradients, feature.dim, total);
+        if (__builtin_expect(pieces, 0)) {
+          const Floats* earlier = add_up_pieces(piece_sums, starts[run], pieces);
+          for_each_slice<kWidth>(feature.dim, [&](Slice at) {
+            total[at.column / kLanes] += earlier[at.column / kLanes];
+          });
+        }
         const uint32_t row_key = row_noise_key(noise_key, begin->row, uint32_t(from - begin));
         Rule::update(step, RuleRow<Config>{address, weights, total, row_key});
         from = to;

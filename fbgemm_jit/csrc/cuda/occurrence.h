@@ -16,13 +16,10 @@ template <class Config>
 FJ_DEVICE Occurrence locate(const Call& call, int64_t p) {
   const Batch& batch = call.batch;
   const Items<Config::kPooling> items{batch};
-  int64_t item = p;
+  const int64_t item = items.item_of(p);
   float scale = 1;
-  if constexpr (Config::kPooling != Pooling::none) {
-    item = last_where(batch.bag_count, [&](int64_t bag) { return batch.offsets[bag] <= p; });
-    if (Config::kPooling == Pooling::mean && batch.bag_count) {
-      scale /= float(uint32_t(batch.offsets[item + 1]) - uint32_t(batch.offsets[item]));
-    }
+  if (Config::kPooling == Pooling::mean && batch.bag_count) {
+    scale /= float(uint32_t(batch.offsets[item + 1]) - uint32_t(batch.offsets[item]));
   }
   const int64_t f = items.feature_of(item);
   using Gradient = const typename Config::Output::Stored;
