@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -141,6 +142,15 @@ class NBitCache(NBitPruning):
         if self._has_cache:  # which may be inference tensors, or be shared with other rows
             self._buffers = dict(self._buffers)
             self._allocate_cache(len(self.lxu_cache_state))
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """A saved cache may have any size, and holds only copies. The module keeps its own."""
+        names = ("lxu_cache_weights", *_BOOKKEEPING) if self._has_cache else ()
+        own = {prefix + name: self._buffers[name] for name in names}
+        state_dict = {key: own.get(key, value) for key, value in state_dict.items()}
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _cached_plan(self) -> ServingPlan:
         return find_plans(self._tables_text, *self._options(True)).plan

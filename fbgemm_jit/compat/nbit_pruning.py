@@ -93,7 +93,6 @@ class NBitPruning(NBitTables):
             starts,
             self.row_alignment,
         )
-        self._note_write()
 
     def _count_ids(self, index_remapping: list[Tensor]) -> Tensor:
         counts = [spec[1] for spec in self.embedding_specs]

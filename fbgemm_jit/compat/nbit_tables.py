@@ -19,7 +19,7 @@ from fbgemm_jit.compat.row_sizes import (
 )
 from fbgemm_jit.compat.row_types import SparseType
 from fbgemm_jit.jit import gpu, host_memory
-from fbgemm_jit.jit.memory import prefer_huge_pages
+from fbgemm_jit.jit.memory import count_write, prefer_huge_pages
 
 Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
@@ -221,8 +221,8 @@ class NBitTables(nn.Module):
         """The cache empties itself when torch's count of the writes to its tables has changed."""
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             uvm = self.weights_uvm
-            if self._has_cache and not uvm.is_inference():
-                torch.autograd.graph.increment_version(uvm)
+            if self._has_cache:
+                count_write(uvm)
 
     def _new_uvm(self, size: int) -> Tensor:
         uvm: Tensor = self._new_bytes(0)

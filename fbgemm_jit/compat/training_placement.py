@@ -21,7 +21,6 @@ from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.placed.host import check_is_not_shared
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.jit import gpu, host_memory
-from fbgemm_jit.jit.memory import write_count
 from fbgemm_jit.ops.cache.policy import WAYS
 
 _CACHE_BUFFERS = "lxu_cache_weights", "lxu_cache_state", "lxu_state", "lxu_cache_locking_counter"
@@ -60,7 +59,7 @@ class PlacedTables(TrainedTables):
     _cache: cache.CacheTensors | None = None
     # cache_sets, cache_load_factor and cache_reserved_memory.
     _cache_size: tuple[int, float, float]
-    _tag_writes: int
+    _cache_writes: tuple[int, int]
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A view of each table. One that is kept while a cached table trains needs `flush`."""
@@ -77,8 +76,8 @@ class PlacedTables(TrainedTables):
         """Empties the cache. As in FBGEMM, changes since the last `flush` may be lost."""
         if self._has_live_cache():
             self.timestep = 1
-            with self._turn() as rows:
-                rows.discard()
+            with self._turn(discards=True):
+                pass
 
     def _table_views(self) -> list[Tensor]:
         return split_tables(self._tensor(self._weights_name), self._plan, self.weights_uvm)
@@ -86,10 +85,10 @@ class PlacedTables(TrainedTables):
     def _has_live_cache(self) -> bool:
         return self._cache is not None and not self._cache.tags.is_meta
 
-    def _turn(self) -> contextlib.AbstractContextManager[cache.Cache]:
+    def _turn(self, discards: bool = False) -> contextlib.AbstractContextManager[cache.Cache]:
         self._follow_outside_changes()
         assert self._cache is not None
-        return cache.turn(self._plan, self._tensor("weights_uvm"), self._cache)
+        return cache.turn(self._plan, self._tensor("weights_uvm"), self._cache, discards)
 
     def _editing(self) -> contextlib.AbstractContextManager[None]:
         self._follow_outside_changes()
@@ -102,12 +101,12 @@ class PlacedTables(TrainedTables):
                 pass
 
     def _follow_outside_changes(self) -> None:
-        """TorchRec may convert the tables, and a loader may write to `lxu_cache_state` in place."""
+        """TorchRec may convert the tables, and a loader or an operator may write to the cache."""
         if self._cache is None:
             return
         uvm, slots = self._tensor("weights_uvm"), self._tensor("lxu_cache_weights")
         is_converted = uvm.dtype != slots.dtype or uvm.device != slots.device
-        if is_converted or write_count(self._cache.tags) != self._tag_writes:
+        if is_converted or self._cache.writes != self._cache_writes:
             self._start_cache_over(Residents.of(self._cache.tags, slots), is_converted)
 
     def _start_cache_over(self, residents: Residents | None, is_new: bool) -> None:
@@ -115,10 +114,9 @@ class PlacedTables(TrainedTables):
         if is_new:
             self._allocate_cache()
         assert self._cache is not None
-        self._tag_writes = write_count(self._cache.tags)
+        self._cache_writes = self._cache.writes
         if self._has_live_cache():
-            with cache.turn(self._plan, self.weights_uvm, self._cache) as rows:
-                rows.discard()
+            with cache.turn(self._plan, self.weights_uvm, self._cache, discards=True):
                 if residents is not None:
                     residents.write_to(self.weights_uvm, self._plan)
 
@@ -140,7 +138,7 @@ class PlacedTables(TrainedTables):
         locks = tensors.tags.shape if self.prefetch_pipeline else (0, 0)
         views = slots, tensors.tags, state, uvm.new_zeros(locks, dtype=torch.int32)
         self._buffers.update(zip(_CACHE_BUFFERS, views, strict=True))
-        self._cache, self._tag_writes = tensors, write_count(tensors.tags)
+        self._cache, self._cache_writes = tensors, tensors.writes
         if uvm.is_cuda:  # the first call may come on another stream
             gpu.wait(uvm.device)
 

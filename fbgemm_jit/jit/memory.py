@@ -45,6 +45,12 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def count_write(tensor: Tensor) -> None:
+    """Adds a kernel's write to `write_count`."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """Without them, random rows of a table each miss the TLB, and a new output faults often.
 

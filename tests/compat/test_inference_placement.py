@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+import fbgemm_jit as fj
 from fbgemm_jit.compat import inference
 from fbgemm_jit.compat.cache_configs import CacheAlgorithm, CacheState
 from fbgemm_jit.compat.enums import EmbeddingLocation, RecordCacheMetrics
@@ -141,6 +142,37 @@ def test_no_write_leaves_the_cache_stale(device, managed, mode):
         kept[modules[1]].zero_()
     for each in copies:
         check([modules[0], each], inputs)
+
+
+@pytest.mark.parametrize("sets", [1, 2])
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_another_modules_cache(device, managed, sets, assign):
+    modules, other = (ours(TABLES, device), managed(cache_sets=1)), managed(cache_sets=sets)
+    inputs = batch(ROWS, 60)
+    check(modules, inputs)
+    call(other, *batch(ROWS, 5))
+    modules[1].load_state_dict(other.state_dict(), assign=assign)
+    check(modules, inputs)
+
+
+@pytest.mark.parametrize("operator", ["populate", "update"])
+def test_operators_on_the_modules_tensors(device, managed, operator):
+    modules, inputs = (managed([MANAGED] * 3), managed(cache_sets=1)), batch(ROWS, 60)
+    check(modules, inputs)
+    for m in modules if operator == "update" else ():
+        ids = [torch.as_tensor(x, device=device) for x in ([0] * 200, range(200), [0] * 200)]
+        fj.ops.emb_inplace_update(
+            *(m.weights_dev, m.weights_uvm, m.weights_placements, m.weights_offsets),
+            *(m.weights_tys, m.D_offsets, m.weights_uvm.new_full((32,), 48), *ids, 16),
+        )
+    for m in modules[1:] if operator == "populate" else ():
+        fj.ops.lru_cache_populate_byte(
+            *(m.weights_uvm, m.cache_hash_size_cumsum, m.total_cache_hash_size),
+            *(m.cache_index_table_map, m.weights_offsets, m.weights_tys, m.D_offsets),
+            *(torch.arange(100, 140, device=device), m.lxu_cache_state, m.lxu_cache_weights),
+            *(1000, m.lxu_state),
+        )
+    check(modules, inputs)
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,46 @@ def test_outside_changes_to_the_cache_and_the_dtype(device):
     assert_same(*modules)
 
 
+def test_a_reset_keeps_what_was_written_through_a_view(device):
+    modules = module, _ = twins(device)
+    views = [view for each in modules for view in each.split_embedding_weights()]
+    train(modules)
+    for view in views:
+        view.fill_(1)
+    module.reset_cache_states()
+    assert_same(*modules)
+
+
+@pytest.mark.parametrize("change", ["purge", "populate", "zero"])
+def test_a_batch_larger_than_a_cache_that_others_changed(change, device):
+    modules = module, plain = twins(device)
+    train(modules)
+    module.flush()
+    tags, slots = module.lxu_cache_state, module.lxu_cache_weights
+    starts, total = module.cache_hash_size_cumsum, module.total_cache_hash_size
+    if change == "purge":
+        slots.zero_(), tags.fill_(-1)
+    elif change == "populate":
+        fj.ops.lru_cache_populate(
+            *(module.weights_uvm, starts, total, module.cache_index_table_map),
+            *(module.weights_offsets, module.D_offsets, torch.arange(100, 130, device=device)),
+            *(tags, slots, 1000, module.lxu_state, False),
+        )
+    else:
+        places = module.weights_placements
+        sums = torch.zeros(90, device=device), torch.zeros(0, device=device)
+        ids = [torch.as_tensor(x, device=device) for x in (range(90), [0, 90], [0], [0])]
+        fj.ops.reset_weight_momentum(
+            *(module.weights_dev, module.weights_uvm, slots, places, module.weights_offsets),
+            *(*sums, places * 0, module.weights_offsets * 0, module.D_offsets),
+            *(*ids, starts, tags, total),
+        )
+        plain.split_embedding_weights()[0].zero_()
+    batch = batch_for(module, 100)
+    assert_equal(*(feed(each, batch) for each in modules))
+    assert_same(*modules)
+
+
 def unflushed_checkpoint(module, dtype=torch.float32):
     """As FBGEMM leaves one, with a cache of another size."""
     saved = copy.deepcopy(module.state_dict())

@@ -47,6 +47,11 @@ class CacheTensors(NamedTuple):
     time: Tensor
     counts: Tensor
 
+    @property
+    def writes(self) -> tuple[int, int]:
+        """It changes when anything but the cache itself writes to the slots or the tags."""
+        return write_count(self.slots), write_count(self.tags)
+
 
 class _Geometry(NamedTuple):
     total_rows: int
@@ -108,7 +113,9 @@ _turns: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Turns]" = weakref.Weak
 
 
 @contextlib.contextmanager
-def turn(plan: Layout, home: Tensor, tensors: CacheTensors) -> Iterator["Cache"]:
+def turn(
+    plan: Layout, home: Tensor, tensors: CacheTensors, discards: bool = False
+) -> Iterator["Cache"]:
     """Runs after all earlier turns, whatever their thread or stream. The caller checks `home`."""
     turns = _turns.setdefault(tensors.entries.untyped_storage(), _Turns())
     cache = Cache(plan, home, tensors, turns)
@@ -116,7 +123,9 @@ def turn(plan: Layout, home: Tensor, tensors: CacheTensors) -> Iterator["Cache"]
         gpu.follow(turns.last, tensors)
         try:
             seen = home.data_ptr(), write_count(home)
-            if turns.seen not in (None, seen):  # someone has written through a view
+            if discards:
+                cache.discard()
+            elif turns.seen not in (None, seen):  # someone has written through a view
                 cache.write_back(empties=True)
             turns.seen = seen
             yield cache
@@ -178,6 +187,7 @@ class Cache:
         # Through .data, as in `_load`.
         self._tensors.entries.data.bitwise_and_(~1)
         self.write_back(empties=True)
+        self._tensors.entries.data.zero_()  # the tags may have been overwritten, and miss some
         self._tensors.priorities.data.zero_()
         self._turns.prefetched = 0
 

@@ -16,7 +16,6 @@ from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.placed.homes import Bases, FileHome, host_address
 from fbgemm_jit.embedding.quantized.plan import ServingPlan
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.jit.memory import write_count
 
 _CACHE_TENSORS = len(cache.CacheTensors._fields)
 # For each cache, the write counts of its slots and its tags after the last turn.
@@ -52,12 +51,8 @@ def turn(plan: ServingPlan, operands: Sequence[Tensor]) -> Iterator[cache.Cache]
     key = tensors.entries.untyped_storage()
     with cache.turn(plan, home, tensors) as rows:
         # It may have been loaded or copied; and torch counts no writes to an inference tensor.
-        if _seen.get(key) != _write_counts(tensors) or home.is_inference():
+        if _seen.get(key) != tensors.writes or home.is_inference():
             with torch.inference_mode():
                 rows.discard()
-            _seen[key] = _write_counts(tensors)
+            _seen[key] = tensors.writes
         yield rows
-
-
-def _write_counts(tensors: cache.CacheTensors) -> tuple[int, int]:
-    return write_count(tensors.slots), write_count(tensors.tags)

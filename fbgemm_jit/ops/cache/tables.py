@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import host_memory
+from fbgemm_jit.jit.memory import count_write
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.cache.policy import WAYS
 from fbgemm_jit.ops.checks import INTEGERS, check_length, check_operand, require, vector
@@ -85,6 +86,8 @@ def written(tensors: dict[str, Tensor | None]) -> Iterator[list[Tensor]]:
         for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
             require(start + size <= next_start, "{} and {} share memory", name, other)
         yield list(plain.values())
+        for tensor in plain.values():  # a module that owns them must start its cache over
+            count_write(tensor)
 
 
 def describe(

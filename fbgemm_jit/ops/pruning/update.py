@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
+from fbgemm_jit.jit.memory import count_write
 from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
@@ -118,3 +119,5 @@ def emb_inplace_update(
         if on_gpu:
             lanes, (destinations, order) = _LANES, destinations.sort(stable=True)
         run(COPY_ROWS, rows, copies * count * lanes, *plan(destinations), source, lanes, order)
+    if copies == 1:  # a module that caches these rows must load them again
+        count_write(uvm_weights)
