@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from fbgemm_jit.aot.companions import with_companions
 from fbgemm_jit.embedding.table import integer_or_none
 from fbgemm_jit.errors import BuildError, InputError
 from fbgemm_jit.jit import gpu, needs
@@ -23,8 +24,8 @@ def prebuild(
     """Fills the kernel cache, for a machine that will have no compiler. Gives the kernels' labels.
 
     It builds what the model's tables need for either width of ids, with and without per-sample
-    weights, and also every kernel that this process has used. So if the model calls operators, as
-    TorchRec's do, run a step first.
+    weights, and also every kernel that this process has used. So if the model calls operators or
+    hides its tables, as TorchRec's and scripted or exported ones do, run a step first.
 
     Args:
         model: any module, on any device, the meta device included.
@@ -41,7 +42,13 @@ def prebuild(
         chosen = [host_target(), *map(gpu.target, gpus)]
     else:
         chosen = [named_target(str(name)) for name in _as_list(targets)]
-    return build_all([*needs_of(model), *needs.met], chosen, jobs)
+    wanted = [*needs_of(model), *needs.met]
+    if not wanted:
+        raise InputError(
+            f"this {type(model).__name__} shows no tables, and no kernel has been used; "
+            "run a step of it first"
+        )
+    return build_all(wanted, chosen, jobs)
 
 
 def build_all(
@@ -51,6 +58,7 @@ def build_all(
     workers = os.cpu_count() or 1 if jobs is None else integer_or_none(jobs)
     if workers is None or workers < 1:
         raise InputError(f"jobs must be a positive integer, not {jobs!r}")
+    wanted = with_companions(wanted)
     pairs = {(need.variant_for(t.backend), t): None for need in wanted for t in targets}
     todo = [Job(*pair, announce=contextlib.nullcontext) for pair in pairs]
     failures = []

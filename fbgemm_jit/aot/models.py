@@ -12,13 +12,12 @@ from fbgemm_jit.compat.trained_tables import TrainedTables
 from fbgemm_jit.embedding import QuantizedTableBatchedEmbedding, TableBatchedEmbedding
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.needs import TableNeed
-from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.embedding.quantized import passes
 from fbgemm_jit.embedding.quantized.plan import ServingPlan
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.jit.needs import Need
-from fbgemm_jit.ops.tbe.bounds import CHECK_BOUNDS
+from fbgemm_jit.ops.pruning import maps
 
 _IDS = torch.int32, torch.int64
 
@@ -30,17 +29,20 @@ def needs_of(model: nn.Module) -> Iterator[Need]:
         elif isinstance(module, QuantizedTableBatchedEmbedding):
             yield from _served(module._plan)
         elif isinstance(module, TrainedTables):
-            yield from (CHECK_BOUNDS, *_trained(module._plan, module.weights_precision.as_dtype()))
+            yield from _trained(module._plan, module.weights_precision.as_dtype())
         elif isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen):
-            plans = find_plans(module._tables_text, *module._options(module._has_cache))
-            yield from (CHECK_BOUNDS, *_served(plans.plan))
+            # With its cache, which it does not have until its rows are made.
+            yield from _served(find_plans(module._tables_text, *module._options(True)).plan)
+            if module.index_remappings_array.numel():
+                yield maps.ARRAY_LOOKUP
+            if module._hash_table()[0].numel():
+                yield from (maps.HASHMAP_INSERT, maps.HASHMAP_LOOKUP)
 
 
 def _trained(plan: Plan, dtype: torch.dtype) -> Iterator[Need]:
     for ids, weighted, training in itertools.product(_IDS, _weightings(plan), (False, True)):
         for kind in ("lookup", "update", "sample_gradient")[: 2 + weighted]:
             yield TableNeed(plan, Usage(kind, dtype, ids, weighted, training))  # type: ignore[arg-type]
-    yield from cache.OPERATIONS if plan.has_cache else ()
 
 
 def _served(plan: ServingPlan) -> Iterator[Need]:
@@ -52,7 +54,6 @@ def _served(plan: ServingPlan) -> Iterator[Need]:
         yield from (TableNeed(one_format, usage) for one_format in formats)
         if remap:
             yield TableNeed(remap, usage._replace(kind="remap"))
-    yield from cache.OPERATIONS if plan.has_cache else ()
 
 
 def _weightings(plan: Layout) -> tuple[bool, ...]:

@@ -56,15 +56,15 @@ class Entry:
         path, deadline = self.folder.with_suffix(".lock"), time.monotonic() + timeout
         while True:
             # Its holder removes the file, and maybe the folder, so a lock counts only if both stay.
-            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as held:
-                make_folder(path.parent)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            with contextlib.ExitStack() as held:
+                descriptor = _open_lock(path)
                 held.callback(os.close, descriptor)
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if os.path.samestat(os.fstat(descriptor), path.stat()):
-                        held.callback(path.unlink, missing_ok=True)
-                        return held.pop_all()
+                    with contextlib.suppress(FileNotFoundError):
+                        if os.path.samestat(os.fstat(descriptor), path.stat()):
+                            held.callback(path.unlink, missing_ok=True)
+                            return held.pop_all()
                     continue
                 if time.monotonic() >= deadline:
                     raise TimeoutError
@@ -104,6 +104,17 @@ class Entry:
     def _remove_drafts(self) -> None:
         for abandoned in self.folder.parent.glob(f"{self.folder.name}.build-{'[0-9a-f]' * 12}"):
             shutil.rmtree(abandoned, ignore_errors=True)
+
+
+def _open_lock(path: Path) -> int:
+    """Pruning may remove the folder at any moment, but some folders can never be made."""
+    for _ in range(100):
+        try:
+            make_folder(path.parent)
+            return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        except (FileNotFoundError, FileExistsError) as error:
+            last = error
+    raise last
 
 
 def _digest(data: bytes) -> str:

@@ -65,7 +65,8 @@ def summary(items: Sequence[Item]) -> str:
 
 
 def age(text: str) -> float:
-    return _quantity(text, {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}, "30d or 12h")
+    # No "m", which could be minutes or months.
+    return _quantity(text, {"s": 1, "h": 3600, "d": 86400, "w": 7 * 86400}, "30d or 12h")
 
 
 def size(text: str) -> float:
@@ -85,9 +86,12 @@ def _all() -> list[Item]:
 
 
 def _remove(items: Sequence[Item]) -> None:
-    removed = [item for item in items if inventory.remove(item)]
-    busy = len(items) - len(removed)
+    stuck = [item for item in items if not location.is_writable(item.entry.folder.parent)]
+    removed = [item for item in items if item not in stuck and inventory.remove(item)]
+    busy = len(items) - len(removed) - len(stuck)
     print(f"removed {summary(removed)}" + (f"; left {busy} being built" if busy else ""))
+    if stuck:
+        raise PermissionError(f"left {summary(stuck)}: {stuck[0].entry.folder.parent} is read-only")
 
 
 def _print(items: Sequence[Item]) -> None:

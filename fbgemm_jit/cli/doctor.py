@@ -102,9 +102,10 @@ def _threads() -> str:
 
 
 def _cache() -> str:
-    lines = []
+    lines, built = [], []
     for root in location.roots():
         items = list(inventory.items(root))
+        built += [(i.entry.folder.parent.name, i.entry.manifest().get("inputs", {})) for i in items]
         try:
             location.check_is_private(root)
             for entry in (item.entry for item in items):
@@ -115,10 +116,14 @@ def _cache() -> str:
             f"{root}: {summary(items)}{'' if location.is_writable(root) else ', read-only'}"
         )
     if not settings.may_compile():
-        target = host_target()
-        if not any(any(root.glob(f"{target.folder_name}/*/")) for root in location.roots()):
-            cause = f"{lines[-1]}, none for this torch and {target.architecture}"
-            raise BuildFailure(cause, "prebuild for them, or set FBGEMM_JIT_ISA to what it has")
+        targets = dict.fromkeys([host_target(), *map(gpu.target, _gpus())])
+        usable = [(t.folder_name, settings.compiler(), [*t.flags]) for t in targets]
+        if not any((name, i.get("compiler"), i.get("flags")) in usable for name, i in built):
+            names = " or ".join(target.architecture for target in targets)
+            raise BuildFailure(
+                f"{lines[-1]}, none for this torch and {names}, with this CXX and these flags",
+                "prebuild for them, or set FBGEMM_JIT_ISA, CXX and the flags as they were then",
+            )
     elif not location.is_writable(root):
         remedy = f"{loader.CACHE_REMEDY}, or set FBGEMM_JIT_COMPILE=0 if it has all that you need"
         raise BuildFailure(lines[-1], remedy)

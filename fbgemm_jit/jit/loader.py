@@ -32,6 +32,7 @@ PRIVACY_REMEDY = f"delete it, or if you trust it run chmod -R o-w on the cache, 
 ROOM_REMEDY = f"free some room, as with `fbgemm-jit cache prune`, or {CACHE_REMEDY}"
 # A build that fails with less room than this has run out of it.
 LEAST_ROOM = 2 << 20
+_NEAR_MISS_KEYS = "torch", "platform", "architecture", "compiler", "flags", "files"
 
 
 def load(variant: Variant, target: Target | None = None) -> Kernel:
@@ -149,15 +150,19 @@ class Job:
     def _near_miss(self, entry: Entry) -> str:
         """Tells how the same variant in the cache differs, which is the usual cause."""
         ours = json.loads(json.dumps(entry.inputs))
+        misses = []
         for root in location.roots():
             for folder in sorted(root.glob(f"torch-*/{self.variant.kernel}-*/")):
                 theirs = Entry(folder).manifest().get("inputs", {})
-                if theirs.get("variables") != ours["variables"]:
-                    continue
-                for key in ("torch", "platform", "architecture", "compiler", "flags"):
-                    if theirs.get(key) != ours[key]:
-                        return f"; it is there for the {key} {theirs.get(key)!r}, not {ours[key]!r}"
-        return ""
+                keys = [key for key in _NEAR_MISS_KEYS if theirs.get(key) != ours[key]]
+                if keys and theirs.get("variables") == ours["variables"]:
+                    misses.append((keys, theirs))
+        if not misses:
+            return ""
+        (key, *_), theirs = min(misses, key=lambda miss: len(miss[0]))
+        if key == "files":
+            return "; it is there for another release of fbgemm_jit"
+        return f"; it is there for the {key} {theirs.get(key)!r}, not {ours[key]!r}"
 
     def _note(self, text: str) -> bool:
         """Adds to the log, and tells whether that was possible."""

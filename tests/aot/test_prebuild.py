@@ -12,6 +12,7 @@ import torch
 
 import fbgemm_jit as fj
 from fbgemm_jit.aot import models, records
+from fbgemm_jit.aot.companions import with_companions
 from fbgemm_jit.compat import enums, inference, row_types, training
 from fbgemm_jit.jit import needs, target
 from tests.embedding.support import raises
@@ -44,8 +45,8 @@ def prebuild():
 
 def test_prebuild_copy_and_train_as_another_user_with_no_compiler(machine, public):
     builder = machine.start(prebuild, CXX="")
-    assert len(builder.result()) == 4
-    assert re.fullmatch(r"fbgemm_jit: \[4/4\] \w+\(.*\) for generic \.\.\. .*", builder.lines()[-1])
+    assert len(builder.result()) == 5
+    assert re.fullmatch(r"fbgemm_jit: \[5/5\] \w+\(.*\) for generic \.\.\. .*", builder.lines()[-1])
     copy = shutil.copytree(machine.cache, public / "copy")
     subprocess.run(["chmod", "-R", "a-w", copy], check=True)
     deployed = {"FBGEMM_JIT_CACHE_DIR": copy, "FBGEMM_JIT_COMPILE": 0, "PATH": "", "CXX": ""}
@@ -64,6 +65,26 @@ def test_a_miss_tells_how_the_cache_differs(warm):
     assert not warm.compiler.pids()
 
 
+@pytest.mark.parametrize(
+    ("change", "words"), [({"compiler": "g++"}, "compiler 'g++'"), ({"files": {}}, "release")]
+)
+def test_the_nearest_of_several_misses_is_told(warm, change, words):
+    (path,) = warm.cache.glob("*/*/manifest.json")
+    inputs = json.loads(path.read_text())["inputs"] | change
+    path.write_text(json.dumps({"inputs": inputs}))
+    farther = shutil.copytree(path.parent, warm.cache / "torch-0" / path.parent.name)
+    (farther / path.name).write_text(json.dumps({"inputs": inputs | {"architecture": "avx2"}}))
+    assert words in str(warm.start(FBGEMM_JIT_COMPILE=0).result())
+
+
+def prebuild_a_script():
+    return fj.prebuild(torch.jit.script(nbit_module()))
+
+
+def test_hidden_tables_need_a_step_first(machine):
+    assert "run a step" in str(machine.start(prebuild_a_script).result())
+
+
 def test_a_recorded_list_builds_in_parallel_for_a_named_target(machine):
     listing = machine.folder / "kernels.jsonl"
     for _ in range(2):
@@ -76,7 +97,8 @@ def test_a_recorded_list_builds_in_parallel_for_a_named_target(machine):
     builder = machine.start_stalled(job, **fresh, FBGEMM_JIT_ISA="none that this CPU has")
     wait_until(lambda: len(machine.compiler.pids()) == 3)
     machine.compiler.stall.unlink()
-    assert builder.result() == (0, "") and len(builder.lines()) == 3
+    assert builder.result() == (0, "") and len(builder.lines()) == 4
+    assert any("CheckBounds" in line for line in builder.lines())  # which no clean batch uses
     assert machine.start(train, **fresh).result() == TRAINED
     again = machine.start(job, **fresh)
     assert again.result() == (0, "") and all("already built" in line for line in again.lines())
@@ -86,26 +108,32 @@ def test_failures_are_counted(machine):
     machine.compiler.fail.write_text("error: the cause")
     error = machine.start(prebuild_only).result()
     assert isinstance(error, fj.BuildError)
-    assert re.match(r"3 of 3 builds failed.*the cause", str(error), re.S)
+    assert re.match(r"4 of 4 builds failed.*the cause", str(error), re.S)
 
 
 def prebuild_only():
     return fj.prebuild(model(), "generic", jobs=2)
 
 
+def nbit_module(**options):
+    specs = [("", 10, 4, row_types.SparseType.INT8, enums.EmbeddingLocation.HOST)] * 2
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
+    module.fill_random_weights()
+    return module
+
+
 def every_kind_of_module(folder):
     host, cpu = enums.EmbeddingLocation.HOST, enums.ComputeDevice.CPU
     trained = [fj.Table(10, 3, placement="cached"), fj.Table(10, 21, path=folder / "secret")]
     served = [fj.QuantizedTable(10, 4, kept_rows=3), fj.QuantizedTable(10, 8, format="fp16")]
-    nbit = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
-        [("", 10, 4, row_types.SparseType.INT8, host)] * 2, device="cpu"
-    )
-    nbit.fill_random_weights()
+    maps = [torch.arange(10, dtype=torch.int32)] * 2
     return [
         fj.TableBatchedEmbedding(trained, fj.optim.Adagrad(lr=0.5, eps=1.0)),
         fj.QuantizedTableBatchedEmbedding(served),
         training.SplitTableBatchedEmbeddingBagsCodegen([(10, 4, host, cpu)] * 2),
-        nbit,
+        nbit_module(output_dtype=row_types.SparseType.INT8),
+        nbit_module(index_remapping=maps),
+        nbit_module(index_remapping=maps, use_array_for_index_remapping=False),
     ]
 
 
@@ -118,7 +146,7 @@ def use_every_kind(folder):
             output = module(IDS.int(), torch.tensor([0, 2, 3], dtype=torch.int32), factors)
             if output.requires_grad:
                 output.sum().backward()
-        listed = {need.variant_for("cpu") for need in models.needs_of(module)}
+        listed = {need.variant_for("cpu") for need in with_companions(models.needs_of(module))}
         used = {need.variant_for("cpu") for need in set(needs.met) - before}
         missing += [variant.label() for variant in used - listed] if used else ["none was used"]
     recorded = records.read(folder / "list")
@@ -137,6 +165,16 @@ def test_what_modules_use_is_foreseen_and_recorded(machine):
     worker = machine.start(job, FBGEMM_JIT_RECORD=machine.folder / "list", **shared)
     assert worker.result() == ([], [True, True])
     assert "secret" not in (machine.folder / "list").read_text()
+
+
+def test_8_bit_rows_bring_their_codec():
+    tables = fj.TableBatchedEmbedding(
+        [fj.Table(10, 8)], fj.optim.SGD(), dtype=torch.uint8, device="meta"
+    )
+    labels = {need.variant_for("cpu").label() for need in with_companions(models.needs_of(tables))}
+    assert {
+        f"{way}code_rows(Rows<ops::Fused8, float32, ops::Even>)" for way in ("en", "de")
+    } < labels
 
 
 def record(**changes):

@@ -62,3 +62,18 @@ def test_a_lock_excludes_others_from_its_own_entry_alone(entry):
         publish(Entry.keyed(entry.folder.parent, "kind", {}), b"other")
     publish(entry, b"code")
     assert entry.is_intact()
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError, FileExistsError])
+def test_a_folder_that_cannot_be_made_is_tried_again_but_not_forever(entry, monkeypatch, error):
+    tries = []
+
+    def fail(_):
+        tries.append(None)
+        assert len(tries) < 1000
+        raise error
+
+    monkeypatch.setattr("fbgemm_jit.cache.entry.make_folder", fail)
+    with pytest.raises(error):
+        entry.lock(0)
+    assert len(tries) > 1

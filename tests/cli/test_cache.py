@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from fbgemm_jit.cache import LIBRARY_NAME, Entry
+from fbgemm_jit.cache import LIBRARY_NAME, Entry, location
 from fbgemm_jit.cli import main
 from fbgemm_jit.jit import loader
 from tests.jit.workers import command, look_up
@@ -57,10 +57,10 @@ def test_prune(cache, capsys, options, left):
 
 def test_prune_needs_to_be_told_what(cache, capsys):
     assert main(["cache", "prune"]) == 1
-    for option in ("--older-than=30", "--older-than=-1d", "--max-size=lots"):
+    for option in ("--older-than=30", "--older-than=-1d", "--older-than=6m", "--max-size=lots"):
         with pytest.raises(SystemExit):
             main(["cache", "prune", option])
-    assert capsys.readouterr().err.count("write it as") == 3
+    assert capsys.readouterr().err.count("write it as") == 4
     assert len(listed(capsys)) == 4
 
 
@@ -82,6 +82,13 @@ def test_clear_removes_all_that_is_ours_and_nothing_else(cache, tmp_path_factory
     assert left == set(map(str, foreign))
     assert (outside / name / "x").exists() and all(link.is_symlink() for link in links)
     assert not list(cache.glob("*sm_90"))
+
+
+def test_clear_goes_past_what_is_read_only(cache, capsys, monkeypatch):
+    monkeypatch.setattr(location, "is_writable", lambda folder: folder.name == OURS)
+    assert main(["cache", "clear"]) == 1
+    assert "left 1 kernel" in capsys.readouterr().err
+    assert listed(capsys) == ["day0"]
 
 
 def test_show(warm):

@@ -52,3 +52,8 @@ def test_a_cache_that_is_open_to_all(warm):
 
 def test_a_deployment_with_no_compiler_is_well(warm):
     assert warm.start(command("doctor"), FBGEMM_JIT_COMPILE=0, PATH="").result()[0] == 0
+
+
+def test_a_deployment_whose_cache_has_another_key_is_not(warm):
+    status, output = warm.start(command("doctor"), FBGEMM_JIT_COMPILE=0, CXX="g++").result()
+    assert status == 1 and "with this CXX" in output

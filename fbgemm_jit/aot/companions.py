@@ -1,0 +1,32 @@
+"""Adds the operators that tables may call, which one run on one device need not have shown."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from fbgemm_jit.embedding.needs import TableNeed
+from fbgemm_jit.embedding.placed import cache
+from fbgemm_jit.embedding.quantized.plan import ServingPlan
+from fbgemm_jit.jit.needs import Need
+from fbgemm_jit.ops import codecs
+from fbgemm_jit.ops.tbe.bounds import CHECK_BOUNDS
+
+_ENCODE, _DECODE = (
+    codecs.operation(primitive, codecs.Fused8().struct, torch.float32, "Even")
+    for primitive in ("encode_rows", "decode_rows")
+)
+
+
+def with_companions(wanted: Iterable[Need]) -> Iterator[Need]:
+    for need in wanted:
+        yield need
+        if not isinstance(need, TableNeed):
+            continue
+        # The drop-in's tables look like any others here. On the CPU only a bad batch calls this.
+        yield CHECK_BOUNDS
+        plan = need.plan.whole
+        yield from cache.OPERATIONS if plan.has_cache else ()
+        if isinstance(plan, ServingPlan):
+            yield from (_ENCODE,) if plan.output == "uint8" else ()
+        elif need.usage.dtype is torch.uint8:
+            yield from (_ENCODE, _DECODE)
