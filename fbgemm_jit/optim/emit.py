@@ -74,7 +74,7 @@ def _block(head: str, lines: Iterable[str]) -> str:
 def _literal(number: float) -> str:
     if math.isfinite(number):
         return f"({float(number)!r})"
-    return "double(NAN)" if math.isnan(number) else f"double({'-' * (number < 0)}INFINITY)"
+    return "double(kNaN)" if math.isnan(number) else f"double({'-' * (number < 0)}kInfinity)"
 
 
 class _Printer:

@@ -4,15 +4,21 @@
 #include <stdint.h>
 #include <string.h>
 
+// FJ_MATH names a function of math.h, which is slow to read.
 #ifdef __CUDACC__
+#include <math.h>
+#define FJ_MATH(name) ::name
 #define FJ_INLINE __host__ __device__ __forceinline__
 #else
+#define FJ_MATH(name) __builtin_##name
 #define FJ_INLINE inline __attribute__((always_inline))
 #endif
 
 #define FJ_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace fj {
+
+constexpr float kInfinity = __builtin_inff(), kNaN = __builtin_nanf("");
 
 template <class To, class From>
 FJ_INLINE To bit_cast(const From& from) {

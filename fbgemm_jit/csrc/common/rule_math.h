@@ -2,8 +2,6 @@
 // backend's type for elements. Truth values are 1 and 0, and NaN spreads as it does in torch.
 #pragma once
 
-#include <math.h>
-
 #include "common/platform.h"
 
 namespace fj::rule_math {
@@ -25,9 +23,9 @@ template <class T> FJ_INLINE T abs(T a) { return a <= 0 ? T{} - a : a; }
 template <class T> FJ_INLINE T sign(T a) { return truth<T>(a > 0) - truth<T>(a < 0); }
 // clang-format on
 
-#define FJ_FROM_LIBM(name)                               \
-  FJ_INLINE float name(float a) { return ::name##f(a); } \
-  FJ_INLINE double name(double a) { return ::name(a); }
+#define FJ_FROM_LIBM(name)                                      \
+  FJ_INLINE float name(float a) { return FJ_MATH(name##f)(a); } \
+  FJ_INLINE double name(double a) { return FJ_MATH(name)(a); }
 FJ_FROM_LIBM(sqrt)
 FJ_FROM_LIBM(cbrt)
 FJ_FROM_LIBM(exp)
@@ -36,8 +34,8 @@ FJ_FROM_LIBM(tanh)
 FJ_FROM_LIBM(floor)
 #undef FJ_FROM_LIBM
 
-FJ_INLINE float pow(float a, float b) { return ::powf(a, b); }
-FJ_INLINE double pow(double a, double b) { return ::pow(a, b); }
+FJ_INLINE float pow(float a, float b) { return FJ_MATH(powf)(a, b); }
+FJ_INLINE double pow(double a, double b) { return FJ_MATH(pow)(a, b); }
 
 template <class T>
 FJ_INLINE T clip(T value, T bound) {
@@ -54,7 +52,7 @@ struct Sum {
 };
 
 struct Max {
-  static constexpr float kIdentity = -INFINITY;
+  static constexpr float kIdentity = -kInfinity;
   template <class T>
   static FJ_INLINE T combine(T a, T b) {
     return maximum(a, b);

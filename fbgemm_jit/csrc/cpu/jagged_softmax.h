@@ -21,7 +21,7 @@ FJ_INLINE Floats exponential(Floats x) {
   return x < kLeast ? Floats{} : series * Floats(Words(rounded) << 23);
 }
 
-FJ_INLINE double exponential(double x) { return ::exp(x); }
+FJ_INLINE double exponential(double x) { return rule_math::exp(x); }
 
 constexpr int kPanelVectors = 32;
 

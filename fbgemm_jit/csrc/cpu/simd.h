@@ -1,8 +1,14 @@
 // Every intrinsic, over the compiler's vector extensions as the generic level.
 #pragma once
 
-#if defined(__AVX2__)
+// FJ_X86 takes two spellings of an instruction. GCC's own spares it immintrin.h, which it takes
+// longer to read than a kernel takes to compile. Any other compiler or release gets the standard
+// one.
+#if defined(__AVX2__) && !defined(__clang__) && __GNUC__ >= 10 && __GNUC__ <= 16
+#define FJ_X86(intrinsic, builtin) __builtin_ia32_##builtin
+#elif defined(__AVX2__)
 #include <immintrin.h>
+#define FJ_X86(intrinsic, builtin) intrinsic
 #elif defined(FJ_NEON)
 #include <arm_neon.h>
 #endif
@@ -68,38 +74,69 @@ FJ_INLINE void write_lanes(T* to, V vector, int count) {
 #if defined(__AVX512F__)
 
 constexpr bool kMasksAreFree = true;
-FJ_INLINE __mmask16 mask(int count) { return __mmask16((1u << count) - 1); }
+using Shorts = Vector<short>;
+using Chars = Vector<char, 16>;
+constexpr uint16_t kAll = 0xffff;
+constexpr int kCurrentRounding = 4;
+
+FJ_INLINE uint16_t mask(int count) { return uint16_t((1u << count) - 1); }
 FJ_INLINE Floats read_part(const float* from, int n) {
-  return _mm512_maskz_loadu_ps(mask(n), from);
+  return FJ_X86(_mm512_maskz_loadu_ps(mask(n), from), loadups512_mask(from, Floats{}, mask(n)));
 }
-FJ_INLINE void write_part(float* to, Floats v, int n) { _mm512_mask_storeu_ps(to, mask(n), v); }
+FJ_INLINE void write_part(float* to, Floats v, int n) {
+  FJ_X86(_mm512_mask_storeu_ps(to, mask(n), v), storeups512_mask(to, v, mask(n)));
+}
 FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
-  return HalfWords(_mm256_maskz_loadu_epi16(mask(n), from));
+  return HalfWords(FJ_X86(_mm256_maskz_loadu_epi16(mask(n), from),
+                          loaddquhi256_mask((const short*)from, Shorts{}, mask(n))));
 }
 FJ_INLINE void write_part(uint16_t* to, HalfWords v, int n) {
-  _mm256_mask_storeu_epi16(to, mask(n), __m256i(v));
+  FJ_X86(_mm256_mask_storeu_epi16(to, mask(n), __m256i(v)),
+         storedquhi256_mask((short*)to, Shorts(v), mask(n)));
 }
 FJ_INLINE Bytes read_part(const uint8_t* from, int n) {
-  return Bytes(_mm_maskz_loadu_epi8(mask(n), from));
+  return Bytes(FJ_X86(_mm_maskz_loadu_epi8(mask(n), from),
+                      loaddquqi128_mask((const char*)from, Chars{}, mask(n))));
 }
 FJ_INLINE void write_part(uint8_t* to, Bytes v, int n) {
-  _mm_mask_storeu_epi8(to, mask(n), __m128i(v));
+  FJ_X86(_mm_mask_storeu_epi8(to, mask(n), __m128i(v)),
+         storedquqi128_mask((char*)to, Chars(v), mask(n)));
 }
-// The forms with a full mask, since GCC warns of its own plain ones.
-FJ_INLINE Words widen(HalfWords v) { return Words(_mm512_maskz_cvtepu16_epi32(-1, __m256i(v))); }
-FJ_INLINE Words widen(Bytes v) { return Words(_mm512_maskz_cvtepu8_epi32(-1, __m128i(v))); }
-FJ_INLINE Bytes narrow(Words v) { return Bytes(_mm512_maskz_cvtepi32_epi8(-1, __m512i(v))); }
+// The intrinsics with a full mask, since GCC warns of its own plain ones.
+FJ_INLINE Words widen(HalfWords v) {
+  return Words(FJ_X86(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v)),
+                      pmovzxwd512_mask(Shorts(v), Vector<int>{}, kAll)));
+}
+FJ_INLINE Words widen(Bytes v) {
+  return Words(FJ_X86(_mm512_maskz_cvtepu8_epi32(kAll, __m128i(v)),
+                      pmovzxbd512_mask(Chars(v), Vector<int>{}, kAll)));
+}
+FJ_INLINE Bytes narrow(Words v) {
+  return Bytes(FJ_X86(_mm512_maskz_cvtepi32_epi8(kAll, __m512i(v)),
+                      pmovdb512_mask(Vector<int>(v), Chars{}, kAll)));
+}
 // One permutation both masks the low bits and converts them.
 template <int kBits>
 FJ_INLINE Floats low_bits(Words v) {
   const Floats values =
       __builtin_convertvector(Vector<int32_t>(lane_numbers() % (1u << kBits)), Floats);
-  return _mm512_maskz_permutexvar_ps(-1, __m512i(v), values);
+  return FJ_X86(_mm512_maskz_permutexvar_ps(kAll, __m512i(v), values),
+                permvarsf512_mask(values, Vector<int>(v), Floats{}, kAll));
 }
-FJ_INLINE Floats from_float16(HalfWords v) { return _mm512_maskz_cvtph_ps(-1, __m256i(v)); }
-FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm512_maskz_cvtps_ph(-1, v, 0)); }
-FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-FJ_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(-1, v); }
+FJ_INLINE Floats from_float16(HalfWords v) {
+  return FJ_X86(_mm512_maskz_cvtph_ps(kAll, __m256i(v)),
+                vcvtph2ps512_mask(Shorts(v), Floats{}, kAll, kCurrentRounding));
+}
+FJ_INLINE HalfWords to_float16(Floats v) {
+  return HalfWords(
+      FJ_X86(_mm512_maskz_cvtps_ph(kAll, v, 0), vcvtps2ph512_mask(v, 0, Shorts{}, kAll)));
+}
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return FJ_X86(_mm512_fmadd_ps(a, b, c), vfmaddps512_mask(a, b, c, kAll, kCurrentRounding));
+}
+FJ_INLINE Floats square_root(Floats v) {
+  return FJ_X86(_mm512_maskz_sqrt_ps(kAll, v), sqrtps512_mask(v, Floats{}, kAll, kCurrentRounding));
+}
 
 #else
 
@@ -133,20 +170,39 @@ FJ_INLINE Floats low_bits(Words v) {
 
 #if defined(__AVX2__)
 
-FJ_INLINE __m256i mask(int count) { return __m256i(lane_numbers() < uint32_t(count)); }
-FJ_INLINE Floats read_part(const float* from, int n) { return _mm256_maskload_ps(from, mask(n)); }
-FJ_INLINE void write_part(float* to, Floats v, int n) { _mm256_maskstore_ps(to, mask(n), v); }
-FJ_INLINE Words widen(HalfWords v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
-FJ_INLINE Words widen(Bytes v) { return Words(_mm256_cvtepu8_epi32(__m128i(v))); }
-FJ_INLINE Bytes narrow(Words v) {
-  const __m128i halves =
-      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
-  return Bytes(_mm_packus_epi16(halves, __m128i{}));
+using Shorts = Vector<short>;
+
+FJ_INLINE Vector<int> mask(int count) { return lane_numbers() < uint32_t(count); }
+FJ_INLINE Floats read_part(const float* from, int n) {
+  return FJ_X86(_mm256_maskload_ps(from, __m256i(mask(n))),
+                maskloadps256((const Floats*)from, mask(n)));
 }
-FJ_INLINE Floats from_float16(HalfWords v) { return _mm256_cvtph_ps(__m128i(v)); }
-FJ_INLINE HalfWords to_float16(Floats v) { return HalfWords(_mm256_cvtps_ph(v, 0)); }
-FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-FJ_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
+FJ_INLINE void write_part(float* to, Floats v, int n) {
+  FJ_X86(_mm256_maskstore_ps(to, __m256i(mask(n)), v), maskstoreps256((Floats*)to, mask(n), v));
+}
+FJ_INLINE Words widen(HalfWords v) {
+  return Words(FJ_X86(_mm256_cvtepu16_epi32(__m128i(v)), pmovzxwd256(Shorts(v))));
+}
+FJ_INLINE Words widen(Bytes v) {
+  return Words(FJ_X86(_mm256_cvtepu8_epi32(__m128i(v)), pmovzxbd256(Vector<char, 16>(v))));
+}
+FJ_INLINE Bytes narrow(Words v) {
+  Vector<int, 4> halves[2];
+  memcpy(halves, &v, sizeof v);
+  const auto shorts = FJ_X86(_mm_packus_epi32(__m128i(halves[0]), __m128i(halves[1])),
+                             packusdw128(halves[0], halves[1]));
+  return Bytes(FJ_X86(_mm_packus_epi16(shorts, __m128i{}), packuswb128(shorts, Shorts{})));
+}
+FJ_INLINE Floats from_float16(HalfWords v) {
+  return FJ_X86(_mm256_cvtph_ps(__m128i(v)), vcvtph2ps256(Shorts(v)));
+}
+FJ_INLINE HalfWords to_float16(Floats v) {
+  return HalfWords(FJ_X86(_mm256_cvtps_ph(v, 0), vcvtps2ph256(v, 0)));
+}
+FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return FJ_X86(_mm256_fmadd_ps(a, b, c), vfmaddps256(a, b, c));
+}
+FJ_INLINE Floats square_root(Floats v) { return FJ_X86(_mm256_sqrt_ps(v), sqrtps256(v)); }
 
 #else
 
@@ -179,7 +235,7 @@ FJ_INLINE HalfWords to_float16(Floats v) {
 }
 FJ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 FJ_INLINE Floats square_root(Floats v) {
-  return map_lanes([&](int lane) { return sqrtf(v[lane]); });
+  return map_lanes([&](int lane) { return rule_math::sqrt(v[lane]); });
 }
 
 #endif

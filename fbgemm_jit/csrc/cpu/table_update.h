@@ -41,7 +41,7 @@ class TableUpdate {
     // A gradient that is read many times is first copied together: its rows lie a whole output row
     // apart, where they compete for the same cache sets. The copy also converts and clips.
     copies_gradient_ = id_count_ >= 2 * item_count_ || table().next >= 0 ||
-                       sizeof(Gradient) != sizeof(float) || call.storage.max_gradient() < INFINITY;
+                       sizeof(Gradient) != sizeof(float) || call.storage.max_gradient() < kInfinity;
   }
 
   int64_t id_count() const { return id_count_; }

@@ -16,7 +16,7 @@ void refresh_largest(const Call& call) {
     const float* values = storage.states[Rule::kLargestOf];
     const Team team = call.runtime.for_work(call.batch.total_rows);
     float largest[Team::kMaxSize];
-    for (int64_t worker = 0; worker < team.size; ++worker) largest[worker] = -INFINITY;
+    for (int64_t worker = 0; worker < team.size; ++worker) largest[worker] = -kInfinity;
     team.split(call.batch.total_rows, [&](int64_t begin, int64_t end, int64_t worker) {
       const float found = fold_row<rule_math::Max, 0>(end - begin, [&](Slice at) {
         return load<float32>(values + begin + at.column, at.count);

@@ -90,7 +90,7 @@ struct GradientSum {
       });
     } else {
       const float* nodes = node_sum(call, level, 0);
-      add_terms<float32>(INFINITY, begin, end, [&](uint32_t i) {
+      add_terms<float32>(kInfinity, begin, end, [&](uint32_t i) {
         return Term<float32>{nodes + i * call.batch.max_dim, 1};
       });
     }

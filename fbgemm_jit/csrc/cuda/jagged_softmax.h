@@ -38,7 +38,7 @@ FJ_KERNEL void softmax_columns(const ops::Softmax<Format> op, const int columns)
   const auto value = [&](int64_t at) { return ops::widened(Format{}, op.values[at]); };
   const auto grad = [&](int64_t at) { return ops::widened(Format{}, op.grad[at]); };
 
-  Real peak = -INFINITY, sum = 0;
+  Real peak = -kInfinity, sum = 0;
   if (op.grad) {
     for (int64_t at = first; at < cut; at += step) sum += grad(at) * value(at);
   } else {

@@ -39,7 +39,7 @@ template <class Rule>
 FJ_DEVICE void refresh_largest(const Call& call) {
   __shared__ float of_warp[kBlock / kWarp];
   const Storage& storage = call.storage;
-  float largest = -INFINITY;
+  float largest = -kInfinity;
   const bool is_due = Rule::is_refresh_due(storage.hyperparameters + 1, double(*storage.step + 1));
   _Pragma("unroll 16") for (int64_t i = threadIdx.x; is_due && i < call.batch.total_rows;
                             i += kBlock) {

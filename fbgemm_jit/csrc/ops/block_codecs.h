@@ -7,8 +7,6 @@
 //   F decode<F>(what_was_read, U code) const;
 #pragma once
 
-#include <math.h>
-
 #include "common/noise.h"
 #include "ops/block_layouts.h"
 #ifndef __CUDACC__
@@ -18,7 +16,9 @@
 namespace fj::ops {
 
 // With one rounding on every target, whatever that costs.
-FJ_INLINE float scale_and_shift(float code, Scaling by) { return fmaf(code, by.scale, by.bias); }
+FJ_INLINE float scale_and_shift(float code, Scaling by) {
+  return FJ_MATH(fmaf)(code, by.scale, by.bias);
+}
 #ifndef __CUDACC__
 FJ_INLINE cpu::Floats scale_and_shift(cpu::Floats code, Scaling by) {
 #if defined(__AVX2__) || defined(FJ_NEON)

@@ -1,8 +1,6 @@
 // Histogram binning calibration. ops/calibration.py has the messages.
 #pragma once
 
-#include <math.h>
-
 #include "common/operator.h"
 #include "ops/elements.h"
 
@@ -35,7 +33,7 @@ struct Histogram {
     if (boundaries) {
       return last_where(bin_count, [&](int64_t i) { return boundaries[i - 1] < prediction; });
     }
-    const double end = ceil(prediction / bin_width);
+    const double end = FJ_MATH(ceil)(prediction / bin_width);
     return end >= double(bin_count) ? bin_count - 1 : end >= 1 ? int64_t(end) - 1 : 0;
   }
 };
@@ -69,7 +67,8 @@ struct CalibrateEach : Calibration {
 
   FJ_INLINE Problem operator()(int64_t i) const {
     const Real logit = Real(double(static_cast<const Real*>(logits)[i]) + shift);
-    double prediction = 1 / (1 + (sizeof(Real) == 8 ? exp(-double(logit)) : expf(-float(logit))));
+    double prediction =
+        1 / (1 + (sizeof(Real) == 8 ? FJ_MATH(exp)(-double(logit)) : FJ_MATH(expf)(-float(logit))));
     const int64_t bin = bins[i] = segments[i] * histogram.bin_count + histogram.bin_of(prediction);
     const double examples = histogram.examples[bin], weight = histogram.weight;
     const bool is_in_use = examples > histogram.least_examples;
