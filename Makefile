@@ -48,7 +48,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find fbgemm_jit tests -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
+	$(BIN)/lint-imports --no-cache
+	find fbgemm_jit tests benchmarks -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
 	if hash actionlint 2>/dev/null; then actionlint; fi
 
 bench: $(READY)

@@ -7,6 +7,7 @@ import torch
 from benchmarks import (
     codecs,
     gpu,
+    limits,
     operators,
     placement,
     scaling,
@@ -25,6 +26,8 @@ PARTS = (
     "operators",
     "files",
     "row-cache",
+    "limits",
+    "lopsided",
     "scaling",
     "startup",
 )
@@ -60,6 +63,8 @@ def main() -> None:
             operators.run(options.threads, options.shapes)
         elif part == "row-cache":
             placement.run_cache()
+        elif part == "lopsided":
+            limits.run_lopsided()
         elif part == "startup":
             startup.run()
         else:
@@ -67,6 +72,8 @@ def main() -> None:
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
             if part == "files":
                 placement.run_files(chosen)
+            elif part == "limits":
+                limits.run(chosen, options.threads)
             elif part.startswith("serving"):
                 serving.run(chosen, options.threads, options.formats, options.drop_in)
             else:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import codecs, gpu, operators, placement, serving, throughput, timing
+from benchmarks import codecs, gpu, limits, operators, placement, serving, throughput, timing
 from benchmarks.contenders import EmbeddingBag, Ours
 from benchmarks.shapes import Shape, make_batches
 
@@ -49,6 +49,13 @@ def test_placements_are_reported(capsys):
     placement.run_on_gpu([SHAPE], "cpu", warm_up=2)
     output = capsys.readouterr().out
     assert all(w in output for w in ("| forward |", "never used", "on disk", "| lfu |", "| host |"))
+
+
+def test_limits_are_reported(capsys):
+    shape = Shape("small", 50, (64,), 8, 3)
+    limits.run([shape], [torch.get_num_threads()])
+    limits.run_lopsided([shape])
+    assert capsys.readouterr().out.count("| small |") == 2
 
 
 def test_disagreement_is_noticed():

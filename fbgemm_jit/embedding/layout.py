@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit import jit
-from fbgemm_jit.embedding.table import Store, Table, find_table
+from fbgemm_jit.embedding.table import Store, Table, find_table, store_of
 from fbgemm_jit.embedding.variants import Usage
 from fbgemm_jit.errors import InputError
 
@@ -97,7 +97,7 @@ class Layout:
 
     @functools.cached_property
     def uses_host(self) -> bool:
-        return any(table.store == "host" for table in self.tables)
+        return any(store_of(table) == "host" for table in self.tables)
 
     @functools.cached_property
     def has_cache(self) -> bool:
@@ -105,7 +105,7 @@ class Layout:
 
     @functools.cached_property
     def has_files(self) -> bool:
-        return any(table.store == "file" for table in self.tables)
+        return any(store_of(table) == "file" for table in self.tables)
 
     @functools.cached_property
     def is_placed(self) -> bool:
@@ -160,7 +160,7 @@ def summarize(layout: Layout, notes: Sequence[str], **options: object) -> str:
     shapes = [
         f"{table.name + ': ' if table.name else ''}{table.rows} x {table.dim}{note}"
         + {"device": "", "host": f" ({table.placement})", "file": f" in {table.path!r}"}[
-            table.store
+            store_of(table)
         ]
         for table, note in zip(layout.tables, notes, strict=True)
     ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fbgemm_jit import jit
 from fbgemm_jit.embedding.layout import KernelLayout, Part, Placement
-from fbgemm_jit.embedding.table import Shard, Store, Table
+from fbgemm_jit.embedding.table import Shard, Store, Table, store_of
 from fbgemm_jit.embedding.variants import Lookup, SampleGradient, Update, Usage
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.emit import emit
@@ -52,7 +52,7 @@ class Plan(KernelLayout):
 
     @functools.cached_property
     def uses_host(self) -> bool:
-        return self.states_in_host or any(table.store == "host" for table in self.tables)
+        return self.states_in_host or any(store_of(table) == "host" for table in self.tables)
 
     @functools.cached_property
     def common_dim(self) -> int:
@@ -65,7 +65,7 @@ class Plan(KernelLayout):
         for kind in ("rows", "scaled rows", "element", "row", "shared"):
             parts, ends = result.setdefault(kind, ([], {"device": 0, "host": 0, "file": 0}))
             for table in self.tables:
-                store = table.store
+                store = store_of(table)
                 if store != "file" and kind in ("row", "shared"):  # these are small
                     store = "device"
                 elif store != "file" and kind == "element" and self.states_in_host:

@@ -56,17 +56,17 @@ class Table:
                 raise InputError(f"{owner} cannot have both a path and a placement")
             object.__setattr__(self, "path", absolute_path(self.path, f"the path of {owner}"))
 
-    @property
-    def store(self) -> Store:
-        if self.path is not None:
-            return "file"
-        return "device" if self.placement == "device" else "host"
-
 
 class Shard(Table):
     """One rank's part of a table, which may have no rows."""
 
     _fewest_rows = 0
+
+
+def store_of(table: Table) -> Store:
+    if table.path is not None:
+        return "file"
+    return "device" if table.placement == "device" else "host"
 
 
 def absolute_path(path: Any, role: str) -> str:

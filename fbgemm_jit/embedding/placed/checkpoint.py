@@ -11,7 +11,7 @@ from fbgemm_jit.embedding.checkpoint import check_entries
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.placed.files import Files
 from fbgemm_jit.embedding.plan import STORE_GRADIENT, Plan
-from fbgemm_jit.embedding.table import Store, Table
+from fbgemm_jit.embedding.table import Store, Table, store_of
 from fbgemm_jit.errors import InputError
 
 HOST, STORES_KEY, STEPS_KEY = "host_", "table_stores", "file_steps"
@@ -23,7 +23,7 @@ def is_about_placement(key: str) -> bool:
 
 
 def stores(plan: Layout) -> Tensor:
-    return torch.tensor([_STORES.index(table.store) for table in plan.tables], device="cpu")
+    return torch.tensor([_STORES.index(store_of(table)) for table in plan.tables], device="cpu")
 
 
 def saved_tables(state_dict: Mapping[str, Any], prefix: str, plan: Layout) -> tuple[Table, ...]:

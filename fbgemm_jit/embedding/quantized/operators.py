@@ -27,6 +27,13 @@ def lookup(inputs: Inputs) -> Tensor:
     weights, remapping, indices, offsets, factors, batch_sizes, plan, placed = inputs
     factors = None if factors is None else factors.detach()
     output: Tensor = torch.ops.fbgemm_jit.quantized_embedding_lookup(
-        weights, remapping, indices, offsets, factors, batch_sizes, plan, *([placed] if placed else [])
+        weights,
+        remapping,
+        indices,
+        offsets,
+        factors,
+        batch_sizes,
+        plan,
+        *([placed] if placed else []),
     )
     return output

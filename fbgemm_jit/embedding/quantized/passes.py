@@ -7,6 +7,7 @@ import torch
 
 from fbgemm_jit import jit
 from fbgemm_jit.embedding.layout import KernelLayout, Placement
+from fbgemm_jit.embedding.plan import DTYPE_NAMES
 from fbgemm_jit.embedding.quantized.plan import ServingPlan
 from fbgemm_jit.embedding.quantized.table import FORMATS, row_bytes, stored_rows
 from fbgemm_jit.embedding.table import Table
@@ -69,11 +70,9 @@ class FormatPass(_Pass):
 
     def variant(self, usage: Usage, width: int, pack: int) -> jit.Variant:
         plan = self.plan
-        weights = {
-            "fp32": "float32",
-            "fp16": "float16",
-            "fp8": f"float8<{plan.fp8_exponent_bits:d}, {plan.fp8_exponent_bias:d}>",
-        }.get(self.format, f"nbit<{self._bits}>")
+        _, bits, head_bytes, dtype = FORMATS[self.format]
+        fp8 = f"float8<{plan.fp8_exponent_bits:d}, {plan.fp8_exponent_bias:d}>"
+        weights = DTYPE_NAMES[dtype] if dtype else f"nbit<{bits}>" if head_bytes else fp8
         output = "float32" if plan.output == "uint8" else plan.output
         if output == "stored":
             weights = output = _BYTES

@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_jit.embedding.layout import Layout, Part
 from fbgemm_jit.embedding.plan import DTYPE_NAMES
 from fbgemm_jit.embedding.quantized.table import FORMATS, QuantizedTable, row_bytes, stored_rows
+from fbgemm_jit.embedding.table import store_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import Minifloat
 
@@ -62,7 +63,7 @@ class ServingPlan(Layout):
         if self.row_alignment < 1:
             raise InputError(f"row_alignment must be at least 1, not {self.row_alignment}")
         for i, (table, start) in enumerate(zip(self.tables, self.first_bytes[:-1], strict=True)):
-            total = self.host_bytes if table.store == "host" else self.first_bytes[-1]
+            total = self.host_bytes if store_of(table) == "host" else self.first_bytes[-1]
             unit, stride = max(FORMATS[table.format].bits // 8, 1), self.row_strides[i]
             end = start + self._rows_held(table) * stride
             if start % unit or stride % unit or start < 0 or end > total:
@@ -97,7 +98,7 @@ class ServingPlan(Layout):
         if self.given_first_bytes is not None:
             return self.given_first_bytes
         ends = {store: self._ends(store) for store in ("device", "host")}
-        starts = (0 if t.path else ends[t.store][i] for i, t in enumerate(self.tables))
+        starts = (0 if t.path else ends[store_of(t)][i] for i, t in enumerate(self.tables))
         return (*starts, ends["device"][-1])
 
     @functools.cached_property
@@ -111,7 +112,8 @@ class ServingPlan(Layout):
 
     def _ends(self, store: str) -> list[int]:
         sizes = (
-            _round_up(self._rows_held(table) * stride, _TABLE_ALIGNMENT) * (table.store == store)
+            _round_up(self._rows_held(table) * stride, _TABLE_ALIGNMENT)
+            * (store_of(table) == store)
             for table, stride in zip(self.tables, self.row_strides, strict=True)
         )
         return [0, *itertools.accumulate(sizes)]
@@ -123,7 +125,9 @@ class ServingPlan(Layout):
     @functools.cached_property
     def _parts(self) -> tuple[Part, ...]:
         places = zip(self.tables, self.first_bytes, self.row_strides, strict=False)
-        return tuple(Part(t.store, first, stored_rows(t), stride) for t, first, stride in places)
+        return tuple(
+            Part(store_of(t), first, stored_rows(t), stride) for t, first, stride in places
+        )
 
     def row_parts(self, dtype: torch.dtype) -> tuple[Part, ...]:
         return self._parts

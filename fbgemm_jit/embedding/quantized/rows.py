@@ -12,7 +12,7 @@ from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 
-_FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
+_FLOATS = {name: entry.dtype for name, entry in FORMATS.items() if entry.dtype}
 
 
 def float_chunks(rows: int, dim: int) -> Iterator[slice]:
@@ -50,7 +50,7 @@ def _parts(
     plan: ServingPlan, table: int, rows: Tensor
 ) -> tuple[codecs.NBit | codecs.Minifloat, Tensor, Tensor | None]:
     spec = plan.tables[table]
-    _, bits, head = FORMATS[spec.format]
+    _, bits, head, _ = FORMATS[spec.format]
     codes = rows[:, head : row_bytes(spec)]
     return (codecs.NBit(bits), codes, rows[:, :head]) if head else (plan.fp8, codes, None)
 

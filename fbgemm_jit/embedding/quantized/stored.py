@@ -14,7 +14,7 @@ from fbgemm_jit.embedding.quantized.files import ServedFile
 from fbgemm_jit.embedding.quantized.plan import ServingPlan, plan_from_text
 from fbgemm_jit.embedding.quantized.remapping import PRUNED
 from fbgemm_jit.embedding.quantized.table import QuantizedTable, row_bytes
-from fbgemm_jit.embedding.table import find_table, row_chunks
+from fbgemm_jit.embedding.table import find_table, row_chunks, store_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
 from fbgemm_jit.jit.memory import checked_address, prefer_huge_pages
@@ -64,7 +64,7 @@ class StoredQuantizedTables(nn.Module):
         position = find_table(self.tables, table)
         if position in self._files:
             return self._plan.rows_in(self._files[position].copy_of_rows(), position)
-        if self._host and self.tables[position].store == "host":
+        if self._host and store_of(self.tables[position]) == "host":
             self._host.settle(empties=self.tables[position].placement == "cached")
         return self._rows(position)
 
@@ -77,7 +77,9 @@ class StoredQuantizedTables(nn.Module):
         """The cache sees by itself that torch has written to this view."""
         if table in self._files:
             return self._plan.rows_in(self._files[table].rows, table)
-        return self._plan.rows_in(_stores(self.weights, self._host)[self.tables[table].store], table)
+        return self._plan.rows_in(
+            _stores(self.weights, self._host)[store_of(self.tables[table])], table
+        )
 
     def _open_files(self) -> None:
         plan = self._plan
@@ -241,8 +243,8 @@ def _copy_rows(
     for i, table in enumerate(plan.tables):
         if table.path is None:
             size = row_bytes(table)
-            old = source_plan.rows_in(source[source_plan.tables[i].store], i)[:, :size]
-            new = plan.rows_in(target[table.store], i)[:, :size]
+            old = source_plan.rows_in(source[store_of(source_plan.tables[i])], i)[:, :size]
+            new = plan.rows_in(target[store_of(table)], i)[:, :size]
             # Between devices, torch copies padded rows by way of a whole unpadded tensor.
             for chunk in row_chunks(len(old), size):
                 new[chunk] = old[chunk]

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import torch
+
 from fbgemm_jit.embedding.table import MAX_ROWS, Table, integer_or_none
 from fbgemm_jit.errors import InputError
 
@@ -13,11 +15,13 @@ class Format(NamedTuple):
     bits: int
     # The fp16 scale and bias that come before the codes.
     head_bytes: int
+    # For plain floats, which torch can cast to.
+    dtype: torch.dtype | None = None
 
 
 FORMATS = {
-    "fp32": Format(0, 32, 0),
-    "fp16": Format(1, 16, 0),
+    "fp32": Format(0, 32, 0, torch.float32),
+    "fp16": Format(1, 16, 0, torch.float16),
     "fp8": Format(6, 8, 0),
     "int8": Format(2, 8, 4),
     "int4": Format(3, 4, 4),

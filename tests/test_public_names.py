@@ -1,0 +1,52 @@
+"""All that users may rely on, beside FBGEMM's own names. This list may only grow."""
+
+import inspect
+
+import pytest
+import torch
+
+import fbgemm_jit as fj
+
+HOST = "cache_rows cache_policy host_memory"
+ACCESSORS = "forward prefetch cache_statistics synchronize table_values table_weights"
+# Each name's parameters, and a class's own methods and properties.
+PUBLIC = {
+    "Table": ("rows dim name placement path", ""),
+    "QuantizedTable": ("rows dim name placement path format kept_rows", ""),
+    "TableBatchedEmbedding": (
+        "tables optimizer features pooling dtype output_dtype sparse stochastic_rounding "
+        f"max_gradient bad_ids seed device {HOST}",
+        f"{ACCESSORS} as_optimizer close flush from_modules hyperparameters reset_parameters "
+        "table_state",
+    ),
+    "QuantizedTableBatchedEmbedding": (
+        "tables features pooling output_dtype remapping row_alignment fp8_exponent_bits "
+        f"fp8_exponent_bias bad_ids device {HOST}",
+        f"{ACCESSORS} save_table set_remapping tables update_rows",
+    ),
+    "quantize": ("model format formats keep paths options", ""),
+    "prebuild": ("model targets jobs", ""),
+    "install": ("", ""),
+}
+ERRORS = "Error BuildError InputError TraceError"
+OPTIM = (
+    "Optimizer State Value SGD ApproxSGD LARS Adagrad RowwiseAdagrad ApproxRowwiseAdagrad "
+    "RowwiseWeightedAdagrad GlobalDecayRowwiseAdagrad CounterRowwiseAdagrad CowClipRowwiseAdagrad "
+    "Adam PartialRowwiseAdam LAMB PartialRowwiseLAMB"
+)
+
+
+def test_the_packages_export_these_names():
+    assert set(fj.__all__) == {*PUBLIC, *ERRORS.split(), "ops", "optim"}
+    assert all(issubclass(getattr(fj, name), fj.Error) for name in ERRORS.split())
+    assert {getattr(fj.optim, name).__name__ for name in fj.optim.__all__} == set(OPTIM.split())
+    assert set(fj.ops.__all__) == {"synchronize", *fj.ops.declared}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_name_has_these_parameters_and_members(name):
+    found, (parameters, members) = getattr(fj, name), PUBLIC[name]
+    assert list(inspect.signature(found).parameters) == parameters.split()
+    own = {member for member in dir(found) if not member.startswith("_")}
+    own -= {*dir(torch.nn.Module), *parameters.split()} - set(members.split())
+    assert own == set(members.split())
