@@ -6,6 +6,7 @@ import torch
 
 from benchmarks import (
     codecs,
+    dlrm,
     gpu,
     limits,
     operators,
@@ -27,11 +28,19 @@ PARTS = (
     "files",
     "row-cache",
     "limits",
+    "limits-further",
     "lopsided",
     "scaling",
+    "dlrm",
     "startup",
 )
-GPU_PARTS: dict[str, Callable[[], None]] = {
+# The parts that take no options. Those on a GPU run only if they are named.
+PLAIN_PARTS: dict[str, Callable[[], None]] = {
+    "row-cache": placement.run_cache,
+    "lopsided": limits.run_lopsided,
+    "scaling": scaling.run,
+    "dlrm": dlrm.run,
+    "startup": startup.run,
     "gpu": gpu.run,
     "gpu-serving": gpu.run_serving,
     "gpu-codecs": codecs.run_on_gpu,
@@ -41,7 +50,9 @@ GPU_PARTS: dict[str, Callable[[], None]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--parts", nargs="+", choices=(*PARTS, *GPU_PARTS), default=PARTS)
+    parser.add_argument(
+        "--parts", nargs="+", choices=[*dict.fromkeys((*PARTS, *PLAIN_PARTS))], default=PARTS
+    )
     parser.add_argument("--shapes", nargs="+", help="only the shapes or operators with these names")
     parser.add_argument("--formats", nargs="+", default=serving.FORMATS, help="for serving")
     parser.add_argument("--drop-in", action="store_true", help="time the fbgemm_gpu adapters")
@@ -53,26 +64,18 @@ def main() -> None:
     for part in options.parts:
         print(f"\n## {part}\n")
         torch.set_num_threads(every_thread)
-        if part == "scaling":
-            scaling.run()
-        elif part in GPU_PARTS:
-            GPU_PARTS[part]()
+        if part in PLAIN_PARTS:
+            PLAIN_PARTS[part]()
         elif part == "codecs":
             codecs.run(options.threads)
         elif part == "operators":
             operators.run(options.threads, options.shapes)
-        elif part == "row-cache":
-            placement.run_cache()
-        elif part == "lopsided":
-            limits.run_lopsided()
-        elif part == "startup":
-            startup.run()
         else:
             group = shapes.FURTHER if part.endswith("further") else shapes.MAIN
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
             if part == "files":
                 placement.run_files(chosen)
-            elif part == "limits":
+            elif part.startswith("limits"):
                 limits.run(chosen, options.threads)
             elif part.startswith("serving"):
                 serving.run(chosen, options.threads, options.formats, options.drop_in)

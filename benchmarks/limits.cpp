@@ -1,28 +1,37 @@
-// Touches the given rows and does nothing else: no offsets, checks, sorting or output.
-#include "cpu/columns.h"
+// Touches the cache lines of some rows and does nothing else: no offsets, checks, sorting or
+// output.
+#include "cpu/simd.h"
 #include "cpu/team.h"
 
 using namespace fj;
 using namespace fj::cpu;
 
-// `rows` has the address of each. Their width is WIDTH floats.
-FJ_EXPORT float touch(const Team* team, float* const* rows, int64_t count, int64_t ahead,
-                      int64_t writes) {
-  float totals[Team::kMaxSize * kLanes] = {};
-  team->for_work(count * WIDTH).split(count, [&](int64_t begin, int64_t end, int64_t worker) {
-    Floats sums[divide_up(WIDTH, kLanes)] = {};
-    for (int64_t i = begin; i < end; ++i) {
-      prefetch(uintptr_t(rows[lesser(i + ahead, count - 1)]), WIDTH * sizeof(float));
-      float* const row = rows[i];
-      for_each_slice<WIDTH>(WIDTH, [&](Slice at) {
-        const Floats value = load<float32>(row + at.column, at.count);
-        sums[at.column / kLanes] += value;
-        if (writes) store<float32>(row + at.column, -value, at.count);
+struct Row {
+  uintptr_t begin, end;
+
+  uintptr_t first_line() const { return begin & -kCacheLine; }
+};
+
+// With `writes`, each line is stored again as it was. The result keeps the loads from being
+// dropped.
+FJ_EXPORT uint32_t touch(const Team* team, const Row* rows, int64_t count, int64_t ahead,
+                         int64_t writes) {
+  uint32_t result = 0;
+  team->for_work(64 * count)
+      .split(count, [&, rows, count, ahead, writes](int64_t i, int64_t end, int64_t) {
+        Words seen{};
+        for (; i < end; ++i) {
+          const Row coming = rows[lesser(i + ahead, count - 1)], row = rows[i];
+          for (uintptr_t at = coming.first_line(); at < coming.end; at += kCacheLine)
+            prefetch(at, 1);
+          for (uintptr_t at = row.first_line(); at < row.end; at += sizeof(Words)) {
+            const Words words = *reinterpret_cast<Words*>(at);
+            seen ^= words;
+            if (writes) *reinterpret_cast<volatile Words*>(at) = words;
+          }
+        }
+        for (int lane = 0; lane < kLanes; ++lane)
+          __atomic_fetch_xor(&result, seen[lane], __ATOMIC_RELAXED);
       });
-    }
-    for (const Floats& sum : sums) totals[worker * kLanes] += fold_lanes<rule_math::Sum>(sum);
-  });
-  float total = 0;
-  for (const float part : totals) total += part;
-  return total;
+  return result;
 }

@@ -23,24 +23,21 @@ LOPSIDED = (
     Shape("one long bag", 1_000_000, (64,), 1, 16384 * 20),
     Shape("one hot row", 1_000_000, (64,), 16384, 20, zipf=5),
 )
-_DISTANCES = 8, 16, 32
+_DISTANCES = 8, 32
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
-    """For float32 tables of one width, a power of two. Each loop gets its best prefetching."""
+    """Each loop gets its best prefetching."""
     print("| Shape | Threads | Forward, of reading | Step, of reading and rewriting |")
     print("|---|--:|--:|--:|")
     for shape in shapes:
         ours, batches = Ours(shape, "adagrad"), make_batches(shape, 8)
-        grad, touch = torch.randn(shape.batch, sum(shape.dims)), _touch(shape.dims[0])
-        rows = [_addresses(ours, batch) for batch in batches]
-        total, expected = touch(rows[0], 8, False), ours.output(batches[0]).double().sum().item()
-        torch.testing.assert_close(total, expected, rtol=1e-2, atol=1e-2)
+        grad, touch = torch.randn(shape.batch, sum(shape.dims)), _touch()
+        rows, distinct = ([_spans(ours, b, once) for b in batches] for once in (False, True))
         calls: dict[str, Calls] = {
             "forward": [torch.no_grad()(ours.forward(batch)) for batch in batches],
             "step": [ours.step(batch, grad) for batch in batches],
         }
-        distinct = [each.unique() for each in rows]
         for ahead in _DISTANCES:
             calls[f"read {ahead}"] = [functools.partial(touch, r, ahead, False) for r in rows]
             calls[f"write {ahead}"] = [functools.partial(touch, r, ahead, True) for r in distinct]
@@ -76,21 +73,26 @@ def run_lopsided(shapes: Sequence[Shape] = LOPSIDED) -> None:
     torch.set_num_threads(every)
 
 
-def _addresses(ours: Ours, batch: Batch) -> Tensor:
-    pairs = zip(ours.tables(), batch.indices.tensor_split(batch.bounds[1:-1]), strict=True)
-    return torch.cat([rows.data_ptr() + ids * rows[0].nbytes for rows, ids in pairs])
+def _spans(ours: Ours, batch: Batch, are_distinct: bool) -> Tensor:
+    """The first and the end address of each id's row."""
+    spans = []
+    for rows, ids in zip(
+        ours.tables(), batch.indices.tensor_split(batch.bounds[1:-1]), strict=True
+    ):
+        numbers = (ids.unique() if are_distinct else ids)[:, None] + torch.arange(2)
+        spans.append(rows.data_ptr() + numbers * rows[0].nbytes)
+    return torch.cat(spans)
 
 
 @functools.cache
-def _touch(width: int) -> Callable[[Tensor, int, bool], float]:
+def _touch() -> Callable[[Tensor, int, bool], object]:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".cpp")
-        flags = *target.host_target().flags, f"-DWIDTH={width}", f"-I{fj.__path__[0]}/csrc"
+        flags = *target.host_target().flags, f"-I{fj.__path__[0]}/csrc"
         command = [*toolchain.find_compiler(), *flags, "-fPIC", "-shared", source, "-o", library]
         subprocess.run([*map(str, command)], check=True)
         function = ctypes.CDLL(str(library)).touch
     function.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 4
-    function.restype = ctypes.c_float
     return lambda rows, ahead, writes: function(
         struct.pack("3q", *thread_team()), rows.data_ptr(), len(rows), ahead, writes
     )
