@@ -1,5 +1,8 @@
 """What takes the place of an `nn.EmbeddingBag` in a quantized model."""
 
+# Or older releases of torch.fx cannot pickle the unions in the signature of a traced bag.
+from __future__ import annotations
+
 import torch
 from torch import Tensor, nn
 
