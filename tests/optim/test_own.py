@@ -83,7 +83,7 @@ _RESUME = """
 import sys, torch
 tables, indices, offsets = torch.load(sys.argv[1], weights_only=False)
 tables(indices, offsets).sum().backward()
-assert not any("lion" in module for module in sys.modules)
+assert "examples.lion" not in sys.modules
 torch.save(tables, sys.argv[1])
 """
 

@@ -1,7 +1,6 @@
 """What takes the place of an `nn.EmbeddingBag` in a quantized model."""
 
-# Or older releases of torch.fx cannot pickle the unions in the signature of a traced bag.
-from __future__ import annotations
+from typing import Optional
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +20,12 @@ class QuantizedEmbeddingBag(nn.Module):
         self.mode, self.padding_idx = like.mode, like.padding_idx
         self.include_last_offset = like.include_last_offset
 
+    # Older releases of torch.fx cannot pickle a trace whose signature has `Tensor | None`.
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self,
+        input: Tensor,
+        offsets: Optional[Tensor] = None,  # noqa: UP045
+        per_sample_weights: Optional[Tensor] = None,  # noqa: UP045
     ) -> Tensor:
         uncounted_id = self.padding_idx if self.mode == "mean" else None
         output: Tensor = _look_up_bags(
