@@ -88,7 +88,8 @@ def _trainer(shape: Shape) -> Callable[[Batch], float]:
     from torchrec.models.dlrm import DLRM
     from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     torch.manual_seed(0)
     names = [f"f{i}" for i in range(len(shape.dims))]
     configs = [

@@ -30,6 +30,14 @@ def train(tables, batches):
         batch.feed(tables).float().sin().sum().backward()
 
 
+def any_size(name, features=0):
+    """For an export. torch 2.4 has only named sizes, and must be told the form of the offsets."""
+    if hasattr(torch.export.Dim, "AUTO"):
+        return torch.export.Dim.AUTO
+    size = torch.export.Dim(name, min=2, max=2**30)
+    return features * size + 1 if features else size
+
+
 def snapshot(module):
     return {key: value.clone() for key, value in module.state_dict().items()}
 

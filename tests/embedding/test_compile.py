@@ -16,6 +16,7 @@ from tests.batches import random_batch
 from tests.embedding.support import (
     ADAGRAD,
     TABLES,
+    any_size,
     assert_same_bits,
     make,
     raises_by_the_end,
@@ -263,7 +264,7 @@ def test_opcheck(device, name, optimizer, weighted):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_keeps_the_update(device, strict):
     tables, expected, file = make(device), make(device), io.BytesIO()
-    shapes = [{0: torch.export.Dim.AUTO}] * 2
+    shapes = [{0: any_size("ids")}, {0: any_size("bags", features=2)}]
     program = torch.export.export(tables, arguments(device), dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, file)
     file.seek(0)

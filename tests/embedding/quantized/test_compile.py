@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fbgemm_jit as fj
 from tests.embedding.quantized.support import PRUNED_TABLES, TABLES, batch_for, make
-from tests.embedding.support import assert_same_bits, raises_by_the_end
+from tests.embedding.support import any_size, assert_same_bits, raises_by_the_end
 from tests.embedding.test_compile import Recorder, _compile_afresh  # noqa: F401
 
 pytestmark = pytest.mark.only_on("cpu", "cuda")
@@ -58,7 +58,11 @@ def test_a_model_with_a_bag_is_one_graph(device):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_its_rows(device, strict):
-    model, file, shapes = Model(device), io.BytesIO(), [{0: torch.export.Dim.AUTO}] * 2
+    model, file, shapes = (
+        Model(device),
+        io.BytesIO(),
+        [{0: any_size("ids")}, {0: any_size("bags", features=2)}],
+    )
     call = arguments(model.tables)
     torch.export.save(torch.export.export(model, call, dynamic_shapes=shapes, strict=strict), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
@@ -95,7 +99,7 @@ def test_symbolic_tracing_of_a_bag(device, options):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_bag_takes_a_matrix_of_any_shape(device, strict):
     bag = fj.quantize(nn.EmbeddingBag(20, 5, padding_idx=1, device=device))
-    ids, shapes = torch.arange(20, device=device), [dict.fromkeys((0, 1), torch.export.Dim.AUTO)]
+    ids, shapes = torch.arange(20, device=device), [{0: any_size("bags"), 1: any_size("length")}]
     program = torch.export.export(bag, (ids[:6].view(2, 3),), dynamic_shapes=shapes, strict=strict)
     assert_same_bits(program.module()(ids.view(5, 4)), bag(ids.view(5, 4)))
 

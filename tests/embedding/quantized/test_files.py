@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -92,8 +93,9 @@ def test_a_running_module_keeps_the_file_that_it_opened(tmp_path):
     assert torch.equal(running.table_weights(0), old.table_weights(0))
 
 
-@pytest.mark.filterwarnings("ignore:At pre-dispatch tracing")  # torch 2.4, of any custom operator
 def test_graphs(tmp_path):
+    # torch 2.4 warns as it exports any custom operator, and any constant.
+    warnings.filterwarnings("ignore", "At pre-dispatch|.*get_attr")
     module = make("cpu", PRUNED_TABLES)
     served, batch = saved(module, tmp_path), batch_for(module)
     inputs = batch.indices, batch.offsets
@@ -153,7 +155,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return pwrite(descriptor, data, offset)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space.*0"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*0"):
         patch.setattr(os, "pwrite", full_after_the_header)
         fj.quantize(bag, paths=paths)
     with raises("several tables"):

@@ -20,6 +20,9 @@ class Draw(random.Random):
     With `plain`, no size is under 2, since tracers and gradcheck treat those apart.
     """
 
+    def __new__(cls, *_, **__):
+        return super().__new__(cls)  # which, in Python 3.10, would take the arguments for a seed
+
     def __init__(self, name, seed, *, for_wheel=False, plain=False, float=None):
         super().__init__(zlib.crc32(name.encode()) + seed)
         self.name, self.for_wheel, self.plain = name, for_wheel, plain
