@@ -17,7 +17,7 @@ from fbgemm_jit.optim.rule import MAX_STATES
 
 _pack_address = struct.Struct("Q").pack
 _pack_batch = struct.Struct("9q").pack
-_pack_storage = struct.Struct(f"{5 + MAX_STATES}Q").pack
+_STORAGE = struct.Struct(f"{5 + MAX_STATES}Q")
 # A `Storage` for a lookup that needs no state, which is quicker to check.
 pack_weights_only = struct.Struct(f"Q{8 * (4 + MAX_STATES)}x").pack
 _pack_results = struct.Struct("4Q").pack
@@ -149,7 +149,7 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
         for state, slot, dtype in zip(given, slots, plan.state_dtypes, strict=True)
     ]
     count = 1 + len(rule.hyperparameters) if rule else 1
-    return _pack_storage(
+    return _STORAGE.pack(
         weights_address(inputs.weights, plan) if destination is None else destination.data_ptr(),
         0,
         address_of(inputs.hyperparameters, "hyperparameters", torch.float64, count, device),
@@ -158,6 +158,12 @@ def pack_storage(inputs: Inputs, plan: Plan, destination: Tensor | None = None) 
         *states,
         *[0] * (MAX_STATES - len(states)),
     )
+
+
+def addresses_in(storage: bytes, states: int) -> tuple[int, ...]:
+    """Of the weights, and of each state. Those that a lookup does not need are 0."""
+    words = _STORAGE.unpack(storage)
+    return words[0], *words[-MAX_STATES:][:states]
 
 
 def with_homes(storage: bytes, homes: Tensor) -> bytes:

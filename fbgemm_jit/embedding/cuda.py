@@ -115,7 +115,7 @@ def _pack_size(call: Call, usage: Usage) -> int:
     inputs, plan = call.inputs, call.plan
     in_packs = [inputs.weights]
     if call.kind == "update" and isinstance(plan, Plan) and isinstance(inputs, Inputs):
-        states = zip(inputs.states, plan.rule.states if plan.rule else (), strict=True)
+        states = zip(inputs.states, plan.rule.states if plan.rule else (), strict=False)
         in_packs += [state for state, slot in states if slot.kind == "element"]
     starts = (tensor.data_ptr() // tensor.itemsize for tensor in in_packs)
     return math.gcd(plan.widest_pack(usage), *starts)

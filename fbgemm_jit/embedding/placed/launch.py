@@ -5,6 +5,8 @@ host memory, then the cache's, then the handle of the files. Those that are not 
 """
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -23,59 +25,27 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import write_count
 
 
-class _Operands:
-    def __init__(self, inputs: Inputs, plan: Plan) -> None:
-        assert plan.rule is not None
-        weights, slots, device = inputs.weights, plan.rule.states, inputs.weights.device
-        in_host = plan.uses_host * (1 + sum(slot.kind == "element" for slot in slots))
-        in_cache = plan.has_cache * len(cache.CacheTensors._fields)
-        count = len(slots) + in_host + in_cache + plan.has_files
-        if len(inputs.states) != count:
-            raise InputError(f"these tables take {count} states, not {len(inputs.states)}")
-        self.inputs = inputs._replace(states=inputs.states[: len(slots)])
-        rest = iter(inputs.states[len(slots) :])
-
-        def take(name: str, dtype: torch.dtype, size: int) -> int:
-            return host_address(next(rest), name, dtype, size, device) if plan.uses_host else 0
-
-        size = plan.weights_size(weights.dtype, "host")
-        starts = [
-            (arguments.weights_address(weights, plan), take("host rows", weights.dtype, size))
-        ]
-        for slot, state, dtype in zip(slots, inputs.states, plan.state_dtypes, strict=False):
-            size = plan.state_size(slot.kind)
-            on_device, on_host = arguments.address_of(state, slot.name, dtype, size, device), 0
-            if slot.kind == "element":
-                on_host = take(f"host {slot.name}", dtype, plan.state_size("element", "host"))
-            starts.append((on_device, on_host))
-        self.starts = tuple(starts)
-        self.turn: contextlib.AbstractContextManager[cache.Cache | None] = contextlib.nullcontext()
-        if plan.has_cache:
-            tensors = cache.CacheTensors(*(next(rest) for _ in range(in_cache)))
-            if tensors.tags.device != device:
-                raise InputError(f"the cache is on {tensors.tags.device}, not on {device}")
-            self.turn = cache.turn(plan, inputs.states[len(slots)], tensors)
-        self.files = Files.of(next(rest), plan, weights) if plan.has_files else None
-
-
 def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
     inputs, plan = call.inputs, call.plan
-    assert isinstance(inputs, Inputs) and isinstance(plan, Plan)
-    operands = _Operands(inputs, plan)
-    files = operands.files
+    assert isinstance(inputs, Inputs) and isinstance(plan, Plan) and plan.rule is not None
+    others = inputs.states[len(plan.rule.states) :]
+    if len(others) != _count_others(plan):
+        raise InputError(f"these tables take {_count_others(plan)} more states, not {len(others)}")
+    files = Files.of(others[-1], plan, inputs.weights) if plan.has_files else None
     written = files.tables.values() if files and call.kind == "update" else ()
     if files and written:
         files.before_update(inputs)
     before = int(inputs.step.item()) if written else 0
-    with operands.turn as rows:
-        bases = Bases(operands.starts, files=files.homes if files else ())
+    on_device = arguments.addresses_in(call.storage, len(plan.rule.states))
+    starts = tuple(itertools.zip_longest(on_device, _host_addresses(inputs, plan), fillvalue=0))
+    with _turn(inputs, plan) as rows:
+        bases = Bases(starts, files=files.homes if files else ())
         if rows:
             bases = bases._replace(cache=rows.addresses)
             if call.kind == "lookup":
                 rows.prepare_lookup(inputs)
         array = homes(plan, inputs.weights, bases)
-        storage = arguments.with_homes(call.storage, array)
-        call = call._replace(inputs=operands.inputs, storage=storage)
+        call = Call(call.kind, inputs, plan, arguments.with_homes(call.storage, array), *call[4:])
         try:
             run_kernel(call)
         except UnfilledRows:
@@ -110,8 +80,40 @@ def prefetch(inputs: Inputs) -> None:
     plan = plan_from_text(inputs.plan)
     checked_shape(inputs, plan)
     if plan.has_cache and not inputs.weights.is_meta:
-        with _Operands(inputs, plan).turn as rows:
+        _host_addresses(inputs, plan)
+        with _turn(inputs, plan) as rows:
             assert rows is not None
             rows.prefetch(inputs)
     if plan.has_files:
         Files.of(inputs.states[-1], plan, inputs.weights).prepare(inputs, TrainedFile.prefetch)
+
+
+@functools.cache
+def _count_others(plan: Plan) -> int:
+    in_host = plan.uses_host and len(plan.stored_tensors(torch.float32, "host"))
+    return in_host + plan.has_cache * len(cache.CacheTensors._fields) + plan.has_files
+
+
+def _host_addresses(inputs: Inputs, plan: Plan) -> list[int]:
+    """Of the rows, and of each state. It checks their tensors."""
+    if not (plan.uses_host and plan.rule):
+        return []
+    slots, device, dtype = plan.rule.states, inputs.weights.device, inputs.weights.dtype
+    tensors, size = iter(inputs.states[len(slots) :]), plan.state_size("element", "host")
+    rows = host_address(next(tensors), "host rows", dtype, plan.weights_size(dtype, "host"), device)
+    return [rows] + [
+        host_address(next(tensors), f"host {slot.name}", kind, size, device)
+        if slot.kind == "element"
+        else 0
+        for slot, kind in zip(slots, plan.state_dtypes, strict=True)
+    ]
+
+
+def _turn(inputs: Inputs, plan: Plan) -> contextlib.AbstractContextManager[cache.Cache | None]:
+    if not (plan.has_cache and plan.rule):
+        return contextlib.nullcontext()
+    others = inputs.states[len(plan.rule.states) : len(inputs.states) - plan.has_files]
+    tensors = cache.CacheTensors(*others[-len(cache.CacheTensors._fields) :])
+    if tensors.tags.device != inputs.weights.device:
+        raise InputError(f"the cache is on {tensors.tags.device}, not on {inputs.weights.device}")
+    return cache.turn(plan, others[0], tensors)
