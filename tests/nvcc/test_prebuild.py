@@ -18,7 +18,8 @@ def test_what_is_built_for_an_absent_gpu_is_what_it_would_ask_for(monkeypatch, t
     monkeypatch.setattr(gpu, "target", lambda _: cuda_target(9, 0))
     table = fj.QuantizedTable(10, 64)
     tables = fj.QuantizedTableBatchedEmbedding([table], pooling="none", row_alignment=16)
-    assert len(fj.prebuild(tables, "sm_90")) == 2
+    kinds = sorted(label.partition("(")[0] for label in fj.prebuild(tables, "sm_90"))
+    assert kinds == ["lookup", "lookup", "steps"]  # for each width of ids, and the bounds check
     (plan,) = passes.divide(tables._plan)[1]
     usage = Usage("lookup", torch.uint8, torch.int32, False, False)
     assert cuda.find_kernel.__wrapped__(plan, None, 8, usage)
