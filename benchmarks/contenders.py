@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import fbgemm_jit as fj
 from benchmarks.shapes import Batch, Shape
-from fbgemm_jit.compat import enums, training
+from fbgemm_jit.compat.configs import enums
+from fbgemm_jit.compat.training import split as training
 
 LEARNING_RATE = 0.01
 

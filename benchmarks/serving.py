@@ -13,9 +13,9 @@ from benchmarks.contenders import Contender, MergedBags, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.throughput import check_outputs, compare
 from benchmarks.timing import Calls
-from fbgemm_jit.compat.enums import EmbeddingLocation
-from fbgemm_jit.compat.inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_jit.compat.row_types import SparseType
+from fbgemm_jit.compat.configs.enums import EmbeddingLocation
+from fbgemm_jit.compat.configs.row_types import SparseType
+from fbgemm_jit.compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 
 FORMATS = ("int8", "int4", "int2", "fp16")
 PEERS = ("wheel", "torch operator", "torch module")

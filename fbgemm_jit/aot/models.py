@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from fbgemm_jit.compat.inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_jit.compat.nbit_plans import find_plans
-from fbgemm_jit.compat.trained_tables import TrainedTables
+from fbgemm_jit.compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_jit.compat.inference.plans import find_plans
+from fbgemm_jit.compat.training.tables import TrainedTables
 from fbgemm_jit.embedding import QuantizedTableBatchedEmbedding, TableBatchedEmbedding
 from fbgemm_jit.embedding.layout import Layout
 from fbgemm_jit.embedding.needs import TableNeed

@@ -60,7 +60,8 @@ def install() -> None:
                 "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
             )
         # Here, to keep the package quick to import. Saved programs call nbit_lookup's operators.
-        from fbgemm_jit.compat import nbit_lookup, script_classes  # noqa: F401
+        from fbgemm_jit.compat import script_classes
+        from fbgemm_jit.compat.inference import lookup as nbit_lookup  # noqa: F401
 
         declare.register_all("fbgemm")
         script_classes.register()

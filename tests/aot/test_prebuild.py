@@ -13,7 +13,9 @@ import torch
 import fbgemm_jit as fj
 from fbgemm_jit.aot import models, records
 from fbgemm_jit.aot.companions import with_companions
-from fbgemm_jit.compat import enums, inference, row_types, training
+from fbgemm_jit.compat.configs import enums, row_types
+from fbgemm_jit.compat.inference import module as inference
+from fbgemm_jit.compat.training import split as training
 from fbgemm_jit.jit import needs, target
 from tests.embedding.support import raises
 from tests.jit.workers import as_nobody, command, look_up, wait_until

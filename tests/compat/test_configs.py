@@ -8,9 +8,10 @@ import pickle
 import pytest
 import torch
 
-from fbgemm_jit.compat import enums, feature_gates, unsupported
-from fbgemm_jit.compat.optimizer_types import EmbOptimType
-from fbgemm_jit.compat.row_types import SparseType
+from fbgemm_jit.compat import unsupported
+from fbgemm_jit.compat.configs import enums, feature_gates
+from fbgemm_jit.compat.configs.optimizer_types import EmbOptimType
+from fbgemm_jit.compat.configs.row_types import SparseType
 from tests.compat.twins import assert_same, assert_same_or_both_refuse, plain, wheel_module
 
 CONFIGS = "split_embedding_configs"

@@ -5,8 +5,8 @@
 import pytest
 import torch
 
-from fbgemm_jit.compat import random_ids
-from fbgemm_jit.compat.requests import generate_requests
+from fbgemm_jit.compat.requests import random_ids
+from fbgemm_jit.compat.requests.generate import generate_requests
 from tests.compat.twins import assert_same, assert_same_or_both_refuse, wheel_module
 
 REQUESTS = "tbe.utils.requests"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
-from fbgemm_jit.compat import uvm
+from fbgemm_jit.compat.ops import uvm
 from fbgemm_jit.jit import driver, host_memory, nvcc
 from tests.jit.mock_driver import STREAM, MockDriver
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
-from fbgemm_jit.compat.unique_indices import get_unique_indices_v2
+from fbgemm_jit.compat.ops.unique_indices import get_unique_indices_v2
 from fbgemm_jit.jit import gpu, host_memory
 from tests.ops.calls import assert_alike, on, outcome
 from tests.ops.cases import CASES, Draw

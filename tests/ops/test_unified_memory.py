@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fbgemm_jit as fj
-from fbgemm_jit.compat import uvm
+from fbgemm_jit.compat.ops import uvm
 from fbgemm_jit.jit import host_memory
 from tests.compat.twins import our_module
 

@@ -1,0 +1,1 @@
+"""What the training and the inference modules share."""

@@ -1,0 +1,1 @@
+"""The enums and settings that FBGEMM's modules take."""

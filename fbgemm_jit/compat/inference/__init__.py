@@ -1,0 +1,1 @@
+"""FBGEMM's n-bit module, and the converter that makes one."""

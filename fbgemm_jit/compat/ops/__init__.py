@@ -1,0 +1,1 @@
+"""The small modules and functions that FBGEMM puts around its operators."""

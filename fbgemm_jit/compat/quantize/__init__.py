@@ -1,0 +1,1 @@
+"""FBGEMM's functions that quantize tables and collectives."""

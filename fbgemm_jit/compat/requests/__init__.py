@@ -1,0 +1,1 @@
+"""FBGEMM's makers of batches, for tests and benchmarks."""

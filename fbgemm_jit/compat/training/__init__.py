@@ -1,0 +1,1 @@
+"""FBGEMM's split and dense modules."""

@@ -1,0 +1,52 @@
+"""The options that withhold part of a gradient: `feature_requires_grad`, and writeback."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.compat.training.variable_batches import running_sums, upload
+from fbgemm_jit.errors import InputError
+
+
+def only_where(mask: Tensor, values: Tensor) -> Tensor:
+    """The same values, which get a gradient only under the mask."""
+    return torch.where(mask, values, values.detach())
+
+
+def features_of_ids(ids: int, offsets: Tensor, features: int, totals: list[int] | None) -> Tensor:
+    """Each is a feature that exists, even if the offsets are wrong."""
+    sizes = [(offsets.numel() - 1) // features] * features if totals is None else totals
+    starts = offsets[upload(running_sums(sizes)[1:-1], offsets.device)]
+    return torch.bucketize(torch.arange(ids, device=offsets.device), starts.long(), right=True)
+
+
+def limit_to_features(
+    factors: Tensor, wanted: Tensor, offsets: Tensor, features: int, totals: list[int] | None
+) -> Tensor:
+    if wanted.shape != (features,):
+        raise InputError(
+            f"feature_requires_grad has shape {list(wanted.shape)}, for {features} features"
+        )
+    owners = features_of_ids(factors.numel(), offsets, features, totals)
+    return only_where(wanted.to(offsets.device, non_blocking=True)[owners] != 0, factors)
+
+
+def writeback_mask(
+    indices: Tensor, offsets: Tensor, dims: Sequence[int], is_pooled: bool, first_feature_only: bool
+) -> Tensor:
+    """Over the output: where a feature first uses each row. A bag goes by its first id."""
+    ids, features = indices.numel(), len(dims)
+    owners = features_of_ids(ids, offsets, features, None)
+    positions = torch.arange(ids, device=indices.device)
+    keys = (indices.long() * features + owners).where(positions >= offsets[0], -1)
+    keys, order = keys.sort(stable=True)
+    is_new = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
+    is_first = torch.zeros_like(is_new).scatter(0, order, is_new)
+    if first_feature_only:
+        is_first = is_first & (owners == 0)
+    if not is_pooled:
+        return is_first[:, None]
+    bags = torch.cat([is_first, is_first.new_zeros(1)])[offsets[:-1].clamp(0, ids)]
+    by_feature = bags.view(features, bags.numel() // features).t()
+    return by_feature.repeat_interleave(upload(dims, indices.device), 1, output_size=sum(dims))
