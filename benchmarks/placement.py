@@ -20,13 +20,15 @@ HUGE = Shape("64 GiB", 2**28, (64,), 2048, 20)
 ZIPF = dataclasses.replace(SKEWED, dims=(32,) * 4)
 GPU_SHAPE = dataclasses.replace(SKEWED, rows=250_000, batch=4096)
 SHARES = 0.01, 0.05, 0.2
+BUFFER_BYTES = 8 << 30
 
 
 def run_files(shapes: Sequence[Shape], huge: Shape = HUGE) -> None:
-    print("| Shape | Pass | In a file, ms | Times the time in ordinary pages |\n|---|---|--:|--:|")
-    for shape in shapes:
+    print("| Shape | Pass | Buffer | In a file, ms | Times the time in ordinary pages |")
+    print("|---|---|---|--:|--:|")
+    for shape, buffer_bytes in itertools.product(shapes, (BUFFER_BYTES, 0)):
         with _folder() as folder:
-            _resident(shape, Path(folder))
+            _resident(shape, Path(folder), buffer_bytes)
     with _folder() as folder:
         _cold(huge, Path(folder))
 
@@ -65,8 +67,12 @@ def run_on_gpu(
             print(f"| {shape.name} | {name} | {rates.get(name, '')} | {cells} |", flush=True)
 
 
-def _resident(shape: Shape, folder: Path) -> None:
-    sides = {"file": _in_files(shape, folder), "memory": Ours(shape, "adagrad", seed=1)}
+def _resident(shape: Shape, folder: Path, buffer_bytes: int) -> None:
+    def report(name: str, cells: str) -> None:
+        print(f"| {shape.name} | {name} | {buffer_bytes >> 30} GiB | {cells} |", flush=True)
+
+    in_files = _in_files(shape, folder, buffer_bytes)
+    sides = {"file": in_files, "memory": Ours(shape, "adagrad", seed=1)}
     for name, tensor in sides["memory"].module.named_buffers():
         if tensor.nbytes > mmap.PAGESIZE:
             setattr(sides["memory"].module, name, _in_ordinary_pages(tensor))
@@ -75,9 +81,12 @@ def _resident(shape: Shape, folder: Path) -> None:
         _check_same_step(shape, list(sides.values()), batch)
     with torch.no_grad():
         seconds = race({name: [*map(side.forward, batches)] for name, side in sides.items()})
-    print(f"| {shape.name} | forward | {_cells(seconds, 'file', 'memory')} |")
+    report("forward", _cells(seconds, "file", "memory"))
     seconds = race({name: _steps(side, shape, batches) for name, side in sides.items()})
-    print(f"| {shape.name} | step | {_cells(seconds, 'file', 'memory')} |", flush=True)
+    report("step", _cells(seconds, "file", "memory"))
+    start = time.perf_counter()
+    in_files.module.flush()
+    report("flush", f"{1e3 * (time.perf_counter() - start):.0f} |")
 
 
 def _cold(shape: Shape, folder: Path) -> None:
@@ -115,8 +124,9 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(dir=".")
 
 
-def _in_files(shape: Shape, folder: Path) -> Ours:
-    return Ours(shape, "adagrad", "cpu", lambda table: {"path": folder / str(table)}, seed=1)
+def _in_files(shape: Shape, folder: Path, buffer_bytes: int = 0) -> Ours:
+    options = {"seed": 1, "file_buffer_bytes": buffer_bytes}
+    return Ours(shape, "adagrad", "cpu", lambda table: {"path": folder / str(table)}, **options)
 
 
 def _cached(shape: Shape, device: str, share: float, policy: str) -> Ours:

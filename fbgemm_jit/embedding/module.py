@@ -43,6 +43,8 @@ class TableBatchedEmbedding(SavedTables):
         cache_rows: the size of the one cache of all "cached" tables. By default, a fifth of them.
         cache_policy: evicts the least recently used row, "lru", or the least frequently, "lfu".
         host_memory: whether a GPU's host tables are pinned and "mapped", or "managed" by CUDA.
+        file_buffer_bytes: the memory that may hold changes to the tables' files, which are then
+            written together. That is quicker for large tables, but a kill loses what is held.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class TableBatchedEmbedding(SavedTables):
         cache_rows: int | None = None,
         cache_policy: CachePolicy = "lru",
         host_memory: HostMemory = "mapped",
+        file_buffer_bytes: int = 0,
     ) -> None:
         fields = layout_fields(tables, Table, features, pooling, bad_ids)
         rule, hyperparameters = (None, {}) if optimizer is None else trace(optimizer)
@@ -79,7 +82,8 @@ class TableBatchedEmbedding(SavedTables):
         plan.check_row_dtype(dtype, "dtype")
         options = HostOptions(cache_rows, cache_policy, host_memory)
         numbers = {"max_gradient": bound, **hyperparameters}
-        super().__init__(plan, numbers, _seed(seed), dtype, device, options)
+        buffer_bytes = _natural("file_buffer_bytes", file_buffer_bytes)
+        super().__init__(plan, numbers, _seed(seed), dtype, device, options, buffer_bytes)
         self._needs_no_bags = pooling == "none" and len(plan.features) == 1
         if self._files and seed is None:
             self._initial_seed = self._files.seed
@@ -213,7 +217,11 @@ class TableBatchedEmbedding(SavedTables):
 def _seed(seed: int | None) -> int:
     if seed is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
-    value = integer_or_none(seed)
+    return _natural("seed", seed)
+
+
+def _natural(name: str, given: int) -> int:
+    value = integer_or_none(given)
     if value is None or not 0 <= value < 2**63:
-        raise InputError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
+        raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {given!r}")
     return value

@@ -37,7 +37,7 @@ class SavedTables(StoredTables):
             contents = contents | {"weights": contents["weights"].view(dtype)}
             host = HostTables(plan, HostOptions(**options), self.weights.device, contents, dtype)
         if plan.has_files:
-            files = Files(plan, dtype, None)
+            files = Files(plan, dtype, None, self._file_buffer_bytes)
             try:
                 placed.check_file_steps(state["_files"], files)
             except InputError:
@@ -114,7 +114,7 @@ class SavedTables(StoredTables):
         )
         for position, table in self._files.tables.items() if self._files else ():
             if any(position == loaded for _, loaded, _ in pieces):
-                table.file.step = int(self.step)
+                table.file.write_step(int(self.step))
         if self._hyperparameter_tensor.device != self.weights.device:  # after assign=True
             self._place_hyperparameters()
         for key in names.keys() & state_dict.keys():

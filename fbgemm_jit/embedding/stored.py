@@ -27,6 +27,7 @@ class StoredTables(nn.Module):
     _hyperparameter_tensor: Tensor
     _host: HostTables | None = None
     _files: Files | None = None
+    _file_buffer_bytes = 0
     # What those two add to the states in a call.
     _placed_operands: Sequence[Tensor] = ()
 
@@ -38,6 +39,7 @@ class StoredTables(nn.Module):
         dtype: torch.dtype,
         device: torch.device | str | None,
         host_options: HostOptions,
+        file_buffer_bytes: int,
     ) -> None:
         """Leaves the rows uninitialised."""
         super().__init__()
@@ -47,6 +49,7 @@ class StoredTables(nn.Module):
         self._hyperparameter_values = hyperparameters
         self._initial_seed = seed
         self._sparse = plan.sparse
+        self._file_buffer_bytes = file_buffer_bytes
 
         weights = prefer_huge_pages(
             torch.empty(plan.weights_shape(dtype), dtype=dtype, device=device)
@@ -77,7 +80,7 @@ class StoredTables(nn.Module):
         if plan.uses_host:
             contents = plan.stored_tensors(dtype, "host")
             host = HostTables(plan, host_options, weights.device, contents, dtype)
-        self._adopt(host, Files(plan, dtype, seed) if plan.has_files else None)
+        self._adopt(host, Files(plan, dtype, seed, file_buffer_bytes) if plan.has_files else None)
 
     @property
     def _plan(self) -> Plan:
@@ -160,7 +163,7 @@ class StoredTables(nn.Module):
         """A table's current rows or state, as a matrix. With `ids`, only their rows are sure."""
         part = self._plan.parts_by_key(self.weights.dtype)[key][table]
         if self._files and part.store == "file":
-            return self._files.tables[table].rows_of(key, ids, may_write)
+            return self._files.rows_of(table, key, ids, may_write)
         if self._host and part.store == "host":
             return part.of(self._host.settle(empties=may_write and key == "weights")[key])
         return part.of(getattr(self, key))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import secrets
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.inputs import Inputs
-from fbgemm_jit.embedding.placed.homes import Bases, homes
+from fbgemm_jit.embedding.placed.buffer import Buffer, BufferedFile, Parts
+from fbgemm_jit.embedding.placed.homes import Bases, FileHome, homes
 from fbgemm_jit.embedding.placed.trained_file import AMPLE_ROOM, TrainedFile
 from fbgemm_jit.embedding.plan import Plan
 from fbgemm_jit.errors import InputError
@@ -23,7 +25,7 @@ _open: "weakref.WeakValueDictionary[int, Files]" = weakref.WeakValueDictionary()
 class Files:
     """Operators take only tensors, so they find this through `handle`."""
 
-    def __init__(self, plan: Plan, dtype: torch.dtype, seed: int | None) -> None:
+    def __init__(self, plan: Plan, dtype: torch.dtype, seed: int | None, buffer_bytes: int) -> None:
         """With a seed, files that are missing are made."""
         assert plan.rule is not None
         if any(slot.kind == "shared" for slot in plan.rule.states):
@@ -33,15 +35,19 @@ class Files:
             )
         self._plan, self._dtype = plan, dtype
         paths = {t: table.path for t, table in enumerate(plan.tables) if table.path is not None}
+        # Elsewhere a private mapping need not show what is written to its file.
+        kind = BufferedFile if buffer_bytes and sys.platform == "linux" else TrainedFile
         opened: dict[int, TrainedFile] = {}
         with contextlib.ExitStack() as on_failure:
             # Those that exist come first, so that a refusal leaves no new file behind.
             for t in sorted(paths, key=lambda t: not os.path.lexists(paths[t])):
-                opened[t] = TrainedFile(plan, t, dtype, seed)
+                opened[t] = kind(plan, t, dtype, seed)
                 on_failure.callback(opened[t].file.unlock)
             on_failure.pop_all()
         self._tables = dict(sorted(opened.items()))
         self.homes = tuple(table.home for table in self._tables.values())
+        buffered = {t: table for t, table in opened.items() if isinstance(table, BufferedFile)}
+        self._buffer = Buffer(self, buffered, buffer_bytes) if buffered else None
         self._one_on_each_disk = {os.fstat(t.file.descriptor).st_dev: t for t in opened.values()}
         self._number = secrets.randbits(63)
         with torch.inference_mode(False):
@@ -60,8 +66,11 @@ class Files:
 
     @property
     def tables(self) -> dict[int, TrainedFile]:
+        """With every update in its file, so that they may be used in any way."""
         if not self._tables:
             raise _closed()
+        if self._buffer:
+            self._buffer.write_back()
         return self._tables
 
     @property
@@ -83,23 +92,40 @@ class Files:
             self._last_homes = address, files, array
         return array
 
+    def rows_of(self, table: int, key: str, ids: Tensor | None, may_write: bool) -> Tensor:
+        if table in self._tables and not may_write:
+            return self._tables[table].rows_of(key, ids)
+        with self._buffer.lock if self._buffer else contextlib.nullcontext():
+            return self.tables[table].view(key)
+
     def prepare(self, inputs: Inputs, how: Callable[[TrainedFile, Tensor], None]) -> None:
-        """Gives each file its ids. The batch's shapes are checked."""
-        features, sizes = self._plan.features, inputs.batch_sizes
-        sizes = sizes or [(len(inputs.offsets) - 1) // len(features)] * len(features)
-        starts = inputs.offsets[[0, *itertools.accumulate(sizes)]].tolist()
-        for table, (start, end) in zip(features, itertools.pairwise(starts), strict=True):
-            if table in self._tables:
-                how(self._tables[table], inputs.indices[start:end])
+        """Gives each file its ids."""
+        for table, start, end in self._parts(inputs):
+            how(self._tables[table], inputs.indices[start:end])
         self.homes = tuple(table.home for table in self._tables.values())
 
-    def before_update(self, inputs: Inputs) -> None:
+    def update(self, inputs: Inputs, run: Callable[[tuple[FileHome, ...]], None]) -> None:
+        """Has `run` update the tables at the homes that it is given, and counts the step."""
+        has_room = True
         for table in self._one_on_each_disk.values():
             table.check_is_writer()
-        if any(
-            table.free_bytes() < AMPLE_ROOM for table in self._one_on_each_disk.values()
-        ) and any(table.may_lack_room(len(inputs.indices)) for table in self.tables.values()):
+            has_room &= table.free_bytes() >= AMPLE_ROOM
+        tables, buffer = self._tables.values(), self._buffer
+        if not has_room and any(table.may_lack_room(len(inputs.indices)) for table in tables):
             self.prepare(inputs, TrainedFile.claim)
+        with buffer.lock if buffer else contextlib.nullcontext():
+            places, before = self.homes, inputs.step.item()
+            if buffer and not buffer.admits(inputs.indices, self._parts(inputs)):
+                places, buffer = tuple(t.shared_home for t in buffer.files.values()), None
+            try:
+                run(places)
+            finally:  # Ctrl-C during an update is raised just after it
+                step = int(inputs.step.item())
+                if step != before and buffer:
+                    buffer.step = step
+                elif step != before:
+                    for table in tables:
+                        table.file.write_step(step, has_room)
 
     def recount(self) -> None:
         for table in self.tables.values():
@@ -107,22 +133,35 @@ class Files:
         self.homes = tuple(table.home for table in self._tables.values())
 
     def flush(self) -> None:
-        for table in self.tables.values():
+        tables = self.tables.values()
+        for table in tables:
             table.flush()
-        for table in self.tables.values():
+        for table in tables:
             table.file.check_is_in_a_folder()
 
     def close(self) -> None:
-        tables = self._tables.values()
+        tables = self.tables.values() if self._tables else ()
         for table in tables:
             table.check_is_writer()
             table.flush()
         _open.pop(self._number, None)
-        self._tables, self._one_on_each_disk = {}, {}
+        if self._buffer:
+            self._buffer.files = {}
+        self._tables, self._one_on_each_disk, self._buffer = {}, {}, None
         for table in tables:
             table.file.unlock()
         for table in tables:
             table.file.check_is_in_a_folder()
+
+    def _parts(self, inputs: Inputs) -> Parts:
+        """The batch's shapes are checked."""
+        features, offsets, sizes = self._plan.features, inputs.offsets, inputs.batch_sizes
+        if not sizes and (size := (offsets.numel() - 1) // len(features)):
+            starts = offsets[::size].tolist()
+        else:
+            starts = offsets[[0, *itertools.accumulate(sizes or [0] * len(features))]].tolist()
+        parts = zip(features, starts, starts[1:], strict=False)
+        return [part for part in parts if part[0] in self._tables]
 
 
 def _closed() -> InputError:

@@ -18,7 +18,7 @@ from fbgemm_jit.embedding.faults import UnfilledRows
 from fbgemm_jit.embedding.inputs import Inputs, checked_shape
 from fbgemm_jit.embedding.placed import cache
 from fbgemm_jit.embedding.placed.files import Files
-from fbgemm_jit.embedding.placed.homes import Bases, homes, host_address
+from fbgemm_jit.embedding.placed.homes import Bases, FileHome, homes, host_address
 from fbgemm_jit.embedding.placed.trained_file import TrainedFile
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.errors import InputError
@@ -32,30 +32,30 @@ def run(call: Call, run_kernel: Callable[[Call], None]) -> None:
     if len(others) != _count_others(plan):
         raise InputError(f"these tables take {_count_others(plan)} more states, not {len(others)}")
     files = Files.of(others[-1], plan, inputs.weights) if plan.has_files else None
-    written = files.tables.values() if files and call.kind == "update" else ()
-    if files and written:
-        files.before_update(inputs)
-    before = int(inputs.step.item()) if written else 0
     on_device = arguments.addresses_in(call.storage, len(plan.rule.states))
     starts = tuple(itertools.zip_longest(on_device, _host_addresses(inputs, plan), fillvalue=0))
-    with _turn(inputs, plan) as rows:
-        bases = Bases(starts, files=files.homes if files else ())
-        if rows:
-            bases = bases._replace(cache=rows.addresses)
-            if call.kind == "lookup":
-                rows.prepare_lookup(inputs)
-        array = homes(plan, inputs.weights, bases)
-        call = Call(call.kind, inputs, plan, arguments.with_homes(call.storage, array), *call[4:])
-        try:
-            run_kernel(call)
-        except UnfilledRows:
-            assert files is not None
-            files.prepare(inputs, TrainedFile.fill)
-            run_kernel(call)
-        finally:  # Ctrl-C during an update is raised just after it
-            if written and (step := int(inputs.step.item())) != before:
-                for table in written:
-                    table.file.step = step
+
+    def run_at(file_homes: tuple[FileHome, ...]) -> None:
+        with _turn(inputs, plan) as rows:
+            bases = Bases(starts, files=file_homes)
+            if rows:
+                bases = bases._replace(cache=rows.addresses)
+                if call.kind == "lookup":
+                    rows.prepare_lookup(inputs)
+            array = homes(plan, inputs.weights, bases)
+            storage = arguments.with_homes(call.storage, array)
+            placed = Call(call.kind, inputs, plan, storage, *call[4:])
+            try:
+                run_kernel(placed)
+            except UnfilledRows:
+                assert files is not None
+                files.prepare(inputs, TrainedFile.fill)
+                run_kernel(placed)
+
+    if files and call.kind == "update":
+        files.update(inputs, run_at)
+    else:
+        run_at(files.homes if files else ())
 
 
 def try_lookup(inputs: Inputs, plan: Plan, dtype: torch.dtype) -> Tensor | None:

@@ -71,6 +71,7 @@ class TableFile:
     def __init__(self, path: str, writes: bool) -> None:
         _check_platform(path)
         self.path, self._writes = path, writes
+        self.loans: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
         # Not to wait for the other end of a pipe.
         self.descriptor = os.open(path, (os.O_RDWR if writes else os.O_RDONLY) | os.O_NONBLOCK)
         close = weakref.finalize(self, os.close, self.descriptor)
@@ -93,29 +94,42 @@ class TableFile:
             if found != value:
                 raise InputError(f"the table in {self.path!r} has {name}={found!r}, not {value!r}")
 
-    def section(self, name: str, size: int) -> Tensor:
-        """As bytes. A reader gets its own copy, which shares each page that it leaves as it is."""
+    def section(self, name: str, size: int, mapping: mmap.mmap | None = None) -> Tensor:
+        """As bytes. A reader gets its own copy: torch has no read-only tensors."""
         offset, found = self.description["sections"].get(name, (0, None))
         if found != size:
             raise InputError(f"{self.path!r} is damaged: its {name} has {found} bytes, not {size}")
-        mapping = self._mapping
-        if not self._writes:  # torch has no read-only tensors, and a write would be a signal
-            with _naming(self.path):
-                mapping = mmap.mmap(self.descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            mapping.madvise(mmap.MADV_RANDOM)
+        if mapping is None:
+            mapping = self._mapping if self._writes else self.map_privately()
         with torch.inference_mode(False):
             return torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset)
+
+    def lend(self, name: str, size: int) -> Tensor:
+        """A section that is among `loans` for as long as any tensor uses its memory."""
+        loan = memoryview(self._mapping)[self.start_of(name) :][:size]
+        self.loans[id(loan)] = loan
+        with torch.inference_mode(False):
+            return torch.frombuffer(loan, dtype=torch.uint8)
+
+    def map_privately(self) -> mmap.mmap:
+        """A copy of the file, which shares each page that it leaves as it is."""
+        with _naming(self.path):
+            mapping = mmap.mmap(self.descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        mapping.madvise(mmap.MADV_RANDOM)
+        return mapping
+
+    def start_of(self, section: str) -> int:
+        return int(self.description["sections"][section][0])
 
     def read(self, section: str, offset: int, size: int) -> bytearray:
         """Not through the mapping, which would keep the pages in this process."""
         with _naming(self.path):
-            start = self.description["sections"][section][0] + offset
-            return bytearray(os.pread(self.descriptor, size, start))
+            return bytearray(os.pread(self.descriptor, size, self.start_of(section) + offset))
 
     def write(self, section: str, offset: int, data: bytes | memoryview) -> None:
         """Not through the mapping, where a full disk would be a signal that kills the process."""
         try:
-            _write(self.descriptor, self.description["sections"][section][0] + offset, data)
+            _write(self.descriptor, self.start_of(section) + offset, data)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
 
@@ -148,9 +162,13 @@ class TableFile:
     def step(self) -> int:
         return int(_STEP.unpack_from(self._mapping, _STEP_AT)[0])
 
-    @step.setter
-    def step(self, step: int) -> None:
-        _write(self.descriptor, _STEP_AT, _STEP.pack(step))
+    def write_step(self, step: int, has_room: bool = False) -> None:
+        """A store is quicker than a call, but on a full disk it could be a signal."""
+        if has_room:
+            self._mapping[_STEP_AT : _HEAD.size] = _STEP.pack(step)
+        else:
+            with _naming(self.path):
+                _write(self.descriptor, _STEP_AT, _STEP.pack(step))
 
     def flush(self) -> None:
         with _naming(self.path):
@@ -158,7 +176,7 @@ class TableFile:
             os.fsync(self.descriptor)
 
     def _advise(self, advice: int, section: str, offset: int, size: int) -> None:
-        start = self.description["sections"][section][0] + offset
+        start = self.start_of(section) + offset
         before = start % mmap.PAGESIZE
         self._mapping.madvise(advice, start - before, before + size)
 

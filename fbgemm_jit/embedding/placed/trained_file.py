@@ -1,8 +1,8 @@
 """A trained table in a file. A block of rows gets its first values when one of them is needed."""
 
 import errno
-import itertools
 import math
+import mmap
 import os
 import threading
 from collections.abc import Iterator
@@ -29,8 +29,8 @@ class TrainedFile:
         """With a seed, a file that is missing is made."""
         self.table = table = plan.tables[position]
         assert isinstance(table.path, str) and plan.rule is not None
-        self._dtype, self._writer, self._lock = dtype, os.getpid(), threading.Lock()
-        strides = {"weights": (plan.row_parts(dtype)[position].stride, dtype)}
+        self._dtype, self._writer, self.lock = dtype, os.getpid(), threading.RLock()
+        self._strides = strides = {"weights": (plan.row_parts(dtype)[position].stride, dtype)}
         for slot in plan.rule.states:
             strides[f"state_{slot.name}"] = (
                 table.dim if slot.kind == "element" else 1,
@@ -59,15 +59,11 @@ class TrainedFile:
         self.file = TableFile(table.path, writes=True)
         try:
             self.file.expect(**description)
-            sections = {key: self.file.section(key, size) for key, size in sizes.items()}
+            self._filled = self.file.section("filled", sizes["filled"])
+            self._rows = self._map_rows()
         except BaseException:
             self.file.unlock()
             raise
-        self._filled = sections.pop("filled")
-        self._rows = {
-            key: sections[key].view(kind).view(table.rows, stride)
-            for key, (stride, kind) in strides.items()
-        }
         self.count_missing()
         self._may_have_been_read = True
         self._forget_reads()
@@ -83,20 +79,24 @@ class TrainedFile:
         starts = tuple(map(Tensor.data_ptr, self._rows.values()))
         return FileHome(starts, self._filled.data_ptr() if self._missing else 0, self._shift)
 
-    def rows_of(self, key: str, ids: Tensor | None, may_write: bool) -> Tensor:
-        """A view of a section, in which the rows of `ids` are filled in, or else all."""
+    def rows_of(self, key: str, ids: Tensor | None = None) -> Tensor:
+        """A section to read from, in which the rows of `ids` are filled in, or else all."""
         if ids is not None:
             self.fill(ids)
         elif self._missing:
             self._check_room(self._missing)
             for chunk in row_chunks(self._blocks, 8):
                 self._fill_blocks(torch.arange(chunk.start, chunk.stop, device="cpu"))
-        rows = self._rows[key]
-        if may_write and self.may_lack_room(len(rows)):
+        return self._rows[key]
+
+    def view(self, key: str) -> Tensor:
+        """A whole section, which the user may keep and write to."""
+        rows = self.rows_of(key)
+        if self.may_lack_room(len(rows)):
             self.file.claim(key, 0, rows.nbytes)
         # With a storage of its own, since sending a tensor to a process moves its storage.
         with torch.inference_mode(False):
-            return self.file.section(key, rows.nbytes).view(rows.dtype).view(rows.shape)
+            return self.file.lend(key, rows.nbytes).view(rows.dtype).view(rows.shape)
 
     def read(self, first: int, end: int) -> Tensor:
         """A copy of a few rows. Those that are not filled in are computed, and stay unfilled."""
@@ -117,11 +117,8 @@ class TrainedFile:
 
     def prefetch(self, ids: Tensor) -> None:
         """A kernel would wait for one page at a time, and a disk is quicker with many."""
-        blocks = self._blocks_of(ids).unique()
-        self._fill_blocks(blocks)
-        for first, count in self._runs(blocks.tolist()):
-            for key, size in self._row_bytes.items():
-                self.file.read_ahead(key, first * size, count * size)
+        for span in self._filled_spans(ids):
+            self.file.read_ahead(*span)
 
     def may_lack_room(self, ids: int) -> bool:
         """Even filled rows can need room: after a copy, a write may take a huge page's worth."""
@@ -133,11 +130,8 @@ class TrainedFile:
 
     def claim(self, ids: Tensor) -> None:
         """Then a full disk is an error here, and no signal in the middle of an update."""
-        blocks = self._blocks_of(ids).unique()
-        self._fill_blocks(blocks)
-        for first, count in self._runs(blocks.tolist()):
-            for key, size in self._row_bytes.items():
-                self.file.claim(key, first * size, count * size)
+        for span in self._filled_spans(ids):
+            self.file.claim(*span)
 
     def flush(self) -> None:
         self.file.flush()
@@ -149,6 +143,15 @@ class TrainedFile:
                 f"{self.file.path!r} already has a writer: the process that forked this one"
             )
 
+    def _map_rows(self, mapping: mmap.mmap | None = None) -> dict[str, Tensor]:
+        rows = self.table.rows
+        return {
+            key: self.file.section(key, rows * self._row_bytes[key], mapping)
+            .view(kind)
+            .view(rows, stride)
+            for key, (stride, kind) in self._strides.items()
+        }
+
     def _forget_reads(self) -> None:
         if self._may_have_been_read and self._missing:
             self.file.forget_unused_pages()
@@ -159,10 +162,18 @@ class TrainedFile:
 
     def _blocks_of(self, ids: Tensor) -> Tensor:
         ids = ids.long()
-        return ids[(ids >= 0) & (ids < self.table.rows)] >> self._shift
+        least, most = map(int, ids.aminmax()) if len(ids) else (0, 0)
+        if least < 0 or most >= self.table.rows:
+            ids = ids[(ids >= 0) & (ids < self.table.rows)]
+        return ids >> self._shift
+
+    def _filled_spans(self, ids: Tensor) -> Iterator[tuple[str, int, int]]:
+        blocks = self._blocks_of(ids).unique()
+        self._fill_blocks(blocks)
+        return self._spans(blocks)
 
     def _fill_blocks(self, blocks: Tensor) -> None:
-        with self._lock:
+        with self.lock:
             blocks = blocks[self._are_unfilled(blocks)].unique()
             if len(blocks):
                 self.check_is_writer()
@@ -184,20 +195,26 @@ class TrainedFile:
         rows = torch.frombuffer(values, dtype=self._dtype).view(len(ids), -1)
         origin = self.file.description["seed"], self.file.description["position"]
         write_first_rows(*origin, self.table, ids, rows)
-        runs = list(self._runs(blocks.tolist()))
-        for key, size in self._row_bytes.items():
-            # States start as the zeros that are there. Writing them claims their room on the disk.
-            data, done = memoryview(values if key == "weights" else bytes(len(ids) * size)), 0
-            for first, count in runs:
-                self.file.write(key, first * size, data[done : done + count * size])
-                done += count * size
+        rest = memoryview(values)
+        for key, offset, size in self._spans(blocks):
+            if key == "weights":
+                self._write_new(key, offset, rest[:size])
+                rest = rest[size:]
+            else:  # States start as the zeros that are there. Writing them claims their room.
+                self._write_new(key, offset, bytes(size))
 
-    def _runs(self, blocks: list[int]) -> Iterator[tuple[int, int]]:
-        """The first row and the number of rows of each run of neighbours."""
-        for _, run in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
-            (_, block), *others = run
-            first = block << self._shift
-            yield first, min(1 + len(others) << self._shift, self.table.rows - first)
+    def _write_new(self, section: str, offset: int, data: bytes | memoryview) -> None:
+        self.file.write(section, offset, data)
+
+    def _spans(self, blocks: Tensor) -> Iterator[tuple[str, int, int]]:
+        """The section, offset and size of each run of neighbours among sorted, distinct blocks."""
+        places = torch.arange(len(blocks), device="cpu")
+        counts = (blocks - places).unique_consecutive(return_counts=True)[1]
+        firsts = blocks[counts.cumsum(0) - counts] << self._shift
+        counts = torch.minimum(counts << self._shift, self.table.rows - firsts)
+        for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
+            for key, size in self._row_bytes.items():
+                yield key, first * size, count * size
 
     def free_bytes(self) -> float:
         disk = os.fstatvfs(self.file.descriptor)
