@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, has_no_data, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import offsets_of
 
 _CALIBRATE = Operation(
@@ -19,10 +20,6 @@ _CALIBRATE = Operation(
         "bin_num_examples[{0}] is 0, a divisor, since bin_ctr_in_use_after is negative",
     ),
 )
-_SEGMENTS = "Tensor segment_value, Tensor segment_lengths, SymInt num_segments"
-_TABLES = "Tensor bin_num_examples, Tensor bin_num_positives"
-_BOUNDS = "float positive_weight, float lower_bound, float upper_bound"
-_BLEND = "SymInt bin_ctr_in_use_after, float bin_ctr_weight_value) -> (Tensor, Tensor)"
 
 
 def _doubles(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -93,7 +90,7 @@ def _calibrate(
     return predictions, bins
 
 
-@operator(f"histogram_binning_calibration(Tensor logit, {_TABLES}, {_BOUNDS}, {_BLEND}")
+@operator("histogram_binning_calibration")
 def calibrate(
     logit: Tensor,
     bin_num_examples: Tensor,
@@ -101,7 +98,7 @@ def calibrate(
     positive_weight: float,
     lower_bound: float,
     upper_bound: float,
-    bin_ctr_in_use_after: int,
+    bin_ctr_in_use_after: SymInt,
     bin_ctr_weight_value: float,
 ) -> tuple[Tensor, Tensor]:
     """Gives each logit's prediction, blended with the rate of positives in its bin, and the bin."""
@@ -112,22 +109,19 @@ def calibrate(
     return _calibrate(logit, None, *histogram, *blend)
 
 
-@operator(
-    f"histogram_binning_calibration_by_feature(Tensor logit, {_SEGMENTS}, {_TABLES}, "
-    f"SymInt num_bins, {_BOUNDS}, {_BLEND}"
-)
+@operator("histogram_binning_calibration_by_feature")
 def calibrate_by_feature(
     logit: Tensor,
     segment_value: Tensor,
     segment_lengths: Tensor,
-    num_segments: int,
+    num_segments: SymInt,
     bin_num_examples: Tensor,
     bin_num_positives: Tensor,
-    num_bins: int,
+    num_bins: SymInt,
     positive_weight: float,
     lower_bound: float,
     upper_bound: float,
-    bin_ctr_in_use_after: int,
+    bin_ctr_in_use_after: SymInt,
     bin_ctr_weight_value: float,
 ) -> tuple[Tensor, Tensor]:
     """Calibrates each logit by the histogram of equal bins that its feature's value selects."""
@@ -137,20 +131,17 @@ def calibrate_by_feature(
     return _calibrate(logit, (segment_value, segment_lengths, num_segments), *histogram, *blend)
 
 
-@operator(
-    f"generic_histogram_binning_calibration_by_feature(Tensor logit, {_SEGMENTS}, {_TABLES}, "
-    f"Tensor bin_boundaries, float positive_weight, {_BLEND}"
-)
+@operator("generic_histogram_binning_calibration_by_feature")
 def calibrate_by_boundaries(
     logit: Tensor,
     segment_value: Tensor,
     segment_lengths: Tensor,
-    num_segments: int,
+    num_segments: SymInt,
     bin_num_examples: Tensor,
     bin_num_positives: Tensor,
     bin_boundaries: Tensor,
     positive_weight: float,
-    bin_ctr_in_use_after: int,
+    bin_ctr_in_use_after: SymInt,
     bin_ctr_weight_value: float,
 ) -> tuple[Tensor, Tensor]:
     """Calibrates each logit by its feature's histogram, whose bins meet at `bin_boundaries`."""

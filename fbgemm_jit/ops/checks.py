@@ -71,6 +71,14 @@ def check_length(name: str, tensor: Tensor, length: int, reason: str) -> None:
     require(size == length, "{} has {} entries, but needs {}: {}", name, size, length, reason)
 
 
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> None:
+    message = "{} has shape {}, but needs {}: {}"
+    actual, wanted = list(tensor.shape), list(shape)
+    require(len(actual) == len(wanted), message, name, actual, wanted, reason)
+    for size, wanted_size in zip(actual, wanted, strict=True):
+        require(size == wanted_size, message, name, actual, wanted, reason)
+
+
 def dense(
     name: str,
     tensor: Tensor,

@@ -27,13 +27,6 @@ _MESSAGES = (
 _COMBINE_LENGTHS = Operation("steps", "combine", "CombineLengths", _MESSAGES)
 _COMBINE_OFFSETS = Operation("steps", "combine", "CombineOffsets", _MESSAGES)
 
-_LENGTHS = "Tensor[] indices_list, Tensor[] lengths_list, Tensor[] per_sample_weights"
-_OFFSETS = (
-    "Tensor[] indices_list, Tensor[] offsets_list, Tensor[] per_sample_weights, "
-    "Tensor include_last_offsets"
-)
-_RESULTS = "(Tensor, Tensor, Tensor)"
-
 
 class _Joined:
     """The three lists, each concatenated. Bags are offsets or lengths, as `name` says."""
@@ -132,7 +125,7 @@ def _combine_offsets(
     return indices, offsets, weights
 
 
-@operator(f"tbe_input_combine_with_length({_LENGTHS}) -> {_RESULTS}")
+@operator("tbe_input_combine_with_length")
 def combine_lengths(
     indices_list: list[Tensor], lengths_list: list[Tensor], per_sample_weights: list[Tensor]
 ) -> Combined:
@@ -141,7 +134,7 @@ def combine_lengths(
     return _combine_lengths(joined, joined.bag_counts)
 
 
-@operator(f"padding_fused_tbe_input_combine_with_length({_LENGTHS}, int batch_size) -> {_RESULTS}")
+@operator("padding_fused_tbe_input_combine_with_length")
 def combine_padded_lengths(
     indices_list: list[Tensor],
     lengths_list: list[Tensor],
@@ -157,7 +150,7 @@ def combine_padded_lengths(
     return _combine_lengths(joined, [batch_size] * joined.count)
 
 
-@operator(f"tbe_input_combine({_OFFSETS}) -> {_RESULTS}")
+@operator("tbe_input_combine")
 def combine_offsets(
     indices_list: list[Tensor],
     offsets_list: list[Tensor],
@@ -176,7 +169,7 @@ def combine_offsets(
     return _combine_offsets(joined, flags, counts, trims=all(closed))
 
 
-@operator(f"padding_fused_tbe_input_combine({_OFFSETS}, int batch_size) -> {_RESULTS}")
+@operator("padding_fused_tbe_input_combine")
 def combine_padded_offsets(
     indices_list: list[Tensor],
     offsets_list: list[Tensor],

@@ -7,47 +7,71 @@ import torch
 from torch.library import Library
 
 from fbgemm_jit.ops.gradients import Gradient, autograd_kernel
+from fbgemm_jit.ops.schema import signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # An operator lasts as long as its library.
-_libraries = [Library("fbgemm_jit", "FRAGMENT")]
+own_library = Library("fbgemm_jit", "FRAGMENT")
+_other_libraries: list[Library] = []
 _registrations: list[Callable[[Library], str]] = []
 # Each public operator's function, whose docstring describes it.
 declared: dict[str, Callable[..., Any]] = {}
 
 
-def operator(
+def define(
     schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    library: Library = own_library,
+    tags: tuple[torch.Tag, ...] = (),
+) -> str:
+    """Registers an operator for all devices, and gives its name. It is not listed in `fj.ops`."""
+    name: str = library.define(schema, tags=tags)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    qualified = f"{library.ns}::{name}"
+    try:
+        # `register_fake` also reads its caller's source, which was a third of our import.
+        registry: Any = torch._library.simple_registry.singleton
+        registry.find(qualified).fake_impl.register(fake, __file__, library)
+    except (AttributeError, TypeError):  # in a torch whose private registry differs
+        torch.library.register_fake(qualified, fake, lib=library)
+    return name
+
+
+def operator(
+    name: str,
     fake: Callable[..., Any] | None = None,
     *,
     gradient: Gradient | None = None,
     composite: bool = False,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[[Function], Function]:
-    """The function needs the schema's defaults: torch leaves out arguments that equal them.
+    """The function's signature is the schema, unless `name` is a whole one.
 
+    The function then needs that schema's defaults: torch leaves out arguments that equal them.
     It is its own fake kernel, unless it reads a tensor's contents other than by `read_size`.
     Tracers look inside a `composite` operator, as they must if its result is one of its arguments.
     One whose name starts with _ serves only the others.
     """
 
     def declare(function: Function) -> Function:
-        def register(library: Library) -> str:
-            name: str = library.define(schema, tags=tags)
-            if composite:
-                library.impl(name, function, "CompositeImplicitAutograd")
-            else:
-                library.impl(name, function, "CompositeExplicitAutograd")
-                torch.library.register_fake(f"{library.ns}::{name}", fake or function, lib=library)
-            if gradient:
-                kernel = autograd_kernel(library.ns, name, function, gradient)
-                library.impl(name, kernel, "Autograd", with_keyset=True)
-            return name
+        schema = name if "(" in name else name + signature(function)
 
-        name = register(_libraries[0])
-        if not name.startswith("_"):
-            declared[name] = function
+        def register(library: Library) -> str:
+            if composite:
+                defined: str = library.define(schema, tags=tags)
+                library.impl(defined, function, "CompositeImplicitAutograd")
+            else:
+                defined = define(schema, function, fake or function, library, tags)
+            if gradient:
+                kernel = autograd_kernel(library.ns, defined, function, gradient)
+                library.impl(defined, kernel, "Autograd", with_keyset=True)
+            return defined
+
+        defined = register(own_library)
+        if not defined.startswith("_"):
+            declared[defined] = function
             _registrations.append(register)
         return function
 
@@ -56,6 +80,6 @@ def operator(
 
 def register_all(namespace: str) -> None:
     """Gives every public operator a second name, at no cost to a call."""
-    _libraries.append(Library(namespace, "FRAGMENT"))
+    _other_libraries.append(Library(namespace, "FRAGMENT"))
     for register in _registrations:
-        register(_libraries[-1])
+        register(_other_libraries[-1])

@@ -25,7 +25,7 @@ _UNSET = -(2**63)
 _NEWCOMER_WORDS, _AUCTION_WORDS = 3, 2
 
 
-@operator("murmur_hash3(Tensor input, int y, int seed) -> Tensor")
+@operator("murmur_hash3")
 def murmur_hash3(input: Tensor, y: int, seed: int) -> Tensor:
     """Gives the 64-bit MurmurHash3 of one integer and `y`, in two's complement."""
     input = checks.dense("input", input, input.device, None, INTEGERS)

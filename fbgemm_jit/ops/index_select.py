@@ -12,6 +12,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, checked_indices, copy_segments
 
 _SELECT_FROM_TABLES = Operation("steps", "table_select", "SelectFromTables", SHARED_MESSAGES)
@@ -34,16 +35,12 @@ def _gradient(grad: Tensor, indices: Tensor, input_shape: torch.Size) -> dict[st
     return {"input": add_back(grad, indices.to(grad.device, torch.int64).clamp(0, rows - 1), rows)}
 
 
-@operator(
-    "index_select_dim0(Tensor input, Tensor indices, SymInt? consecutive_range_start=0, "
-    "SymInt? consecutive_range_length=0, bool? skip_indices_sorting_fwd=None) -> Tensor",
-    gradient=_gradient,
-)
+@operator("index_select_dim0", gradient=_gradient)
 def index_select(
     input: Tensor,
     indices: Tensor,
-    consecutive_range_start: int | None = 0,
-    consecutive_range_length: int | None = 0,
+    consecutive_range_start: SymInt | None = 0,
+    consecutive_range_length: SymInt | None = 0,
     skip_indices_sorting_fwd: bool | None = None,
 ) -> Tensor:
     """Gives `input[indices]`, whatever the other arguments, which are hints for speed."""
@@ -60,10 +57,7 @@ def _group_gradient(
     return {"input_group": found}
 
 
-@operator(
-    "group_index_select_dim0(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]",
-    gradient=_group_gradient,
-)
+@operator("group_index_select_dim0", gradient=_group_gradient)
 def group_index_select(input_group: list[Tensor], indices_group: list[Tensor]) -> list[Tensor]:
     """Gives `input_group[i][indices_group[i]]` for each i."""
     sizes = len(indices_group), len(input_group)
@@ -75,10 +69,8 @@ def group_index_select(input_group: list[Tensor], indices_group: list[Tensor]) -
     ]
 
 
-@operator(
-    "group_index_select_dim0_gpu_backward(Tensor[] inputs, SymInt[] output_shape_group) -> Tensor[]"
-)
-def group_backward(inputs: list[Tensor], output_shape_group: list[int]) -> list[Tensor]:
+@operator("group_index_select_dim0_gpu_backward")
+def group_backward(inputs: list[Tensor], output_shape_group: list[SymInt]) -> list[Tensor]:
     """Gives a placeholder for each of a group's indices, and then the gradients of its inputs."""
     count, odd = divmod(len(inputs) - 3, 2)
     message = "inputs has {} tensors, but needs the gradients, as many indices, and 3 more"
@@ -145,17 +137,13 @@ def _batch_gradient(
     return {"inputs": add_back(parts, sources, units).flatten()}
 
 
-@operator(
-    "batch_index_select_dim0(Tensor inputs, Tensor indices, SymInt[] input_num_indices, "
-    "SymInt[] input_rows, SymInt[] input_columns, bool permute_output_dim_0_1=False) -> Tensor",
-    gradient=_batch_gradient,
-)
+@operator("batch_index_select_dim0", gradient=_batch_gradient)
 def batch_index_select(
     inputs: Tensor,
     indices: Tensor,
-    input_num_indices: list[int],
-    input_rows: list[int],
-    input_columns: list[int],
+    input_num_indices: list[SymInt],
+    input_rows: list[SymInt],
+    input_columns: list[SymInt],
     permute_output_dim_0_1: bool = False,
 ) -> Tensor:
     """Gives chosen rows of flattened tables, flat, in turn or if permuted side by side."""
@@ -197,12 +185,7 @@ def _fake_batch_index_select(inputs: Tensor, *_: object) -> Tensor:
     return inputs.new_empty(read_size(inputs))
 
 
-@operator(
-    "batch_index_select_dim0_tensor(Tensor inputs, Tensor indices, Tensor input_num_indices, "
-    "Tensor input_rows, Tensor input_columns, bool permute_output_dim_0_1=False) -> Tensor",
-    _fake_batch_index_select,
-    gradient=_batch_gradient,
-)
+@operator("batch_index_select_dim0_tensor", _fake_batch_index_select, gradient=_batch_gradient)
 def batch_index_select_tensor(
     inputs: Tensor,
     indices: Tensor,

@@ -37,50 +37,50 @@ def _new(like: Tensor, sizes: list[int], managed: bool, advised: bool = True) ->
     return host_memory.as_device(on_host, like.device)
 
 
-@operator("new_managed_tensor(Tensor self, int[] sizes) -> Tensor", _fake_new)
+@operator("new_managed_tensor", _fake_new)
 def new_managed_tensor(self: Tensor, sizes: list[int]) -> Tensor:
     """Zeros with the dtype and device of `self`, in managed memory that stays on the host."""
     return _new(self, sizes, managed=True)
 
 
-@operator("new_vanilla_managed_tensor(Tensor self, int[] sizes) -> Tensor", _fake_new)
+@operator("new_vanilla_managed_tensor", _fake_new)
 def new_vanilla_managed_tensor(self: Tensor, sizes: list[int]) -> Tensor:
     """Zeros with the dtype and device of `self`, in managed memory that moves to its user."""
     return _new(self, sizes, managed=True, advised=False)
 
 
-@operator("new_host_mapped_tensor(Tensor self, int[] sizes) -> Tensor", _fake_new)
+@operator("new_host_mapped_tensor", _fake_new)
 def new_host_mapped_tensor(self: Tensor, sizes: list[int]) -> Tensor:
     """Zeros with the dtype and device of `self`, in pinned and mapped host memory."""
     return _new(self, sizes, managed=False)
 
 
-@operator("new_unified_tensor(Tensor self, int[] sizes, bool is_host_mapped) -> Tensor", _fake_new)
+@operator("new_unified_tensor", _fake_new)
 def new_unified_tensor(self: Tensor, sizes: list[int], is_host_mapped: bool) -> Tensor:
     """Is `new_host_mapped_tensor` or `new_managed_tensor`."""
     return _new(self, sizes, managed=not is_host_mapped)
 
 
-@operator("uvm_storage(Tensor t) -> bool", composite=True)
+@operator("uvm_storage", composite=True)
 def uvm_storage(t: Tensor) -> bool:
     """Whether a tensor, on either device, is in managed or mapped memory."""
     return host_memory.allocation_of(t) is not None
 
 
-@operator("is_uvm_tensor(Tensor t) -> bool", composite=True)
+@operator("is_uvm_tensor", composite=True)
 def is_uvm_tensor(t: Tensor) -> bool:
     """Whether a tensor is a GPU's view of managed or mapped memory."""
     return t.is_cuda and uvm_storage(t)
 
 
-@operator("uvm_to_cpu(Tensor t) -> Tensor", _fake_alias)
+@operator("uvm_to_cpu", _fake_alias)
 def uvm_to_cpu(t: Tensor) -> Tensor:
     """A CPU tensor that shares a UVM tensor's memory, given without waiting for the GPU."""
     _check_uvm("t", t)
     return host_memory.as_cpu(t)
 
 
-@operator("uvm_to_cpu_clone(Tensor t) -> Tensor", _fake_clone)
+@operator("uvm_to_cpu_clone", _fake_clone)
 def uvm_to_cpu_clone(t: Tensor) -> Tensor:
     """A copy of a UVM tensor in ordinary memory, made once its GPU has finished."""
     on_host = uvm_to_cpu(t)
@@ -88,14 +88,14 @@ def uvm_to_cpu_clone(t: Tensor) -> Tensor:
     return on_host.clone(memory_format=torch.contiguous_format)
 
 
-@operator("uvm_to_device(Tensor self, Tensor prototype) -> Tensor", _fake_alias)
+@operator("uvm_to_device", _fake_alias)
 def uvm_to_device(self: Tensor, prototype: Tensor) -> Tensor:
     """A tensor on the device of `prototype` that shares a UVM tensor's memory."""
     _check_uvm("self", self)
     return host_memory.as_device(host_memory.as_cpu(self), prototype.device)
 
 
-@operator("cuda_mem_advise(Tensor t, int advice) -> ()", _fake_hint)
+@operator("cuda_mem_advise", _fake_hint)
 def cuda_mem_advise(t: Tensor, advice: int) -> None:
     """Gives CUDA one `cudaMemoryAdvise` about a tensor in managed memory, for its own device."""
     if not 1 <= advice <= len(ADVICE):
@@ -105,7 +105,7 @@ def cuda_mem_advise(t: Tensor, advice: int) -> None:
         driver.call(ordinal, "cuMemAdvise", *_extent(t), advice, _place(t))
 
 
-@operator("cuda_mem_prefetch_async(Tensor t, Tensor? device_t) -> ()", _fake_hint)
+@operator("cuda_mem_prefetch_async", _fake_hint)
 def cuda_mem_prefetch_async(t: Tensor, device_t: Tensor | None) -> None:
     """Starts to move managed memory to the device of `t`, on the stream of `device_t` or `t`."""
     allocation = _managed_allocation(t)
@@ -118,7 +118,7 @@ def cuda_mem_prefetch_async(t: Tensor, device_t: Tensor | None) -> None:
         driver.call(ordinal, "cuMemPrefetchAsync", *_extent(t), _place(t), stream)
 
 
-@operator("uvm_mem_advice_dont_fork(Tensor t) -> ()", _fake_hint)
+@operator("uvm_mem_advice_dont_fork", _fake_hint)
 def uvm_mem_advice_dont_fork(t: Tensor) -> None:
     """Keeps all of a tensor's managed or mapped storage out of forked children."""
     host_memory.keep_from_children(_allocation(t))

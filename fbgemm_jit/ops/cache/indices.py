@@ -19,10 +19,7 @@ def _first_rows(cumsum: Tensor, device: torch.device) -> tuple[Integers, int]:
     return Integers(cumsum), size - 1
 
 
-@operator(
-    "linearize_cache_indices(Tensor cache_hash_size_cumsum, Tensor indices, Tensor offsets, "
-    "Tensor? B_offsets=None, int max_B=-1, int indices_base_offset=0) -> Tensor"
-)
+@operator("linearize_cache_indices")
 def linearize_cache_indices(
     cache_hash_size_cumsum: Tensor,
     indices: Tensor,
@@ -53,10 +50,7 @@ def linearize_cache_indices(
     return rows
 
 
-@operator(
-    "linearize_cache_indices_from_row_idx(Tensor cache_hash_size_cumsum, "
-    "Tensor update_table_indices, Tensor update_row_indices) -> Tensor"
-)
+@operator("linearize_cache_indices_from_row_idx")
 def linearize_cache_indices_from_row_idx(
     cache_hash_size_cumsum: Tensor, update_table_indices: Tensor, update_row_indices: Tensor
 ) -> Tensor:
@@ -72,10 +66,7 @@ def linearize_cache_indices_from_row_idx(
     return rows
 
 
-@operator(
-    "get_unique_indices_with_inverse(Tensor linear_indices, int max_indices, bool compute_count, "
-    "bool compute_inverse_indices=False) -> (Tensor, Tensor, Tensor?, Tensor?)"
-)
+@operator("get_unique_indices_with_inverse")
 def get_unique_indices_with_inverse(
     linear_indices: Tensor,
     max_indices: int,
@@ -98,10 +89,7 @@ def get_unique_indices_with_inverse(
     return unique, length, counts, order.int() if compute_inverse_indices else None
 
 
-@operator(
-    "get_unique_indices(Tensor linear_indices, int max_indices, bool compute_count) "
-    "-> (Tensor, Tensor, Tensor?)"
-)
+@operator("get_unique_indices")
 def get_unique_indices(
     linear_indices: Tensor, max_indices: int, compute_count: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:

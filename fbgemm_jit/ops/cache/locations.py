@@ -9,6 +9,7 @@ from fbgemm_jit.ops.cache.tables import STATS, check_tags, wanted_stats
 from fbgemm_jit.ops.checks import INTEGERS, check_length, check_operand, require, vector
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, run
+from fbgemm_jit.ops.schema import Written
 from fbgemm_jit.ops.segments import checked_indices
 
 _FIND = Operation("map", "cache_slots", "FindSlots")
@@ -25,7 +26,7 @@ def _first(count: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return torch.where(torch.arange(old.numel(), device=old.device) < count.view(1), new, old)
 
 
-@operator("_cache_locations(Tensor rows, Tensor tags, int invalid_row, Tensor? count) -> Tensor")
+@operator("_cache_locations")
 def _cache_locations(rows: Tensor, tags: Tensor, invalid_row: int, count: Tensor | None) -> Tensor:
     rows = vector("linear_cache_indices", rows, rows.device)
     check_tags(tags, rows.device)
@@ -36,20 +37,15 @@ def _cache_locations(rows: Tensor, tags: Tensor, invalid_row: int, count: Tensor
     return slots
 
 
-@operator(
-    "lxu_cache_lookup(Tensor linear_cache_indices, Tensor lxu_cache_state, int invalid_index=-1, "
-    "bool gather_cache_stats=False, Tensor(a!)? uvm_cache_stats=None, "
-    "Tensor? num_uniq_cache_indices=None, Tensor(b!)? lxu_cache_locations_output=None) -> Tensor",
-    composite=True,
-)
+@operator("lxu_cache_lookup", composite=True)
 def lxu_cache_lookup(
     linear_cache_indices: Tensor,
     lxu_cache_state: Tensor,
     invalid_index: int = -1,
     gather_cache_stats: bool = False,
-    uvm_cache_stats: Tensor | None = None,
+    uvm_cache_stats: Written | None = None,
     num_uniq_cache_indices: Tensor | None = None,
-    lxu_cache_locations_output: Tensor | None = None,
+    lxu_cache_locations_output: Written | None = None,
 ) -> Tensor:
     """Gives the slot of the cache that holds each row, or -1."""
     rows, count, output = linear_cache_indices, num_uniq_cache_indices, lxu_cache_locations_output
@@ -69,18 +65,13 @@ def lxu_cache_lookup(
     return output.copy_(slots if count is None else _first(count, slots, output))
 
 
-@operator(
-    "direct_mapped_lxu_cache_lookup(Tensor linear_cache_indices, Tensor lxu_cache_state, "
-    "int invalid_index=-1, bool gather_cache_stats=False, Tensor(a!)? uvm_cache_stats=None) "
-    "-> Tensor",
-    composite=True,
-)
+@operator("direct_mapped_lxu_cache_lookup", composite=True)
 def direct_mapped_lxu_cache_lookup(
     linear_cache_indices: Tensor,
     lxu_cache_state: Tensor,
     invalid_index: int = -1,
     gather_cache_stats: bool = False,
-    uvm_cache_stats: Tensor | None = None,
+    uvm_cache_stats: Written | None = None,
 ) -> Tensor:
     """Gives the slot that holds each row, or -1, in a cache whose sets have one slot."""
     check_tags(lxu_cache_state, linear_cache_indices.device, most_ways=1)
@@ -89,7 +80,7 @@ def direct_mapped_lxu_cache_lookup(
     )
 
 
-@operator("lxu_cache_slot(int h_in, int C) -> int", composite=True)
+@operator("lxu_cache_slot", composite=True)
 def lxu_cache_slot(h_in: int, C: int) -> int:
     """Gives the set, out of `C`, in which a row is cached."""
     require(C > 0, "C is {}, but a cache has at least 1 set", C)
@@ -100,12 +91,9 @@ def lxu_cache_slot(h_in: int, C: int) -> int:
     return (x ^ x >> 33) % int(C)
 
 
-@operator(
-    "lxu_cache_locations_update(Tensor(a!) lxu_cache_locations, Tensor lxu_cache_locations_new, "
-    "Tensor? num_uniq_cache_indices=None) -> ()"
-)
+@operator("lxu_cache_locations_update")
 def lxu_cache_locations_update(
-    lxu_cache_locations: Tensor,
+    lxu_cache_locations: Written,
     lxu_cache_locations_new: Tensor,
     num_uniq_cache_indices: Tensor | None = None,
 ) -> None:
@@ -120,12 +108,9 @@ def lxu_cache_locations_update(
         old.copy_(_first(_checked_count(num_uniq_cache_indices, old), new, old))
 
 
-@operator(
-    "lxu_cache_locking_counter_decrement(Tensor(a!) lxu_cache_locking_counter, "
-    "Tensor lxu_cache_locations) -> ()"
-)
+@operator("lxu_cache_locking_counter_decrement")
 def lxu_cache_locking_counter_decrement(
-    lxu_cache_locking_counter: Tensor, lxu_cache_locations: Tensor
+    lxu_cache_locking_counter: Written, lxu_cache_locations: Tensor
 ) -> None:
     """Takes one lock off each slot that is listed, however often it is."""
     locks, device = lxu_cache_locking_counter, lxu_cache_locking_counter.device

@@ -11,6 +11,7 @@ from fbgemm_jit.ops.cache.tables import (
     wanted_stats,
 )
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.schema import Written
 
 
 @operator(
@@ -80,13 +81,7 @@ def lfu_cache_populate(
     cache.populate(linear_cache_indices, total_cache_hash_size, lfu_state)
 
 
-@operator(
-    "lru_cache_populate_byte(Tensor weights, Tensor hash_size_cumsum, int total_cache_hash_size, "
-    "Tensor cache_index_table_map, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, "
-    "Tensor linear_cache_indices, Tensor(a!) lxu_cache_state, Tensor(b!) lxu_cache_weights, "
-    "int time_stamp, Tensor(c!) lru_state, int row_alignment=16, bool gather_cache_stats=False, "
-    "Tensor(d!)? uvm_cache_stats=None) -> ()"
-)
+@operator("lru_cache_populate_byte")
 def lru_cache_populate_byte(
     weights: Tensor,
     hash_size_cumsum: Tensor,
@@ -96,13 +91,13 @@ def lru_cache_populate_byte(
     weights_tys: Tensor,
     D_offsets: Tensor,
     linear_cache_indices: Tensor,
-    lxu_cache_state: Tensor,
-    lxu_cache_weights: Tensor,
+    lxu_cache_state: Written,
+    lxu_cache_weights: Written,
     time_stamp: int,
-    lru_state: Tensor,
+    lru_state: Written,
     row_alignment: int = 16,
     gather_cache_stats: bool = False,
-    uvm_cache_stats: Tensor | None = None,
+    uvm_cache_stats: Written | None = None,
 ) -> None:
     """Loads missing quantized rows in place of the least recently used."""
     tables = describe(
@@ -115,14 +110,7 @@ def lru_cache_populate_byte(
     cache.populate(linear_cache_indices, total_cache_hash_size, lru_state, time_stamp, stats)
 
 
-@operator(
-    "direct_mapped_lru_cache_populate_byte(Tensor weights, Tensor hash_size_cumsum, "
-    "int total_cache_hash_size, Tensor cache_index_table_map, Tensor weights_offsets, "
-    "Tensor weights_tys, Tensor D_offsets, Tensor linear_cache_indices, "
-    "Tensor(a!) lxu_cache_state, Tensor(b!) lxu_cache_weights, int time_stamp, "
-    "Tensor(c!) lru_state, Tensor(d!) lxu_cache_miss_timestamp, int row_alignment=16, "
-    "bool gather_cache_stats=False, Tensor(e!)? uvm_cache_stats=None) -> ()"
-)
+@operator("direct_mapped_lru_cache_populate_byte")
 def direct_mapped_lru_cache_populate_byte(
     weights: Tensor,
     hash_size_cumsum: Tensor,
@@ -132,14 +120,14 @@ def direct_mapped_lru_cache_populate_byte(
     weights_tys: Tensor,
     D_offsets: Tensor,
     linear_cache_indices: Tensor,
-    lxu_cache_state: Tensor,
-    lxu_cache_weights: Tensor,
+    lxu_cache_state: Written,
+    lxu_cache_weights: Written,
     time_stamp: int,
-    lru_state: Tensor,
-    lxu_cache_miss_timestamp: Tensor,
+    lru_state: Written,
+    lxu_cache_miss_timestamp: Written,
     row_alignment: int = 16,
     gather_cache_stats: bool = False,
-    uvm_cache_stats: Tensor | None = None,
+    uvm_cache_stats: Written | None = None,
 ) -> None:
     """Loads missing quantized rows into a cache whose sets have one slot."""
     tables = describe(
@@ -155,13 +143,7 @@ def direct_mapped_lru_cache_populate_byte(
     cache.populate(linear_cache_indices, total_cache_hash_size, lru_state, time_stamp, stats)
 
 
-@operator(
-    "lfu_cache_populate_byte(Tensor weights, Tensor cache_hash_size_cumsum, "
-    "int total_cache_hash_size, Tensor cache_index_table_map, Tensor weights_offsets, "
-    "Tensor weights_tys, Tensor D_offsets, Tensor linear_cache_indices, "
-    "Tensor(a!) lxu_cache_state, Tensor(b!) lxu_cache_weights, Tensor(c!) lfu_state, "
-    "int row_alignment=16) -> ()"
-)
+@operator("lfu_cache_populate_byte")
 def lfu_cache_populate_byte(
     weights: Tensor,
     cache_hash_size_cumsum: Tensor,
@@ -171,9 +153,9 @@ def lfu_cache_populate_byte(
     weights_tys: Tensor,
     D_offsets: Tensor,
     linear_cache_indices: Tensor,
-    lxu_cache_state: Tensor,
-    lxu_cache_weights: Tensor,
-    lfu_state: Tensor,
+    lxu_cache_state: Written,
+    lxu_cache_weights: Written,
+    lfu_state: Written,
     row_alignment: int = 16,
 ) -> None:
     """Loads missing quantized rows in place of those used no more often."""
@@ -186,20 +168,16 @@ def lfu_cache_populate_byte(
     cache.populate(linear_cache_indices, total_cache_hash_size, lfu_state)
 
 
-@operator(
-    "lxu_cache_flush(Tensor(a!) uvm_weights, Tensor cache_hash_size_cumsum, "
-    "Tensor cache_index_table_map, Tensor weights_offsets, Tensor D_offsets, int total_D, "
-    "Tensor(b!) lxu_cache_state, Tensor(c!) lxu_cache_weights, bool stochastic_rounding) -> ()"
-)
+@operator("lxu_cache_flush")
 def lxu_cache_flush(
-    uvm_weights: Tensor,
+    uvm_weights: Written,
     cache_hash_size_cumsum: Tensor,
     cache_index_table_map: Tensor,
     weights_offsets: Tensor,
     D_offsets: Tensor,
     total_D: int,
-    lxu_cache_state: Tensor,
-    lxu_cache_weights: Tensor,
+    lxu_cache_state: Written,
+    lxu_cache_weights: Written,
     stochastic_rounding: bool,
 ) -> None:
     """Writes every cached row back to its table, and leaves it cached."""

@@ -7,6 +7,7 @@ from fbgemm_jit.ops.cache.tables import FLOATS, FORMATS, check_cache, check_tabl
 from fbgemm_jit.ops.checks import check_length, dense, require, vector
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, has_no_data, run
+from fbgemm_jit.ops.schema import Written
 from fbgemm_jit.ops.segments import checked_indices, checked_offsets
 
 _MESSAGES = (
@@ -20,22 +21,15 @@ _RESET = Operation("map", "reset_rows", "ResetRows", _MESSAGES)
 _LANES = 1024
 
 
-@operator(
-    "reset_weight_momentum(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, "
-    "Tensor(c!) lxu_cache_weights, Tensor weights_placements, Tensor weights_offsets, Tensor(d!) "
-    "momentum1_dev, Tensor(e!) momentum1_uvm, Tensor momentum1_placements, "
-    "Tensor momentum1_offsets, Tensor D_offsets, Tensor pruned_indices, "
-    "Tensor pruned_indices_offsets, Tensor logical_table_ids, Tensor buffer_ids, "
-    "Tensor cache_hash_size_cumsum, Tensor lxu_cache_state, int total_cache_hash_size) -> ()"
-)
+@operator("reset_weight_momentum")
 def reset_weight_momentum(
-    dev_weights: Tensor,
-    uvm_weights: Tensor,
-    lxu_cache_weights: Tensor,
+    dev_weights: Written,
+    uvm_weights: Written,
+    lxu_cache_weights: Written,
     weights_placements: Tensor,
     weights_offsets: Tensor,
-    momentum1_dev: Tensor,
-    momentum1_uvm: Tensor,
+    momentum1_dev: Written,
+    momentum1_uvm: Written,
     momentum1_placements: Tensor,
     momentum1_offsets: Tensor,
     D_offsets: Tensor,

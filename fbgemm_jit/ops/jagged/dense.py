@@ -18,6 +18,7 @@ from fbgemm_jit.ops.jagged.levels import (
     unpadded_quickly,
 )
 from fbgemm_jit.ops.launch import read_size
+from fbgemm_jit.ops.schema import SymInt
 
 
 def _padding_gradient(
@@ -32,14 +33,9 @@ def _padded_like(grad: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
     return torch.ops.fbgemm_jit.jagged_to_padded_dense(grad, offsets, shape[1 : len(offsets) + 1])
 
 
-_PADDING = (
-    "(Tensor values, Tensor[] offsets, SymInt[] max_lengths, float padding_value=0.) -> Tensor"
-)
-
-
-@operator(f"jagged_to_padded_dense_forward{_PADDING}", gradient=_padding_gradient)
+@operator("jagged_to_padded_dense_forward", gradient=_padding_gradient)
 def jagged_to_padded_dense_forward(
-    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
+    values: Tensor, offsets: list[Tensor], max_lengths: list[SymInt], padding_value: float = 0.0
 ) -> Tensor:
     """Gives the same as `jagged_to_padded_dense`."""
     if len(offsets) == len(max_lengths) == 1 and (
@@ -57,23 +53,22 @@ def jagged_to_padded_dense_forward(
 
 
 # As a composite it reaches the kernel sooner, where no gradient is wanted.
-@operator(f"jagged_to_padded_dense{_PADDING}", composite=True)
+@operator("jagged_to_padded_dense", composite=True)
 def jagged_to_padded_dense(
-    values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding_value: float = 0.0
+    values: Tensor, offsets: list[Tensor], max_lengths: list[SymInt], padding_value: float = 0.0
 ) -> Tensor:
     """Gives the dense form of a jagged tensor, each level cut or padded to its `max_lengths`."""
     return call_forward(jagged_to_padded_dense_forward, values, offsets, max_lengths, padding_value)
 
 
 @operator(
-    "jagged_to_padded_dense_backward(Tensor grad_output, Tensor[] offsets, SymInt total_L) "
-    "-> Tensor",
+    "jagged_to_padded_dense_backward",
     gradient=lambda grad, offsets, grad_output_shape: {
         "grad_output": _padded_like(grad, offsets, grad_output_shape)
     },
 )
 def jagged_to_padded_dense_backward(
-    grad_output: Tensor, offsets: list[Tensor], total_L: int
+    grad_output: Tensor, offsets: list[Tensor], total_L: SymInt
 ) -> Tensor:
     """Gives the gradient of the `total_L` rows that `jagged_to_padded_dense` padded."""
     device = grad_output.device
@@ -90,38 +85,28 @@ def _pad_one_level(dims: int, values: Tensor, offsets: Tensor, length: int, fill
     return padded("values", values, [level("offsets", offsets, device)], [length], fill)
 
 
-@operator(
-    "jagged_1d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length, "
-    "int padding_value) -> Tensor",
-    gradient=_padding_gradient,
-)
+@operator("jagged_1d_to_dense", gradient=_padding_gradient)
 def jagged_1d_to_dense(
-    values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: int
+    values: Tensor, offsets: Tensor, max_sequence_length: SymInt, padding_value: int
 ) -> Tensor:
     """Gives a row for each segment of a vector, cut or padded to `max_sequence_length`."""
     return _pad_one_level(1, values, offsets, max_sequence_length, padding_value)
 
 
-@operator(
-    "jagged_2d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length) -> Tensor",
-    gradient=_padding_gradient,
-)
-def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int) -> Tensor:
+@operator("jagged_2d_to_dense", gradient=_padding_gradient)
+def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: SymInt) -> Tensor:
     """Gives a matrix for each segment of rows, cut or zero-padded to `max_sequence_length`."""
     return _pad_one_level(2, values, offsets, max_sequence_length, 0)
 
 
-_UNPADDING = "(Tensor dense, Tensor[] x_offsets, SymInt? total_L=None)"
-
-
 @operator(
-    f"dense_to_jagged_forward{_UNPADDING} -> Tensor",
+    "dense_to_jagged_forward",
     gradient=lambda grad, x_offsets, dense_shape: {
         "dense": _padded_like(grad, x_offsets, dense_shape)
     },
 )
 def dense_to_jagged_forward(
-    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+    dense: Tensor, x_offsets: list[Tensor], total_L: SymInt | None = None
 ) -> Tensor:
     """Gives the values of `dense_to_jagged` without the offsets."""
     if len(x_offsets) == 1 and (
@@ -138,9 +123,9 @@ def dense_to_jagged_forward(
     return unpadded("dense", checks.dense("dense", dense, device), levels, limit)
 
 
-@operator(f"dense_to_jagged{_UNPADDING} -> (Tensor, Tensor[])", composite=True)
+@operator("dense_to_jagged", composite=True)
 def dense_to_jagged(
-    dense: Tensor, x_offsets: list[Tensor], total_L: int | None = None
+    dense: Tensor, x_offsets: list[Tensor], total_L: SymInt | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     """Gives the jagged rows that `dense` holds, with zeros for any it lacks, and the offsets."""
     return call_forward(dense_to_jagged_forward, dense, x_offsets, total_L), x_offsets

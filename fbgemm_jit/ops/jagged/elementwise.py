@@ -7,22 +7,13 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import checks
-from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.checks import check_shape, require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.levels import check_dense_form, check_levels, levels_of
 
 Jagged = tuple[Tensor, list[Tensor]]
 
 _ops = torch.ops.fbgemm_jit
-_X = "Tensor x_values, Tensor[] x_offsets"
-
-
-def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> None:
-    message = "{} has shape {}, but needs {}: {}"
-    actual, wanted = list(tensor.shape), list(shape)
-    require(len(actual) == len(wanted), message, name, actual, wanted, reason)
-    for size, wanted_size in zip(actual, wanted, strict=True):
-        require(size == wanted_size, message, name, actual, wanted, reason)
 
 
 def _lengths(x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) -> list[int]:
@@ -46,7 +37,7 @@ def _rows_of(y: Tensor, x_values: Tensor, x_offsets: list[Tensor]) -> Tensor:
     return rows
 
 
-@operator(f"jagged_dense_elementwise_add({_X}, Tensor y) -> Tensor", composite=True)
+@operator("jagged_dense_elementwise_add", composite=True)
 def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the dense sum of `y` and `x`, which is cut or padded with zeros to its shape."""
     lengths = _lengths(x_values, x_offsets, "y", y)
@@ -55,21 +46,14 @@ def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     return x + y.to(x.device)
 
 
-@operator(
-    f"jagged_dense_elementwise_add_jagged_output({_X}, Tensor y) -> (Tensor, Tensor[])",
-    composite=True,
-)
+@operator("jagged_dense_elementwise_add_jagged_output", composite=True)
 def add_to_jagged(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     """Gives the jagged sum of `x` and `y`, in which rows that `y` lacks stay as they are."""
     _lengths(x_values, x_offsets, "y", y)
     return _rows_of(y, x_values, x_offsets) + x_values, x_offsets
 
 
-@operator(
-    f"jagged_dense_dense_elementwise_add_jagged_output_forward({_X}, Tensor y_0, Tensor y_1) "
-    "-> Tensor",
-    composite=True,
-)
+@operator("jagged_dense_dense_elementwise_add_jagged_output_forward", composite=True)
 def add_two_forward(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Tensor:
     """Gives the values of the jagged sum of `x`, `y_0` and `y_1`, without the offsets."""
     _lengths(x_values, x_offsets, "y_0", y_0)
@@ -79,17 +63,13 @@ def add_two_forward(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1:
     return total + _rows_of(y_1, x_values, x_offsets)
 
 
-@operator(
-    f"jagged_dense_dense_elementwise_add_jagged_output({_X}, Tensor y_0, Tensor y_1) "
-    "-> (Tensor, Tensor[])",
-    composite=True,
-)
+@operator("jagged_dense_dense_elementwise_add_jagged_output", composite=True)
 def add_two(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Jagged:
     """Gives the jagged sum of `x`, `y_0` and `y_1`, in which rows they lack stay as they are."""
     return add_two_forward(x_values, x_offsets, y_0, y_1), x_offsets
 
 
-@operator(f"jagged_dense_elementwise_mul_forward({_X}, Tensor y) -> Tensor", composite=True)
+@operator("jagged_dense_elementwise_mul_forward", composite=True)
 def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the values of the jagged product of `x` and `y`, without the offsets."""
     lengths = _lengths(x_values, x_offsets, "y", y)
@@ -99,17 +79,13 @@ def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Te
     return _rows_of(x * y.to(x.device), x_values, x_offsets)
 
 
-@operator(f"jagged_dense_elementwise_mul({_X}, Tensor y) -> (Tensor, Tensor[])", composite=True)
+@operator("jagged_dense_elementwise_mul", composite=True)
 def multiply(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     """Gives the jagged product of `x` and `y`, in which rows that `y` lacks are zero."""
     return multiply_forward(x_values, x_offsets, y), x_offsets
 
 
-@operator(
-    "jagged_dense_elementwise_mul_backward(Tensor grad_output, Tensor[] x_offsets, Tensor y, "
-    "Tensor x_values) -> (Tensor, Tensor)",
-    composite=True,
-)
+@operator("jagged_dense_elementwise_mul_backward", composite=True)
 def multiply_backward(
     grad_output: Tensor, x_offsets: list[Tensor], y: Tensor, x_values: Tensor
 ) -> tuple[Tensor, Tensor]:

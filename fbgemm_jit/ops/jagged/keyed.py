@@ -9,9 +9,9 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.picks import Picks
 from fbgemm_jit.ops.launch import has_no_data, read_size
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import add_back
 
-_ARGUMENTS = "Tensor values, Tensor lengths, Tensor offsets, Tensor indices, SymInt batch_size"
 _BACKWARD_NAMES = {
     "offsets": "output_offsets",
     "ends": "grad_offsets",
@@ -79,37 +79,30 @@ def _gradient(
     }
 
 
-@operator(
-    f"keyed_jagged_index_select_dim1({_ARGUMENTS}, Tensor? weights=None, "
-    "SymInt? selected_lengths_sum=None) -> Tensor[]",
-    gradient=_gradient,
-)
+@operator("keyed_jagged_index_select_dim1", gradient=_gradient)
 def keyed_select(
     values: Tensor,
     lengths: Tensor,
     offsets: Tensor,
     indices: Tensor,
-    batch_size: int,
+    batch_size: SymInt,
     weights: Tensor | None = None,
-    selected_lengths_sum: int | None = None,
+    selected_lengths_sum: SymInt | None = None,
 ) -> list[Tensor]:
     """Gives the values, lengths and any weights of the samples in `indices`, for every key."""
     hint = selected_lengths_sum
     return _select(values, lengths, offsets, indices, batch_size, weights, hint, torch.int64)[0]
 
 
-@operator(
-    f"keyed_jagged_index_select_dim1_forward({_ARGUMENTS}, Tensor? weights, "
-    "SymInt? selected_lengths_sum) -> Tensor[]"
-)
+@operator("keyed_jagged_index_select_dim1_forward")
 def keyed_select_forward(
     values: Tensor,
     lengths: Tensor,
     offsets: Tensor,
     indices: Tensor,
-    batch_size: int,
+    batch_size: SymInt,
     weights: Tensor | None,
-    selected_lengths_sum: int | None,
+    selected_lengths_sum: SymInt | None,
 ) -> list[Tensor]:
     """Is `keyed_jagged_index_select_dim1`, followed by the two tensors that its backward takes."""
     results, picks = _select(
@@ -126,11 +119,7 @@ def _fake_backward(grad: Tensor, *_: Tensor) -> Tensor:
     return grad.new_empty(read_size(grad), *grad.shape[1:])
 
 
-@operator(
-    "keyed_jagged_index_select_dim1_backward(Tensor grad, Tensor indices, Tensor grad_offsets, "
-    "Tensor output_offsets, Tensor saved_tensor) -> Tensor",
-    _fake_backward,
-)
+@operator("keyed_jagged_index_select_dim1_backward", _fake_backward)
 def keyed_select_backward(
     grad: Tensor,
     indices: Tensor,

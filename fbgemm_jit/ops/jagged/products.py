@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
-from fbgemm_jit.ops.checks import require
+from fbgemm_jit.ops.checks import check_shape, require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.gradients import no_second_derivative
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
-from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import Level, call_forward, level, padded, unpadded
 from fbgemm_jit.ops.launch import empty, run
 
@@ -64,10 +63,7 @@ def _dense_gradient(
     }
 
 
-_BY_DENSE = "(Tensor x_values, Tensor x_offsets, Tensor y, int max_L)"
-
-
-@operator(f"jagged_dense_bmm_forward{_BY_DENSE} -> Tensor", gradient=_dense_gradient)
+@operator("jagged_dense_bmm_forward", gradient=_dense_gradient)
 def jagged_dense_bmm_forward(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int) -> Tensor:
     """Gives the values of `jagged_dense_bmm` without the offsets."""
     if (result := _multiply_quickly(False, x_values, y, x_offsets, max_L)) is not None:
@@ -83,7 +79,7 @@ def jagged_dense_bmm_forward(x_values: Tensor, x_offsets: Tensor, y: Tensor, max
     return _multiply(x, y, (rows, width), segments, max_L, (0, 1, x_width, width))
 
 
-@operator(f"jagged_dense_bmm{_BY_DENSE} -> (Tensor, Tensor)", composite=True)
+@operator("jagged_dense_bmm", composite=True)
 def jagged_dense_bmm(
     x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int
 ) -> tuple[Tensor, Tensor]:
@@ -100,10 +96,7 @@ def _jagged_gradient(
     }
 
 
-_BY_JAGGED = "(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) -> Tensor"
-
-
-@operator(f"jagged_jagged_bmm_forward{_BY_JAGGED}", gradient=_jagged_gradient)
+@operator("jagged_jagged_bmm_forward", gradient=_jagged_gradient)
 def jagged_jagged_bmm_forward(
     x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int
 ) -> Tensor:
@@ -119,7 +112,7 @@ def jagged_jagged_bmm_forward(
     return _multiply(x, y, (segments[2], x_width, width), segments, max_L, (1, 1, x_width, width))
 
 
-@operator(f"jagged_jagged_bmm{_BY_JAGGED}", composite=True)
+@operator("jagged_jagged_bmm", composite=True)
 def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
     """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
     return call_forward(jagged_jagged_bmm_forward, x_values, y_values, x_offsets, max_L)
@@ -150,13 +143,8 @@ def _vector_gradient(
     return {"v": grads[0], "a_values": grads[1]}
 
 
-_VECTORS = "Tensor v, Tensor a_values, Tensor a_offsets"
-
-
-@operator(f"batched_dense_vec_jagged_2d_mul({_VECTORS}) -> Tensor", gradient=_vector_gradient)
-@operator(
-    f"batched_dense_vec_jagged_2d_mul_forward({_VECTORS}) -> Tensor", gradient=_vector_gradient
-)
+@operator("batched_dense_vec_jagged_2d_mul", gradient=_vector_gradient)
+@operator("batched_dense_vec_jagged_2d_mul_forward", gradient=_vector_gradient)
 def vector_products(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     """Gives for each segment and head the sum of its rows of `a`, weighted by its row of `v`."""
     weights, a, segments, width = _by_head(v, a_values, a_offsets)
@@ -164,10 +152,7 @@ def vector_products(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     return _multiply(weights, a, (vectors, width), segments, length, sizes, "a_values")
 
 
-@operator(
-    f"batched_dense_vec_jagged_2d_mul_backward(Tensor grad_output, {_VECTORS}) -> (Tensor, Tensor)",
-    gradient=no_second_derivative,
-)
+@operator("batched_dense_vec_jagged_2d_mul_backward", gradient=no_second_derivative)
 def vector_products_backward(
     grad_output: Tensor, v: Tensor, a_values: Tensor, a_offsets: Tensor
 ) -> tuple[Tensor, Tensor]:

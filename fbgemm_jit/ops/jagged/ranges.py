@@ -7,10 +7,11 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.picks import numbers
 from fbgemm_jit.ops.launch import read_size
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import copy_segments, offsets_of
 
 
-@operator("repeat_arange(Tensor lengths) -> Tensor")
+@operator("repeat_arange")
 def repeat_arange(lengths: Tensor) -> Tensor:
     """Counts from 0 to below each of `lengths`, end to end."""
     lengths = checks.vector("lengths", lengths, lengths.device)
@@ -20,8 +21,8 @@ def repeat_arange(lengths: Tensor) -> Tensor:
     return copy_segments(source, 0, (total,), offsets, lengths.shape[0])
 
 
-@operator("get_source_mask(Tensor num_sources, Tensor num_targets, SymInt output_size) -> Tensor")
-def get_source_mask(num_sources: Tensor, num_targets: Tensor, output_size: int) -> Tensor:
+@operator("get_source_mask")
+def get_source_mask(num_sources: Tensor, num_targets: Tensor, output_size: SymInt) -> Tensor:
     """Gives `num_sources[b]` trues and then `num_targets[b]` falses for each b, end to end."""
     device, limit = num_sources.device, ("output_size", output_size)
     sources = checks.vector("num_sources", num_sources, device)

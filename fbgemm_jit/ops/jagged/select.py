@@ -9,6 +9,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.picks import Picks
 from fbgemm_jit.ops.launch import has_no_data, read_size
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import add_back, select_quickly, select_segments
 
 _WITH_ENDS = "Tensor values, Tensor indices, Tensor input_offsets, Tensor output_offsets"
@@ -33,11 +34,7 @@ def _gradient(
     return {"values": add_back(grad, sources, rows)}
 
 
-@operator(
-    "jagged_index_select(Tensor values, Tensor lengths, Tensor indices, "
-    "int? num_dense_output_rows=None) -> Tensor[]",
-    gradient=_gradient,
-)
+@operator("jagged_index_select", gradient=_gradient)
 def index_select(
     values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
 ) -> list[Tensor]:
@@ -71,9 +68,7 @@ def _checked_picks(
     return picks
 
 
-@operator(
-    f"jagged_index_select_2d_forward_v2({_WITH_ENDS}, int? num_dense_output_rows=None) -> Tensor"
-)
+@operator("jagged_index_select_2d_forward_v2")
 @operator(f"jagged_index_select_2d_forward({_WITH_ENDS}, int num_dense_output_rows) -> Tensor")
 def index_select_by_ends(
     values: Tensor,
@@ -93,10 +88,7 @@ def index_select_by_ends(
     return picks.copy(values, rows)
 
 
-@operator(
-    f"jagged_index_add_2d_forward({_WITH_ENDS}, int num_dense_input_rows, int num_output_rows) "
-    "-> Tensor"
-)
+@operator("jagged_index_add_2d_forward")
 def index_add(
     values: Tensor,
     indices: Tensor,
@@ -114,17 +106,14 @@ def index_add(
     return picks.add_back(values)
 
 
-@operator(
-    f"jagged_index_add_2d_forward_v2({_WITH_ENDS}, SymInt num_output_rows, "
-    "SymInt num_dense_input_rows) -> Tensor"
-)
+@operator("jagged_index_add_2d_forward_v2")
 def index_add_v2(
     values: Tensor,
     indices: Tensor,
     input_offsets: Tensor,
     output_offsets: Tensor,
-    num_output_rows: int,
-    num_dense_input_rows: int,
+    num_output_rows: SymInt,
+    num_dense_input_rows: SymInt,
 ) -> Tensor:
     """Is `jagged_index_add_2d_forward` with its last two arguments swapped."""
     sizes = num_dense_input_rows, num_output_rows

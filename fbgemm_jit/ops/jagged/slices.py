@@ -64,11 +64,7 @@ def _gradient(
     return {"x_values": add_back(grad, sources, rows)}
 
 
-@operator(
-    "jagged_slice(Tensor x_values, Tensor x_lengths, Tensor start, int slice_length) "
-    "-> (Tensor, Tensor)",
-    gradient=_gradient,
-)
+@operator("jagged_slice", gradient=_gradient)
 def jagged_slice(
     x_values: Tensor, x_lengths: Tensor, start: Tensor, slice_length: int
 ) -> tuple[Tensor, Tensor]:
@@ -78,11 +74,7 @@ def jagged_slice(
     return _slice(values, lengths, offsets, start, "slice_length", slice_length)
 
 
-@operator(
-    "jagged_slice_forward(Tensor x_values, Tensor x_lengths, Tensor src_start, "
-    "Tensor output_lengths, Tensor tgt_start, int num_output_rows, int slice_length, "
-    "bool fill_zeros) -> Tensor"
-)
+@operator("jagged_slice_forward")
 def jagged_slice_forward(
     x_values: Tensor,
     x_lengths: Tensor,
@@ -107,20 +99,14 @@ def jagged_slice_forward(
     return result
 
 
-@operator(
-    "jagged_1d_to_truncated_values(Tensor values, Tensor lengths, int max_truncated_length) "
-    "-> Tensor"
-)
+@operator("jagged_1d_to_truncated_values")
 def truncated_values(values: Tensor, lengths: Tensor, max_truncated_length: int) -> Tensor:
     """Gives the first `max_truncated_length` values of each segment, end to end."""
     jagged = _jagged("", values, lengths)
     return _slice(*jagged, None, "max_truncated_length", max_truncated_length)[0]
 
 
-@operator(
-    "masked_select_jagged_1d(Tensor values, Tensor lengths, Tensor mask, bool? check_length=False) "
-    "-> (Tensor, Tensor)"
-)
+@operator("masked_select_jagged_1d")
 def masked_select(
     values: Tensor, lengths: Tensor, mask: Tensor, check_length: bool | None = False
 ) -> tuple[Tensor, Tensor]:

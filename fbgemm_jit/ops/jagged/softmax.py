@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
+from fbgemm_jit.ops.checks import check_shape
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.gradients import no_second_derivative
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
-from fbgemm_jit.ops.jagged.elementwise import check_shape
 from fbgemm_jit.ops.jagged.levels import call_forward, level
 from fbgemm_jit.ops.launch import empty, run
 
 _SOFTMAX = by_dtype("jagged_softmax", "Softmax")
-_ARGUMENTS = "(Tensor values, Tensor x_offsets, int max_L)"
 
 
 def _softmax(name: str, values: Tensor, grad: Tensor | None, offsets: Tensor, max_L: int) -> Tensor:
@@ -32,7 +31,7 @@ def _gradient(grad: Tensor, result: Tensor, x_offsets: Tensor, max_L: int) -> di
     return {"values": torch.ops.fbgemm_jit.jagged_softmax_backward(grad, result, x_offsets, max_L)}
 
 
-@operator(f"jagged_softmax_forward{_ARGUMENTS} -> Tensor", gradient=_gradient)
+@operator("jagged_softmax_forward", gradient=_gradient)
 def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
     """Gives the values of `jagged_softmax` without the offsets."""
     head, softmax = shortcut.head(values, x_offsets), _SOFTMAX.get(values.dtype)
@@ -44,17 +43,13 @@ def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Ten
     return _softmax("values", values, None, x_offsets, max_L)
 
 
-@operator(f"jagged_softmax{_ARGUMENTS} -> (Tensor, Tensor)", composite=True)
+@operator("jagged_softmax", composite=True)
 def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tensor, Tensor]:
     """Gives the softmax down each column of each segment's first `max_L` rows, and the offsets."""
     return call_forward(jagged_softmax_forward, values, x_offsets, max_L), x_offsets
 
 
-@operator(
-    "jagged_softmax_backward(Tensor grad_output, Tensor output, Tensor x_offsets, int max_L) "
-    "-> Tensor",
-    gradient=no_second_derivative,
-)
+@operator("jagged_softmax_backward", gradient=no_second_derivative)
 def jagged_softmax_backward(
     grad_output: Tensor, output: Tensor, x_offsets: Tensor, max_L: int
 ) -> Tensor:

@@ -11,8 +11,6 @@ from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.jagged.levels import level, padded, unpadded
 from fbgemm_jit.ops.segments import concatenate, offsets_of
 
-_ARGUMENTS = "Tensor values, Tensor lengths, int[] offset_per_key, int[] max_lengths_per_key"
-
 
 def _spans(offset_per_key: list[int], keys: int, rows: int) -> list[tuple[int, int]]:
     message = "offset_per_key is {}, but needs one entry more than the {} keys"
@@ -69,9 +67,7 @@ def _gradient(
     return {"values": _joined(parts, offset_per_key, values_shape[0])}
 
 
-@operator(
-    f"stacked_jagged_1d_to_dense({_ARGUMENTS}, int padding_value) -> Tensor[]", gradient=_gradient
-)
+@operator("stacked_jagged_1d_to_dense", gradient=_gradient)
 def stacked_1d_to_dense(
     values: Tensor,
     lengths: Tensor,
@@ -83,9 +79,7 @@ def stacked_1d_to_dense(
     return _pad_keys(1, values, lengths, offset_per_key, max_lengths_per_key, padding_value)[0]
 
 
-@operator(
-    f"stacked_jagged_2d_to_dense({_ARGUMENTS}, int padding_value=0) -> Tensor[]", gradient=_gradient
-)
+@operator("stacked_jagged_2d_to_dense", gradient=_gradient)
 def stacked_2d_to_dense(
     values: Tensor,
     lengths: Tensor,
@@ -97,11 +91,7 @@ def stacked_2d_to_dense(
     return _pad_keys(2, values, lengths, offset_per_key, max_lengths_per_key, padding_value)[0]
 
 
-@operator(
-    f"stacked_jagged_2d_to_dense_forward({_ARGUMENTS}, int padding_value=0) "
-    "-> (Tensor[], Tensor[])",
-    gradient=_gradient,
-)
+@operator("stacked_jagged_2d_to_dense_forward", gradient=_gradient)
 def stacked_2d_to_dense_forward(
     values: Tensor,
     lengths: Tensor,
@@ -113,11 +103,7 @@ def stacked_2d_to_dense_forward(
     return _pad_keys(2, values, lengths, offset_per_key, max_lengths_per_key, padding_value)
 
 
-@operator(
-    "stacked_jagged_2d_to_dense_backward(int B, int D, int total_L, "
-    "Tensor[] grad_padded_values_per_key, Tensor[] offsets_tensor_per_key, int[] offset_per_key) "
-    "-> Tensor"
-)
+@operator("stacked_jagged_2d_to_dense_backward")
 def stacked_2d_to_dense_backward(
     B: int,
     D: int,

@@ -31,9 +31,7 @@ def _offsets(name: str, offsets: Tensor, device: torch.device, most: int = 2**63
     return checked_offsets(name, offsets, most)
 
 
-@operator(
-    "jagged_hash_size_cumsum(Tensor offsets, Tensor indices, int batch_size) -> (Tensor, Tensor)"
-)
+@operator("jagged_hash_size_cumsum")
 def hash_sizes(offsets: Tensor, indices: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
     """Gives the first two arguments of `jagged_unique_indices`, with a table to each feature."""
     device = indices.device
@@ -48,10 +46,7 @@ def hash_sizes(offsets: Tensor, indices: Tensor, batch_size: int) -> tuple[Tenso
     return bases, torch.arange(features + 1, dtype=dtype, device=device)
 
 
-@operator(
-    "jagged_unique_indices(Tensor hash_size_cumsum, Tensor hash_size_offsets, Tensor offsets, "
-    "Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)"
-)
+@operator("jagged_unique_indices")
 def unique_indices(
     hash_size_cumsum: Tensor, hash_size_offsets: Tensor, offsets: Tensor, indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -81,10 +76,7 @@ def unique_indices(
     return lengths, new_offsets, copy_segments(found, 0, (total,), total, 1), reverse
 
 
-@operator(
-    "jagged_acc_weights_and_counts(Tensor weights, Tensor reverse_indices, int num_unique_indices) "
-    "-> Tensor"
-)
+@operator("jagged_acc_weights_and_counts")
 def acc_weights_and_counts(
     weights: Tensor, reverse_indices: Tensor, num_unique_indices: int
 ) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import concatenate
 
 
@@ -19,16 +20,12 @@ def _check_alike(name: str, tensors: list[Tensor], free_axis: int | None = None)
                 checks.require(size == needed, message, axis, name, i, size, needed)
 
 
-@operator(
-    "merge_pooled_embeddings(Tensor[] pooled_embeddings, SymInt uncat_dim_size, "
-    "Device target_device, SymInt cat_dim=1) -> Tensor",
-    composite=True,
-)
+@operator("merge_pooled_embeddings", composite=True)
 def merge(
     pooled_embeddings: list[Tensor],
-    uncat_dim_size: int,
+    uncat_dim_size: SymInt,
     target_device: torch.device,
-    cat_dim: int = 1,
+    cat_dim: SymInt = 1,
 ) -> Tensor:
     """Concatenates tensors from any devices along `cat_dim`, on `target_device`."""
     if not pooled_embeddings:
@@ -45,17 +42,13 @@ def merge(
     return concatenate(all_to_one(pooled_embeddings, target_device), axis)
 
 
-@operator(
-    "all_to_one_device(Tensor[] input_tensors, Device target_device) -> Tensor[]", composite=True
-)
+@operator("all_to_one_device", composite=True)
 def all_to_one(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
     """Gives each tensor on `target_device`, and copies only those that are elsewhere."""
     return [tensor.to(target_device) for tensor in input_tensors]
 
 
-@operator(
-    "sum_reduce_to_one(Tensor[] input_tensors, Device target_device) -> Tensor", composite=True
-)
+@operator("sum_reduce_to_one", composite=True)
 def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tensor:
     """Adds up tensors from any devices, in order, into a new one on `target_device`."""
     if not input_tensors:
@@ -69,9 +62,7 @@ def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tens
     return total
 
 
-@operator(
-    "permute102_baddbmm_permute102(Tensor bias, Tensor A, Tensor B) -> Tensor", composite=True
-)
+@operator("permute102_baddbmm_permute102", composite=True)
 def feature_wise_linear(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """Gives `bias[j] + A[i, j] @ B[j]` for each row i and feature j."""
     checks.check_operand("A", A, 3, (*checks.REALS, *checks.INTEGERS), A.device)

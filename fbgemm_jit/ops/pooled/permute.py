@@ -12,14 +12,11 @@ from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, read_size, run
 from fbgemm_jit.ops.pooled.blocks import ADDABLE, COPY_POOLED, KINDS, copy_blocks, matrix
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 _POOLED_WIDTH = Operation("steps", "column_blocks", "PooledWidth", SHARED_MESSAGES)
 _NAMES = {"indices": "permute_list", "offsets": "offset_dim_list"}
-_ARGUMENTS = (
-    "(Tensor pooled_embs, Tensor offset_dim_list, Tensor permute_list, "
-    "Tensor inv_offset_dim_list, Tensor inv_permute_list) -> Tensor"
-)
 
 
 def _table(offsets: Tensor, permute: Tensor, device: torch.device) -> tuple[int, Field, Field, int]:
@@ -50,13 +47,9 @@ def _forward_gradient(
     return _gradient(grad, pooled_embs_shape, offset_dim_list, permute_list, reverse=False)
 
 
-@operator(
-    "_copy_pooled_blocks(Tensor pooled_embs, Tensor offset_dim_list, Tensor permute_list, "
-    "SymInt width, bool reverse) -> Tensor",
-    gradient=_gradient,
-)
+@operator("_copy_pooled_blocks", gradient=_gradient)
 def _copy(
-    pooled_embs: Tensor, offset_dim_list: Tensor, permute_list: Tensor, width: int, reverse: bool
+    pooled_embs: Tensor, offset_dim_list: Tensor, permute_list: Tensor, width: SymInt, reverse: bool
 ) -> Tensor:
     device = pooled_embs.device
     pooled = matrix("pooled_embs", pooled_embs, device, ADDABLE if reverse else None)
@@ -121,6 +114,5 @@ def duplicate(
 
 
 for _suffix in ("", "_split", "_auto_grad", "_auto_grad_split"):
-    _schema = f"pooled_embs{_suffix}{_ARGUMENTS}"
-    operator(f"permute_{_schema}", gradient=_forward_gradient)(permute)
-    operator(f"permute_duplicate_{_schema}", gradient=_forward_gradient)(duplicate)
+    operator(f"permute_pooled_embs{_suffix}", gradient=_forward_gradient)(permute)
+    operator(f"permute_duplicate_pooled_embs{_suffix}", gradient=_forward_gradient)(duplicate)

@@ -42,24 +42,19 @@ def _recat_listed(grad_output: Tensor, dims: int, name: str, widths: list[int]) 
     return _recat(grad, upload(grad, offsets), unit, None)
 
 
-@operator("recat_embedding_grad_output(Tensor grad_output, int[] num_features_per_rank) -> Tensor")
+@operator("recat_embedding_grad_output")
 def recat(grad_output: Tensor, num_features_per_rank: list[int]) -> Tensor:
     """Cuts a [batch, features, width] tensor into each rank's features, and joins them flat."""
     return _recat_listed(grad_output, 3, "num_features_per_rank", num_features_per_rank)
 
 
-@operator(
-    "recat_embedding_grad_output_mixed_D(Tensor grad_output, int[] dim_sum_per_rank) -> Tensor"
-)
+@operator("recat_embedding_grad_output_mixed_D")
 def recat_mixed(grad_output: Tensor, dim_sum_per_rank: list[int]) -> Tensor:
     """Cuts a matrix into each rank's block of columns, and joins the blocks flat."""
     return _recat_listed(grad_output, 2, "dim_sum_per_rank", dim_sum_per_rank)
 
 
-@operator(
-    "recat_embedding_grad_output_mixed_D_batch(Tensor grad_output, Tensor dim_sum_per_rank, "
-    "Tensor cumsum_dim_sum_per_rank) -> Tensor"
-)
+@operator("recat_embedding_grad_output_mixed_D_batch")
 def recat_mixed_batch(
     grad_output: Tensor, dim_sum_per_rank: Tensor, cumsum_dim_sum_per_rank: Tensor
 ) -> Tensor:

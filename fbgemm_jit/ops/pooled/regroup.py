@@ -14,9 +14,8 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers
 from fbgemm_jit.ops.pooled import blocks
+from fbgemm_jit.ops.schema import SymInt
 
-_KEYS = "str[][] keys, int[][] lengths, str[][] groups"
-_TABLES = "Tensor permutes, Tensor in_shapes, Tensor out_shapes, SymInt[] out_lengths"
 _MOST_COLUMNS = 2**31 - 1
 
 
@@ -66,7 +65,7 @@ def _cached_plan(
     return _Plan(array.array("q", itertools.chain(*rows)), [*map(sum, lengths)], out_widths)
 
 
-@operator(f"kt_regroup_arguments(Tensor embs, {_KEYS}) -> (Tensor, Tensor, Tensor, int[])")
+@operator("kt_regroup_arguments")
 def regroup_arguments(
     embs: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
@@ -86,9 +85,7 @@ def _regroup_gradient(
     return {"pooled_embs": torch.ops.fbgemm_jit._regroup(grads, keys, lengths, groups, not reverse)}
 
 
-@operator(
-    f"_regroup(Tensor[] pooled_embs, {_KEYS}, bool reverse) -> Tensor[]", gradient=_regroup_gradient
-)
+@operator("_regroup", gradient=_regroup_gradient)
 def _regroup(
     pooled_embs: list[Tensor],
     keys: list[list[str]],
@@ -115,7 +112,7 @@ def _regroup(
 
 
 @operator(
-    f"regroup_keyed_tensor(Tensor[] pooled_embs, {_KEYS}) -> Tensor[]",
+    "regroup_keyed_tensor",
     gradient=lambda grads, keys, lengths, groups: _regroup_gradient(
         grads, keys, lengths, groups, reverse=False
     ),
@@ -143,17 +140,13 @@ def _multi_gradient(
     return {"pooled_embs": copy(grads, permutes, out_shapes, in_shapes, widths, not reverse)}
 
 
-@operator(
-    f"permute_multi_embedding_function(Tensor[] pooled_embs, {_TABLES}, bool reverse=False) "
-    "-> Tensor[]",
-    gradient=_multi_gradient,
-)
+@operator("permute_multi_embedding_function", gradient=_multi_gradient)
 def permute_multi_either_way(
     pooled_embs: list[Tensor],
     permutes: Tensor,
     in_shapes: Tensor,
     out_shapes: Tensor,
-    out_lengths: list[int],
+    out_lengths: list[SymInt],
     reverse: bool = False,
 ) -> list[Tensor]:
     """Does as `permute_multi_embedding`, or in `reverse` adds each block back to its source."""
@@ -177,7 +170,7 @@ def permute_multi_either_way(
 
 
 @operator(
-    f"permute_multi_embedding(Tensor[] pooled_embs, {_TABLES}) -> Tensor[]",
+    "permute_multi_embedding",
     gradient=lambda grads, pooled_embs_shape, permutes, in_shapes, out_shapes: _multi_gradient(
         grads, pooled_embs_shape, permutes, in_shapes, out_shapes, reverse=False
     ),
@@ -187,7 +180,7 @@ def permute_multi(
     permutes: Tensor,
     in_shapes: Tensor,
     out_shapes: Tensor,
-    out_lengths: list[int],
+    out_lengths: list[SymInt],
 ) -> list[Tensor]:
     """Regroups blocks of columns by the tables that `kt_regroup_arguments` gives."""
     return permute_multi_either_way(pooled_embs, permutes, in_shapes, out_shapes, out_lengths)

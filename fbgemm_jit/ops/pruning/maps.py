@@ -8,6 +8,7 @@ from fbgemm_jit.jit import gpu
 from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
+from fbgemm_jit.ops.schema import Written
 
 # How many ids a CPU thread takes at a time. A GPU thread takes one.
 _CPU_SPAN = 1024
@@ -37,10 +38,7 @@ HASHMAP_LOOKUP = _operation("HashmapLookup", "indices", "hash_table")
 HASHMAP_INSERT = _operation("HashmapInsert", "indices", "hash_table")
 
 
-@operator(
-    "pruned_array_lookup(Tensor indices, Tensor offsets, Tensor index_remappings, "
-    "Tensor index_remappings_offsets) -> Tensor"
-)
+@operator("pruned_array_lookup")
 def pruned_array_lookup(
     indices: Tensor, offsets: Tensor, index_remappings: Tensor, index_remappings_offsets: Tensor
 ) -> Tensor:
@@ -50,10 +48,7 @@ def pruned_array_lookup(
     return _look_up_bags(ARRAY_LOOKUP, indices, offsets, entries, map_offsets)
 
 
-@operator(
-    "pruned_array_lookup_from_row_idx(Tensor update_row_indices, Tensor update_table_indices, "
-    "Tensor index_remappings, Tensor index_remappings_offsets) -> Tensor"
-)
+@operator("pruned_array_lookup_from_row_idx")
 def pruned_array_lookup_from_row_idx(
     update_row_indices: Tensor,
     update_table_indices: Tensor,
@@ -70,10 +65,7 @@ def pruned_array_lookup_from_row_idx(
     return _look_up(ARRAY_LOOKUP_BY_TABLE, ids, entries, map_offsets, tables)
 
 
-@operator(
-    "pruned_hashmap_lookup(Tensor indices, Tensor offsets, Tensor hash_table, "
-    "Tensor hash_table_offsets) -> Tensor"
-)
+@operator("pruned_hashmap_lookup")
 def pruned_hashmap_lookup(
     indices: Tensor, offsets: Tensor, hash_table: Tensor, hash_table_offsets: Tensor
 ) -> Tensor:
@@ -83,15 +75,12 @@ def pruned_hashmap_lookup(
     return _look_up_bags(HASHMAP_LOOKUP, indices, offsets, hash_table.contiguous(), map_offsets)
 
 
-@operator(
-    "pruned_hashmap_insert(Tensor indices, Tensor dense_indices, Tensor offsets, "
-    "Tensor(a!) hash_table, Tensor hash_table_offsets) -> ()"
-)
+@operator("pruned_hashmap_insert")
 def pruned_hashmap_insert(
     indices: Tensor,
     dense_indices: Tensor,
     offsets: Tensor,
-    hash_table: Tensor,
+    hash_table: Written,
     hash_table_offsets: Tensor,
 ) -> None:
     """Stores each index with its dense index, unless that is -1, in tables that start as all -1."""

@@ -6,6 +6,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.checks import INTEGERS, check_length, check_tensor
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.schema import SymInt
 
 
 def _fake_prune(
@@ -24,19 +25,14 @@ def _fake_prune(
     return weight.new_empty(kept, weight.shape[1]), weight.new_empty(weight.shape[0], dtype=dtype)
 
 
-@operator(
-    "embedding_bag_rowwise_prune(Tensor weight, Tensor indicator, float threshold, "
-    "ScalarType compressed_indices_dtype, bool abs=True, SymInt min_num_rows=0, "
-    "float? min_save_ratio=1.) -> (Tensor, Tensor)",
-    fake=_fake_prune,
-)
+@operator("embedding_bag_rowwise_prune", fake=_fake_prune)
 def embedding_bag_rowwise_prune(
     weight: Tensor,
     indicator: Tensor,
     threshold: float,
     compressed_indices_dtype: torch.dtype,
     abs: bool = True,
-    min_num_rows: int = 0,
+    min_num_rows: SymInt = 0,
     min_save_ratio: float | None = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Gives the rows whose indicator is above the threshold, and each row's new number or -1."""

@@ -9,6 +9,7 @@ from fbgemm_jit.jit.memory import count_write
 from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
+from fbgemm_jit.ops.schema import Written
 
 # FBGEMM's placements for a table in `dev_weights`, on a GPU and on the CPU.
 _DEVICE, _HOST = 0, 3
@@ -32,16 +33,10 @@ PLAN_UPDATES = Operation("map", "row_update", "PlanUpdates", _MESSAGES)
 COPY_ROWS = Operation("map", "row_update", "CopyRows")
 
 
-@operator(
-    "emb_inplace_update(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, Tensor weights_placements, "
-    "Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, "
-    "Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, "
-    "int row_alignment=1, Tensor(c!)? lxu_cache_weights=None, Tensor? lxu_cache_locations=None) "
-    "-> ()"
-)
+@operator("emb_inplace_update")
 def emb_inplace_update(
-    dev_weights: Tensor,
-    uvm_weights: Tensor,
+    dev_weights: Written,
+    uvm_weights: Written,
     weights_placements: Tensor,
     weights_offsets: Tensor,
     weights_tys: Tensor,
@@ -51,7 +46,7 @@ def emb_inplace_update(
     update_row_indices: Tensor,
     update_offsets: Tensor,
     row_alignment: int = 1,
-    lxu_cache_weights: Tensor | None = None,
+    lxu_cache_weights: Written | None = None,
     lxu_cache_locations: Tensor | None = None,
 ) -> None:
     """Overwrites rows of quantized tables, and their cached copies, with the bytes given."""

@@ -32,29 +32,27 @@ def _encode_elements(codec: Bfloat16Away | Minifloat, values: Tensor, dtype: tor
     return encoded
 
 
-@operator("FloatToBfloat16Quantized(Tensor input) -> Tensor")
+@operator("FloatToBfloat16Quantized")
 def to_bfloat16(input: Tensor) -> Tensor:
     """Rounds to bfloat16, with ties away from zero."""
     return _encode_elements(Bfloat16Away(), input, torch.bfloat16)
 
 
-@operator("Bfloat16QuantizedToFloat(Tensor input) -> Tensor")
+@operator("Bfloat16QuantizedToFloat")
 def from_bfloat16(input: Tensor) -> Tensor:
     """Widens bfloat16 to float32."""
     rows.check_input(input, (torch.bfloat16,))
     return rows.new_like(input, torch.float32).copy_(input)
 
 
-@operator(
-    "FloatToHFP8Quantized(Tensor input, int ebits, int exponent_bias, float max_pos) -> Tensor"
-)
+@operator("FloatToHFP8Quantized")
 def to_hfp8(input: Tensor, ebits: int, exponent_bias: int, max_pos: float) -> Tensor:
     """Encodes each value as a float of 8 bits, whose magnitude is at most `max_pos`."""
     largest = min(max_pos, Minifloat.limit(ebits, exponent_bias))
     return _encode_elements(Minifloat(ebits, exponent_bias, largest), input, torch.uint8)
 
 
-@operator("HFP8QuantizedToFloat(Tensor input, int ebits, int exponent_bias) -> Tensor")
+@operator("HFP8QuantizedToFloat")
 def from_hfp8(input: Tensor, ebits: int, exponent_bias: int) -> Tensor:
     """Decodes floats of 8 bits to float32."""
     codec = Minifloat(ebits, exponent_bias, Minifloat.limit(ebits, exponent_bias))
@@ -65,7 +63,7 @@ def from_hfp8(input: Tensor, ebits: int, exponent_bias: int) -> Tensor:
     return values
 
 
-@operator("FloatToFP8RowwiseQuantized(Tensor t, bool forward) -> Tensor")
+@operator("FloatToFP8RowwiseQuantized")
 def to_fp8_rows(t: Tensor, forward: bool) -> Tensor:
     """Encodes each row as FP8 codes and the factor that fitted it to their range."""
     codec = _SCALED_FP8[forward]
@@ -75,7 +73,7 @@ def to_fp8_rows(t: Tensor, forward: bool) -> Tensor:
     return rows.encode(codec, t, encoded)
 
 
-@operator("FP8RowwiseQuantizedToFloat(Tensor input, bool forward, int output_dtype=0) -> Tensor")
+@operator("FP8RowwiseQuantizedToFloat")
 def from_fp8_rows(input: Tensor, forward: bool, output_dtype: int = 0) -> Tensor:
     """Decodes FP8 rows, to their width rounded up to a multiple of 4."""
     return rows.decode_to(_SCALED_FP8[forward], input, rows.float_dtype(output_dtype))
@@ -86,7 +84,7 @@ def _check_row_dim(row_dim: int) -> None:
         raise InputError(f"row_dim must be a positive multiple of 4 below 2^31, but is {row_dim}")
 
 
-@operator("FloatToPaddedFP8RowwiseQuantized(Tensor t, bool forward, int row_dim) -> Tensor")
+@operator("FloatToPaddedFP8RowwiseQuantized")
 def to_fp8_blocks(t: Tensor, forward: bool, row_dim: int) -> Tensor:
     """Encodes each `row_dim` columns as FP8 codes, a factor and a marker of their padding."""
     _check_row_dim(row_dim)
@@ -103,10 +101,7 @@ def to_fp8_blocks(t: Tensor, forward: bool, row_dim: int) -> Tensor:
     return rows.encode(codec, t, encoded, row_dim + 8)
 
 
-@operator(
-    "PaddedFP8RowwiseQuantizedToFloat(Tensor input, bool forward, int row_dim, "
-    "int output_last_dim=-1, int output_dtype=0) -> Tensor"
-)
+@operator("PaddedFP8RowwiseQuantizedToFloat")
 def from_fp8_blocks(
     input: Tensor, forward: bool, row_dim: int, output_last_dim: int = -1, output_dtype: int = 0
 ) -> Tensor:
@@ -146,10 +141,7 @@ def _block_ends(scaling: Tensor, row_dim: int) -> Tensor:
     return (row_dim - markers.view(torch.int32)[..., 0].clamp(min=0)).cumsum(1).contiguous()
 
 
-@operator(
-    "FloatToMSFPQuantized(Tensor input, int bounding_box_size, int ebits, int mbits, int bias, "
-    "float min_pos, float max_pos) -> Tensor"
-)
+@operator("FloatToMSFPQuantized")
 def to_msfp(
     input: Tensor,
     bounding_box_size: int,
@@ -172,7 +164,7 @@ def to_msfp(
     return rounded
 
 
-@operator("MSFPQuantizedToFloat(Tensor input, int ebits, int mbits, int bias) -> Tensor")
+@operator("MSFPQuantizedToFloat")
 def from_msfp(input: Tensor, ebits: int, mbits: int, bias: int) -> Tensor:
     """Copies, since MSFP values are kept as float32."""
     rows.check_input(input, (torch.float32,))

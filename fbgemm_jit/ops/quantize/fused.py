@@ -39,19 +39,16 @@ def _fused8_decoder(scale_bias_last: bool, is_float: bool) -> Fused8 | NBit:
     return _CPU_FUSED8 if is_float else NBit(8)
 
 
-@operator("FloatToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
-@operator("HalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
-@operator("FloatOrHalfToFused8BitRowwiseQuantized(Tensor t) -> Tensor")
+@operator("FloatToFused8BitRowwiseQuantized")
+@operator("HalfToFused8BitRowwiseQuantized")
+@operator("FloatOrHalfToFused8BitRowwiseQuantized")
 def to_fused8(t: Tensor) -> Tensor:
     """Encodes each row as 8-bit codes, followed by a scale and a bias in float32."""
     codec, width = _fused8_layout(t)
     return rows.encode(codec, t, rows.new_like(t, torch.uint8, width))
 
 
-@operator(
-    "Fused8BitRowwiseQuantizedToFloatOrHalf(Tensor input, int output_dtype=0, "
-    "bool scale_bias_last=True, bool quant_padding_float_type=True) -> Tensor"
-)
+@operator("Fused8BitRowwiseQuantizedToFloatOrHalf")
 def from_fused8(
     input: Tensor,
     output_dtype: int = 0,
@@ -63,19 +60,19 @@ def from_fused8(
     return rows.decode_to(codec, input, rows.float_dtype(output_dtype), scale_bias_last)
 
 
-@operator("Fused8BitRowwiseQuantizedToFloat(Tensor input) -> Tensor")
+@operator("Fused8BitRowwiseQuantizedToFloat")
 def fused8_to_float(input: Tensor) -> Tensor:
     """Decodes 8-bit rows to float32."""
     return rows.decode_to(_CPU_FUSED8, input, torch.float32)
 
 
-@operator("Fused8BitRowwiseQuantizedToHalf(Tensor input) -> Tensor")
+@operator("Fused8BitRowwiseQuantizedToHalf")
 def fused8_to_half(input: Tensor) -> Tensor:
     """Decodes 8-bit rows to float16."""
     return rows.decode_to(_CPU_FUSED8, input, torch.float16)
 
 
-@operator("Fused8BitRowwiseQuantizedToBfloat16(Tensor input) -> Tensor")
+@operator("Fused8BitRowwiseQuantizedToBfloat16")
 def fused8_to_bfloat16(input: Tensor) -> Tensor:
     """Decodes 8-bit rows to bfloat16."""
     return rows.decode_to(_CPU_FUSED8, input, torch.bfloat16)
@@ -158,10 +155,7 @@ def _fill(
     return output
 
 
-@operator(
-    "Fused8BitRowwiseQuantizedToFloatMixedDim(Tensor input, Tensor D_offsets, int output_dtype) "
-    "-> Tensor"
-)
+@operator("Fused8BitRowwiseQuantizedToFloatMixedDim")
 def from_fused8_segments(input: Tensor, D_offsets: Tensor, output_dtype: int) -> Tensor:
     """Decodes rows that are several 8-bit rows side by side, which start at `D_offsets`."""
     width, dtype = rows.width_of(input, rows.BYTES), rows.float_dtype(output_dtype)
@@ -190,18 +184,15 @@ def _to_nbit(values: Tensor, bit_rate: int, ranges: Tensor | None) -> Tensor:
     return rows.encode(codec, values, encoded, None, ranges)
 
 
-@operator("FloatToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
-@operator("HalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
-@operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(Tensor input, int bit_rate) -> Tensor")
+@operator("FloatToFusedNBitRowwiseQuantizedSBHalf")
+@operator("HalfToFusedNBitRowwiseQuantizedSBHalf")
+@operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf")
 def to_nbit(input: Tensor, bit_rate: int) -> Tensor:
     """Encodes each row as codes of 2, 4 or 8 bits, followed by a scale and a bias in float16."""
     return _to_nbit(input, bit_rate, None)
 
 
-@operator(
-    "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax(Tensor input, int bit_rate, "
-    "Tensor rowwise_min_max) -> Tensor"
-)
+@operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax")
 def to_nbit_in_range(input: Tensor, bit_rate: int, rowwise_min_max: Tensor) -> Tensor:
     """Encodes n-bit rows whose values are clipped to a given range for each."""
     ranges, shape = rowwise_min_max, (math.prod(input.shape[:-1]), 2)
@@ -214,10 +205,7 @@ def to_nbit_in_range(input: Tensor, bit_rate: int, rowwise_min_max: Tensor) -> T
     return _to_nbit(input, bit_rate, ranges)
 
 
-@operator(
-    "FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(Tensor input, int bit_rate, int output_dtype=0, "
-    "bool scale_bias_last=True) -> Tensor"
-)
+@operator("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf")
 def from_nbit(
     input: Tensor, bit_rate: int, output_dtype: int = 0, scale_bias_last: bool = True
 ) -> Tensor:
@@ -225,22 +213,19 @@ def from_nbit(
     return rows.decode_to(NBit(bit_rate), input, rows.float_dtype(output_dtype), scale_bias_last)
 
 
-@operator("FusedNBitRowwiseQuantizedSBHalfToFloat(Tensor input, int bit_rate) -> Tensor")
+@operator("FusedNBitRowwiseQuantizedSBHalfToFloat")
 def nbit_to_float(input: Tensor, bit_rate: int) -> Tensor:
     """Decodes n-bit rows to float32."""
     return rows.decode_to(NBit(bit_rate), input, torch.float32)
 
 
-@operator("FusedNBitRowwiseQuantizedSBHalfToHalf(Tensor input, int bit_rate) -> Tensor")
+@operator("FusedNBitRowwiseQuantizedSBHalfToHalf")
 def nbit_to_half(input: Tensor, bit_rate: int) -> Tensor:
     """Decodes n-bit rows to float16."""
     return rows.decode_to(NBit(bit_rate), input, torch.float16)
 
 
-@operator(
-    "FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf(Tensor input, int bit_rate, "
-    "int output_dtype) -> Tensor"
-)
+@operator("FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf")
 def from_nbit_front(input: Tensor, bit_rate: int, output_dtype: int) -> Tensor:
     """Decodes n-bit rows whose scale and bias come first, from uint8 or a quantized tensor."""
     return from_nbit(_stored_bytes(input), bit_rate, output_dtype, scale_bias_last=False)

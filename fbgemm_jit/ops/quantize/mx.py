@@ -36,11 +36,7 @@ def _decode(codec: Mx4, encoded: Tensor, group_size: int, dtype: torch.dtype) ->
     return rows.decode(codec, encoded, values, size)
 
 
-@operator(
-    "quantize_mx(Tensor input, int scale_bits, int elem_ebits, int elem_mbits, "
-    "float elem_max_norm, int mx_group_size, int? rounding_mode=None) -> Tensor",
-    tags=(torch.Tag.nondeterministic_seeded,),
-)
+@operator("quantize_mx", tags=(torch.Tag.nondeterministic_seeded,))
 def quantize_mx(
     input: Tensor,
     scale_bits: int,
@@ -61,17 +57,13 @@ def quantize_mx(
     return _encode(codec, input, mx_group_size)
 
 
-@operator("dequantize_mx(Tensor input, int mx_group_size) -> Tensor")
+@operator("dequantize_mx")
 def dequantize_mx(input: Tensor, mx_group_size: int) -> Tensor:
     """Decodes the result of `quantize_mx` to float32, padding included."""
     return _decode(Mx4(high_first=False), input, mx_group_size, torch.float32)
 
 
-@operator(
-    "quantize_mx_cuda(Tensor input, int scale_bits, int elem_ebits, int elem_mbits, "
-    "float elem_max_norm, int mx_group_size, bool flush_fp32_subnorms=False, int rounding_mode=0) "
-    "-> Tensor"
-)
+@operator("quantize_mx_cuda")
 def quantize_mx_cuda(
     input: Tensor,
     scale_bits: int,
@@ -95,7 +87,7 @@ def quantize_mx_cuda(
     return _encode(Mx4(high_first=True), input.flatten(), mx_group_size)
 
 
-@operator("dequantize_mx_cuda(Tensor input, int mx_group_size, int output_dtype=0) -> Tensor")
+@operator("dequantize_mx_cuda")
 def dequantize_mx_cuda(input: Tensor, mx_group_size: int, output_dtype: int = 0) -> Tensor:
     """Decodes the result of `quantize_mx_cuda` to a vector."""
     rows.check_input(input, rows.BYTES)

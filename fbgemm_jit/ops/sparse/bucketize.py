@@ -229,10 +229,7 @@ def block_bucketize_2d_weights(*arguments: Any) -> tuple[Tensor | None, ...]:
     return _bucketize(*arguments[:7], *arguments[8:])[:5]
 
 
-@operator(
-    "populate_bucketized_permute(Tensor lengths, Tensor bucketized_lengths, Tensor bucket_mapping) "
-    "-> Tensor"
-)
+@operator("populate_bucketized_permute")
 def populate_bucketized_permute(
     lengths: Tensor, bucketized_lengths: Tensor, bucket_mapping: Tensor
 ) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, copy_segments, offsets_of
 
 _PACK = Operation("steps", "pack", "PackSegments", SHARED_MESSAGES)
@@ -55,10 +56,8 @@ def _gradient(
     return {"t_in": unpack(data, lengths, t_in_shape[0], data.shape[1])}
 
 
-@operator(
-    "pack_segments(Tensor t_in, Tensor lengths, SymInt max_length) -> Tensor", gradient=_gradient
-)
-def pack_segments(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+@operator("pack_segments", gradient=_gradient)
+def pack_segments(t_in: Tensor, lengths: Tensor, max_length: SymInt) -> Tensor:
     """Stacks bags of rows, each cut or padded with zeros to `max_length` rows."""
     packed = _pack_quickly(t_in, lengths, max_length)
     return _pack(t_in, lengths, max_length) if packed is None else packed
@@ -84,14 +83,13 @@ def pack_segments_v2(
 
 
 @operator(
-    "pack_segments_backward(Tensor data, Tensor lengths, SymInt total_length, SymInt max_length) "
-    "-> Tensor",
+    "pack_segments_backward",
     gradient=lambda grad, lengths, max_length: {
         "data": torch.ops.fbgemm_jit.pack_segments(grad, lengths, max_length)
     },
 )
 def pack_segments_backward(
-    data: Tensor, lengths: Tensor, total_length: int, max_length: int
+    data: Tensor, lengths: Tensor, total_length: SymInt, max_length: SymInt
 ) -> Tensor:
     """Undoes `pack_segments`, with zeros for the rows that it cut off."""
     data = checks.dense("data", data, data.device)

@@ -9,14 +9,11 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import has_no_data
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import add_back, offsets_of, select_quickly, select_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
-_ARGUMENTS = (
-    "(Tensor permute, Tensor lengths, Tensor values, Tensor? weights=None, "
-    "SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"
-)
 _NAMES = {"indices": "permute", "lengths": "lengths", "hint": "permuted_lengths_sum"}
 
 
@@ -67,7 +64,7 @@ def _flat_gradient(
 
 
 @operator(
-    f"permute_1D_sparse_data{_ARGUMENTS}",
+    "permute_1D_sparse_data",
     gradient=lambda grads, permute, lengths, values_shape: _flat_gradient(
         grads, permute, lengths, values_shape, 1
     ),
@@ -77,40 +74,37 @@ def permute_1d(
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    permuted_lengths_sum: int | None = None,
+    permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
     """Gives the lengths, values and weights of the bags that `permute` lists."""
     return _permute(1, permute, lengths, values, weights, permuted_lengths_sum)
 
 
-@operator(f"permute_2D_sparse_data{_ARGUMENTS}", gradient=_gradient)
+@operator("permute_2D_sparse_data", gradient=_gradient)
 def permute_2d(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    permuted_lengths_sum: int | None = None,
+    permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
     """Gives the lengths, values and weights of the features, or rows of `lengths`, in `permute`."""
     return _permute(2, permute, lengths, values, weights, permuted_lengths_sum)
 
 
-@operator(f"permute_sparse_data{_ARGUMENTS}", gradient=_gradient)
+@operator("permute_sparse_data", gradient=_gradient)
 def permute_sparse_data(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    permuted_lengths_sum: int | None = None,
+    permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
     """Is another name for `permute_2D_sparse_data`."""
     return _permute(2, permute, lengths, values, weights, permuted_lengths_sum)
 
 
-@operator(
-    "permute_sparse_features(Tensor permute, Tensor lengths, Tensor indices, Tensor? weights=None) "
-    "-> (Tensor, Tensor, Tensor?)"
-)
+@operator("permute_sparse_features")
 def permute_sparse_features(
     permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None = None
 ) -> Permuted:
@@ -118,18 +112,14 @@ def permute_sparse_features(
     return _permute(2, permute, lengths, indices, weights, None, "indices")
 
 
-@operator(
-    "permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor values, SymInt stride, "
-    "Tensor? weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)",
-    gradient=_flat_gradient,
-)
+@operator("permute_2D_sparse_data_input1D", gradient=_flat_gradient)
 def permute_2d_input_1d(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
-    stride: int,
+    stride: SymInt,
     weights: Tensor | None = None,
-    permuted_lengths_sum: int | None = None,
+    permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
     """Is `permute_2D_sparse_data` for flat lengths, of which each feature has `stride`."""
     lengths = checks.vector("lengths", lengths, values.device)
@@ -147,10 +137,7 @@ def permute_2d_input_1d(
     return lengths.flatten(), values, weights
 
 
-@operator(
-    "permute_sequence_embeddings(Tensor permute, Tensor lengths, Tensor embeddings) "
-    "-> (Tensor, Tensor)"
-)
+@operator("permute_sequence_embeddings")
 def permute_sequence_embeddings(
     permute: Tensor, lengths: Tensor, embeddings: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import SHARED_MESSAGES, checked_offsets, offsets_of
 
 _MESSAGES = (
@@ -42,8 +43,8 @@ def _count_up(like: Tensor, size: int, starts: Tensor, firsts: Tensor | None = N
     return result
 
 
-@operator("offsets_range(Tensor offsets, SymInt range_size) -> Tensor")
-def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
+@operator("offsets_range")
+def offsets_range(offsets: Tensor, range_size: SymInt) -> Tensor:
     """Gives each of `range_size` positions its distance from the last offset at or before it."""
     offsets = checks.vector("offsets", offsets, offsets.device)
     most = torch.iinfo(offsets.dtype).max
@@ -52,8 +53,8 @@ def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     return _count_up(offsets, range_size, checked_offsets("offsets", offsets, range_size))
 
 
-@operator("lengths_range(Tensor t_in, SymInt[]? shape=None) -> Tensor")
-def lengths_range(t_in: Tensor, shape: list[int] | None = None) -> Tensor:
+@operator("lengths_range")
+def lengths_range(t_in: Tensor, shape: list[SymInt] | None = None) -> Tensor:
     """Counts from 0 up to each length in turn, in one vector with as many elements as `shape`."""
     t_in = checks.dense("t_in", t_in, t_in.device, None, checks.INTEGERS)
     if shape is None:
@@ -81,7 +82,7 @@ def lengths_range_out(output: Tensor, t_in: Tensor, shape: list[int] | None = No
     return output.copy_(result)
 
 
-@operator("invert_permute(Tensor permute) -> Tensor")
+@operator("invert_permute")
 def invert_permute(permute: Tensor) -> Tensor:
     """Gives the permutation that undoes `permute`."""
     permute = checks.vector("permute", permute, permute.device)
@@ -91,12 +92,9 @@ def invert_permute(permute: Tensor) -> Tensor:
     return inverse
 
 
-@operator(
-    "expand_into_jagged_permute(Tensor permute, Tensor input_offset, Tensor output_offset, "
-    "SymInt output_size) -> Tensor"
-)
+@operator("expand_into_jagged_permute")
 def expand_into_jagged_permute(
-    permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: int
+    permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: SymInt
 ) -> Tensor:
     """Turns a permutation of segments into the permutation of their elements."""
     device = permute.device

@@ -9,6 +9,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import checked_offsets, concatenate
 from fbgemm_jit.ops.sparse.ranges import closed_offsets
 
@@ -97,16 +98,13 @@ def _reorder_bags(
     return _move(batch, features, values, result, (sources, targets), new_name)
 
 
-@operator(
-    "reorder_batched_ad_lengths(Tensor cat_ad_lengths, Tensor batch_offsets, "
-    "SymInt num_ads_in_batch, bool broadcast_lengths=False, SymInt max_batch_size=0) -> Tensor"
-)
+@operator("reorder_batched_ad_lengths")
 def reorder_lengths(
     cat_ad_lengths: Tensor,
     batch_offsets: Tensor,
-    num_ads_in_batch: int,
+    num_ads_in_batch: SymInt,
     broadcast_lengths: bool = False,
-    max_batch_size: int = 0,
+    max_batch_size: SymInt = 0,
 ) -> Tensor:
     """Regroups one number for each bag of several requests by feature, padding each if asked."""
     device = cat_ad_lengths.device
@@ -121,19 +119,15 @@ def reorder_lengths(
     return result.view(cat_ad_lengths.shape)
 
 
-@operator(
-    "reorder_batched_ad_indices(Tensor cat_ad_offsets, Tensor cat_ad_indices, "
-    "Tensor reordered_cat_ad_offsets, Tensor batch_offsets, SymInt num_ads_in_batch, "
-    "bool broadcast_indices=False, SymInt num_indices_after_broadcast=-1) -> Tensor"
-)
+@operator("reorder_batched_ad_indices")
 def reorder_indices(
     cat_ad_offsets: Tensor,
     cat_ad_indices: Tensor,
     reordered_cat_ad_offsets: Tensor,
     batch_offsets: Tensor,
-    num_ads_in_batch: int,
+    num_ads_in_batch: SymInt,
     broadcast_indices: bool = False,
-    num_indices_after_broadcast: int = -1,
+    num_indices_after_broadcast: SymInt = -1,
 ) -> Tensor:
     """Regroups several requests' bags by feature, copying a request's bag to each ad if asked."""
     values = checks.rows("cat_ad_indices", cat_ad_indices, cat_ad_indices.device)
@@ -143,22 +137,17 @@ def reorder_indices(
     return _reorder_bags(batch, *offsets, values, hint if broadcast_indices else None)
 
 
-@operator(
-    "cat_reorder_batched_ad_indices(Tensor cat_ad_offsets, Tensor[] cat_ad_indices, "
-    "Tensor reordered_cat_ad_offsets, Tensor batch_offsets, SymInt num_ads_in_batch, "
-    "bool broadcast_indices, SymInt total_num_indices, bool pinned_memory=False, "
-    "SymInt max_batch_size=0) -> Tensor"
-)
+@operator("cat_reorder_batched_ad_indices")
 def cat_reorder_indices(
     cat_ad_offsets: Tensor,
     cat_ad_indices: list[Tensor],
     reordered_cat_ad_offsets: Tensor,
     batch_offsets: Tensor,
-    num_ads_in_batch: int,
+    num_ads_in_batch: SymInt,
     broadcast_indices: bool,
-    total_num_indices: int,
+    total_num_indices: SymInt,
     pinned_memory: bool = False,
-    max_batch_size: int = 0,
+    max_batch_size: SymInt = 0,
 ) -> Tensor:
     """Is `reorder_batched_ad_indices` for ids that come as one tensor for each request."""
     checks.require(len(cat_ad_indices) > 0, "cat_ad_indices has 0 tensors, but needs at least 1")
@@ -175,17 +164,13 @@ def cat_reorder_indices(
     return result.pin_memory() if pins else result
 
 
-@operator(
-    "reorder_batched_sequence_embeddings(Tensor cat_sequence_embeddings_offsets, "
-    "Tensor cat_sequence_embeddings, Tensor reordered_cat_sequence_embeddings_offsets, "
-    "Tensor batch_offsets, SymInt num_items_in_batch) -> Tensor"
-)
+@operator("reorder_batched_sequence_embeddings")
 def reorder_sequence_embeddings(
     cat_sequence_embeddings_offsets: Tensor,
     cat_sequence_embeddings: Tensor,
     reordered_cat_sequence_embeddings_offsets: Tensor,
     batch_offsets: Tensor,
-    num_items_in_batch: int,
+    num_items_in_batch: SymInt,
 ) -> Tensor:
     """Regroups the bags of embedding rows of several requests by feature."""
     device = cat_sequence_embeddings.device

@@ -6,6 +6,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import checked_offsets
 
 _NUMBERS = checks.INTEGERS + checks.REALS
@@ -41,7 +42,7 @@ def _row_sums(name: str, terms: Tensor) -> Tensor:
     return torch.constant_pad_nd(sums, (1, 0))
 
 
-@operator("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
+@operator("asynchronous_complete_cumsum")
 def complete_cumsum(t_in: Tensor) -> Tensor:
     """Gives 0 and then the running sums of a vector, or of each row of a matrix."""
     if shortcut.takes(t_in) and (terms := shortcut.address_of(t_in, 1)):
@@ -57,20 +58,20 @@ def complete_cumsum(t_in: Tensor) -> Tensor:
     return _row_sums("t_in", t_in)
 
 
-@operator("asynchronous_batched_complete_cumsum(Tensor values) -> Tensor")
+@operator("asynchronous_batched_complete_cumsum")
 def batched_complete_cumsum(values: Tensor) -> Tensor:
     """Gives 0 and then the running sums of each row of a matrix."""
     return _row_sums("values", checks.dense("values", values, values.device, 2, _NUMBERS))
 
 
-@operator("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor")
+@operator("asynchronous_inclusive_cumsum")
 def inclusive_cumsum(t_in: Tensor) -> Tensor:
     """Gives for each element the sum up to and including it, across all axes."""
     t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
     return _running_sums("t_in", t_in, t_in.numel(), 0).view(t_in.shape)
 
 
-@operator("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor")
+@operator("asynchronous_exclusive_cumsum")
 def exclusive_cumsum(t_in: Tensor) -> Tensor:
     """Gives for each element the sum of those before it, across all axes."""
     t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
@@ -79,8 +80,8 @@ def exclusive_cumsum(t_in: Tensor) -> Tensor:
     return _running_sums("t_in", t_in, t_in.numel() - 1, 1).view(t_in.shape)
 
 
-@operator("segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor")
-def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
+@operator("segment_sum_csr")
+def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tensor:
     """Sums `values` between neighbouring offsets, which `csr_seg` gives in whole batches."""
     values = checks.dense("values", values, values.device, None, _NUMBERS).flatten()
     csr_seg = checks.vector("csr_seg", csr_seg, values.device)

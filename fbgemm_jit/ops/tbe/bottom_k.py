@@ -23,9 +23,7 @@ def _fake(input: Tensor, k_offsets: Tensor, requires_unique: bool) -> Tensor:
     return input.new_empty(_shape(input, k_offsets, read_size(k_offsets)))
 
 
-@operator(
-    "bottom_k_per_row(Tensor input, Tensor k_offsets, bool requires_unique) -> Tensor", fake=_fake
-)
+@operator("bottom_k_per_row", fake=_fake)
 def bottom_k_per_row(input: Tensor, k_offsets: Tensor, requires_unique: bool) -> Tensor:
     """Gives the first k values of each row, or else its first k distinct values in rising order."""
     device = input.device

@@ -11,6 +11,7 @@ from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import INTEGERS, check_tensor, require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, has_no_data, run
+from fbgemm_jit.ops.schema import SymInt, Written
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 # FBGEMM's modes. The last three are its second CUDA version of the first three, in reverse.
@@ -28,21 +29,16 @@ _MESSAGES = (
 CHECK_BOUNDS = Operation("steps", "bounds", "CheckBounds", _MESSAGES)
 
 
-@operator(
-    "bounds_check_indices(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, "
-    "int bounds_check_mode, Tensor(c!) warning, Tensor(d!)? weights=None, Tensor? B_offsets=None, "
-    "SymInt max_B=-1, Tensor? b_t_map=None, int info_B_num_bits=-1, int info_B_mask=-1, "
-    "int bounds_check_version=1, bool prefetch_pipeline=False) -> ()"
-)
+@operator("bounds_check_indices")
 def bounds_check_indices(
     rows_per_table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
+    indices: Written,
+    offsets: Written,
     bounds_check_mode: int,
-    warning: Tensor,
-    weights: Tensor | None = None,
+    warning: Written,
+    weights: Written | None = None,
     B_offsets: Tensor | None = None,
-    max_B: int = -1,
+    max_B: SymInt = -1,
     b_t_map: Tensor | None = None,
     info_B_num_bits: int = -1,
     info_B_mask: int = -1,

@@ -10,6 +10,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import INTEGERS, check_length, require
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 
 _MESSAGES = (
@@ -37,7 +38,7 @@ def _check_bits(name: str, bits: int, most: int) -> None:
     require(0 <= bits <= most, "{} is {}, but must be from 0 to {}", name, bits, most)
 
 
-@operator("get_infos_metadata(Tensor unused, int B, int T) -> (int, int)", composite=True)
+@operator("get_infos_metadata", composite=True)
 def get_infos_metadata(unused: Tensor, B: int, T: int) -> tuple[int, int]:
     """Gives how many of 32 bits are left for a sample beside its feature, and their mask."""
     require(0 < T < 2**31, "T is {}, but must be from 1 to 2147483647", T)
@@ -47,12 +48,7 @@ def get_infos_metadata(unused: Tensor, B: int, T: int) -> tuple[int, int]:
     return bits, mask
 
 
-@operator(
-    "generate_vbe_metadata(Tensor B_offsets, Tensor B_offsets_rank_per_feature, "
-    "Tensor output_offsets_feature_rank, Tensor D_offsets, int D, bool nobag, "
-    "SymInt max_B_feature_rank, int info_B_num_bits, SymInt total_B, "
-    "Tensor? vbe_output_offsets=None) -> (Tensor, Tensor)"
-)
+@operator("generate_vbe_metadata")
 def generate_vbe_metadata(
     B_offsets: Tensor,
     B_offsets_rank_per_feature: Tensor,
@@ -60,9 +56,9 @@ def generate_vbe_metadata(
     D_offsets: Tensor,
     D: int,
     nobag: bool,
-    max_B_feature_rank: int,
+    max_B_feature_rank: SymInt,
     info_B_num_bits: int,
-    total_B: int,
+    total_B: SymInt,
     vbe_output_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Gives each bag of a variable batch its place in the output, and its feature and sample."""

@@ -32,11 +32,7 @@ def _gradient(
     return {"weight": sums[:, :rows].to(grad.dtype).reshape(weight_shape)}
 
 
-@operator(
-    "batched_unary_embeddings(Tensor weight, Tensor table_offsets, Tensor offsets, Tensor indices) "
-    "-> Tensor",
-    gradient=_gradient,
-)
+@operator("batched_unary_embeddings", gradient=_gradient)
 def batched_unary_embeddings(
     weight: Tensor, table_offsets: Tensor, offsets: Tensor, indices: Tensor
 ) -> Tensor:
