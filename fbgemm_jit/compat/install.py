@@ -59,9 +59,9 @@ def install() -> None:
                 "the FBGEMM wheel is already imported, and cannot be replaced; call "
                 "fbgemm_jit.install() before importing fbgemm_gpu or torchrec, or uninstall it"
             )
-        # Here, to keep the package quick to import. Saved programs call nbit_lookup's operators.
+        # Here, to keep the package quick to import. Saved programs call that lookup's operators.
         from fbgemm_jit.compat import script_classes
-        from fbgemm_jit.compat.inference import lookup as nbit_lookup  # noqa: F401
+        from fbgemm_jit.compat.inference import lookup  # noqa: F401
 
         declare.register_all("fbgemm")
         script_classes.register()

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat.common.sample_weights import as_vector
 from fbgemm_jit.compat.common.stray_ids import look_up_without_strays
 from fbgemm_jit.compat.configs.enums import BoundsCheckMode
 from fbgemm_jit.compat.inference import placed as nbit_placed
 from fbgemm_jit.compat.inference.plans import Plans, find_plans
-from fbgemm_jit.compat.requests.batches import as_vector
 from fbgemm_jit.embedding.inputs import output_shape
 from fbgemm_jit.embedding.operators import may_skip_dispatcher
 from fbgemm_jit.embedding.quantized import launch
 from fbgemm_jit.embedding.quantized.remapping import PRUNED
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit import gpu
+from fbgemm_jit.ops.declare import define, own_library
 from fbgemm_jit.ops.pruning.maps import pruned_array_lookup, pruned_hashmap_lookup
 from fbgemm_jit.ops.tbe.bounds import bounds_check_indices
 
@@ -245,7 +246,6 @@ def _fake_lookup(call: Call) -> Tensor:
     return _new_quint4x2(output) if plans.is_quint4x2 else output
 
 
-_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
 _ARGUMENTS = (
     "(Tensor weights, Tensor(a!) indices, Tensor(b!) offsets, "
     "Tensor? per_sample_weights, Tensor(c!) warning, Tensor rows, Tensor original_rows, "
@@ -255,17 +255,13 @@ _ARGUMENTS = (
 
 
 def _define(schema: str, kernel: Callable[[Call], Any], fake: Callable[[Call], Any]) -> None:
-    name = _library.define(schema)
-    _library.impl(name, lambda *args: kernel(Call(*args)), "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(
-        f"fbgemm_jit::{name}", lambda *args: fake(Call(*args)), lib=_library
-    )
+    name = define(schema, lambda *args: kernel(Call(*args)), lambda *args: fake(Call(*args)))
+    own_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 _define(f"nbit_module_lookup{_ARGUMENTS} -> Tensor", lookup, _fake_lookup)
 # It writes to none of the batch, but a graph would drop it if it did not say that it does.
 _define(f"nbit_module_prefetch{_ARGUMENTS} -> ()", prefetch, lambda _: None)
 # TorchScript would take the dtype for a size.
-_name = _library.define("view_as_float16(Tensor(a) data) -> Tensor(a)")
-_library.impl(_name, lambda data: data.view(torch.float16), "CompositeImplicitAutograd")
+_name = own_library.define("view_as_float16(Tensor(a) data) -> Tensor(a)")
+own_library.impl(_name, lambda data: data.view(torch.float16), "CompositeImplicitAutograd")

@@ -17,7 +17,7 @@ from fbgemm_jit.compat.configs.enums import (
     tensor_to_device,
 )
 from fbgemm_jit.compat.configs.row_types import SparseType
-from fbgemm_jit.compat.inference import lookup as nbit_lookup
+from fbgemm_jit.compat.inference import lookup
 from fbgemm_jit.compat.inference.cache import NBitCache
 from fbgemm_jit.compat.inference.lookup import inputs_to_device
 from fbgemm_jit.compat.inference.tables import Spec
@@ -25,7 +25,7 @@ from fbgemm_jit.embedding.operators import may_skip_dispatcher
 
 __all__ = ["IntNBitTableBatchedEmbeddingBagsCodegen", "inputs_to_device"]
 
-# The fields of `nbit_lookup.Call`, which TorchScript cannot compile.
+# The fields of `lookup.Call`, which TorchScript cannot compile.
 _Arguments = tuple[
     Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,
     str, list[int], int, list[Tensor] | None,
@@ -132,14 +132,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(NBitCache):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            usual = nbit_lookup.try_usual_lookup(self, indices, offsets, per_sample_weights)
+            usual = lookup.try_usual_lookup(self, indices, offsets, per_sample_weights)
             if usual is not None:
                 return usual
         arguments = self._arguments(indices, offsets, per_sample_weights)
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            call = nbit_lookup.Call(*arguments)
+            call = lookup.Call(*arguments)
             if may_skip_dispatcher(indices, call):
-                return nbit_lookup.lookup(call)
+                return lookup.lookup(call)
         output: Tensor = torch.ops.fbgemm_jit.nbit_module_lookup(*arguments)
         return output
 

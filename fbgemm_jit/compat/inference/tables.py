@@ -62,8 +62,6 @@ class NBitTables(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_has_cache" not in state:  # pickled before there were caches
-            self._forget_cache()
         prefer_huge_pages(self.weights_host)
         if self.weights_uvm.numel():
             self.weights_uvm = self._new_uvm(len(self.weights_uvm)).copy_(self.weights_uvm)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.compat.configs.row_types import SparseType
-from fbgemm_jit.compat.quantize import floats as quantize_utils
+from fbgemm_jit.compat.quantize import floats
 from fbgemm_jit.compat.quantize.mx4 import RoundingMode
 from fbgemm_jit.errors import InputError
 
@@ -28,7 +28,7 @@ __all__ = [
 MX_GROUP_SIZE_DEFAULT = ROW_DIM_DEFAULT = 32
 # The format of FP8 without rows.
 ebits, mbits, bias = 4, 3, 15
-max_pos = quantize_utils.largest_hfp8(ebits, mbits, bias)
+max_pos = floats.largest_hfp8(ebits, mbits, bias)
 
 _Value = TypeVar("_Value")
 _PRECISIONS = tuple(map(SparseType, ("fp32", "fp16", "bf16", "fp8", "int8", "mx4")))
@@ -98,16 +98,16 @@ class QuantizedCommCodec:
             return encoded.flatten()
         if precision == SparseType.MX4:
             ctx = ctx or QuantizationContext()
-            return quantize_utils.fp32_to_mx4(
+            return floats.fp32_to_mx4(
                 input_tensor, ctx.mx_group_size, rounding_mode=ctx.rounding_mode
             ).flatten()
         if precision == SparseType.FP8:
-            return quantize_utils.fp32_to_hfp8_with_clamp(input_tensor, ebits, mbits, bias)
+            return floats.fp32_to_hfp8_with_clamp(input_tensor, ebits, mbits, bias)
         scaled = input_tensor if self._loss_scale is None else input_tensor * self._loss_scale
         if precision == SparseType.FP16:
-            return quantize_utils.fp32_to_fp16_with_clamp(scaled)
+            return floats.fp32_to_fp16_with_clamp(scaled)
         if precision == SparseType.BF16:
-            return quantize_utils.fp32_to_bf16_with_clamp(scaled)
+            return floats.fp32_to_bf16_with_clamp(scaled)
         return input_tensor
 
     def decode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
@@ -124,11 +124,11 @@ class QuantizedCommCodec:
             return values.flatten()
         if precision == SparseType.MX4:
             size = (ctx or QuantizationContext()).mx_group_size
-            return quantize_utils.mx4_to_float(input_tensor, size, output_dtype=self._output_dtype)
+            return floats.mx4_to_float(input_tensor, size, output_dtype=self._output_dtype)
         if input_tensor.dtype != self.quantized_dtype:
             raise AssertionError(f"expected {self.quantized_dtype}, not {input_tensor.dtype}")
         if precision == SparseType.FP8:
-            return quantize_utils.hfp8_to_fp32(input_tensor, ebits, bias)
+            return floats.hfp8_to_fp32(input_tensor, ebits, bias)
         # FBGEMM divides before it widens, and so rounds twice.
         scale = self._loss_scale
         return (input_tensor if scale is None else input_tensor / scale).float()

@@ -18,11 +18,6 @@ __all__ = [
 Deviceable = TypeVar("Deviceable", bound=Tensor | nn.Module)
 
 
-def as_vector(factors: Tensor) -> Tensor:
-    """FBGEMM also takes `per_sample_weights` as one column."""
-    return factors[:, 0] if factors.dim() == 2 and factors.shape[1] == 1 else factors
-
-
 def get_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

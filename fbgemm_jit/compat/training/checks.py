@@ -5,7 +5,7 @@ from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.configs.enums import ComputeDevice, EmbeddingLocation, check_location
 from fbgemm_jit.compat.configs.optimizer_types import OptimType
 from fbgemm_jit.compat.configs.optimizers import UserEnabledConfigDefinition, WeightDecayMode
-from fbgemm_jit.compat.training import rules as training_rules
+from fbgemm_jit.compat.training import rules
 from fbgemm_jit.compat.training.split_state import Spec
 from fbgemm_jit.errors import InputError
 
@@ -24,9 +24,9 @@ def check_optimizer(
 ) -> None:
     is_own = isinstance(kind, optim.Optimizer)
     expect(
-        is_own or kind in training_rules.SUPPORTED,
+        is_own or kind in rules.SUPPORTED,
         "optimizer must be an instance of fbgemm_jit.optim.Optimizer, or one of "
-        f"{', '.join(known.name for known in training_rules.SUPPORTED)}, not {kind!r}",
+        f"{', '.join(known.name for known in rules.SUPPORTED)}, not {kind!r}",
     )
     expect(not (is_own and mode), "an Optimizer has its own decay, and no weight_decay_mode")
     expect(
@@ -68,7 +68,7 @@ def is_for_cpu(specs: list[Spec]) -> bool:
 
 
 def own_values(optimizer: optim.Optimizer, numbers: dict[str, float]) -> dict[str, float]:
-    values = training_rules.own_rule(optimizer)[1]
+    values = rules.own_rule(optimizer)[1]
     given = {name: float(value) for name, value in numbers.items() if type(value) is not Default}
     # TorchRec always reads and sets a learning rate.
     if unknown := sorted(given.keys() - values.keys() - {"lr"}):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.common.stray_ids import look_up_trained_rows
 from fbgemm_jit.compat.configs.enums import BoundsCheckMode
-from fbgemm_jit.compat.training import sweeps as training_step
 from fbgemm_jit.compat.training import variable_batches
 from fbgemm_jit.compat.training.cache import CacheCounters
 from fbgemm_jit.compat.training.gradient_masks import only_where, writeback_mask
 from fbgemm_jit.compat.training.optimizer import FusedOptimizer
+from fbgemm_jit.compat.training.steps import capture, capture_on_host, count
 from fbgemm_jit.compat.training.tables import as_offsets
 from fbgemm_jit.compat.training.variable_batches import VBEMetadata, running_sums, upload
 from fbgemm_jit.embedding import operators
@@ -34,7 +34,7 @@ class SplitLookup(FusedOptimizer, CacheCounters):
     embedding_table_index_type: torch.dtype
     _writeback_first_feature_only: bool
     _is_sparse: bool
-    # The kind of `training_step.sweep`, if there is one, and its settings.
+    # The kind of `sweeps.sweep`, if there is one, and its settings.
     _sweep: str
     _sweep_settings: list[float]
     _last_capture: tuple[Tensor, float, Tensor] | None = None
@@ -87,9 +87,9 @@ class SplitLookup(FusedOptimizer, CacheCounters):
             output = operators.lookup(anchor, inputs)
 
         if self._counts:
-            training_step.count(self._tensor("iter"), is_eager)
+            count(self._tensor("iter"), is_eager)
             if self._sweep:
-                training_step.count(self._host_iter, is_eager)
+                count(self._host_iter, is_eager)
         if is_eager or not torch.compiler.is_compiling():
             self._note_call(indices, offsets, sizes, output)
         if self.use_writeback_bwd_prehook and output.requires_grad:
@@ -158,13 +158,13 @@ class SplitLookup(FusedOptimizer, CacheCounters):
         if not is_eager:
             return torch.ops.fbgemm_jit.embedding_capture(fixed, lr, steps)  # type: ignore[no-any-return]
         if not fixed.is_cpu:
-            return training_step.capture(fixed, lr, steps)
+            return capture(fixed, lr, steps)
         if steps is not None:
-            return training_step.capture_on_host(self._hyperparameter_values, lr, steps.item())
+            return capture_on_host(self._hyperparameter_values, lr, steps.item())
         # Nothing writes to the result, so a small step can spare making it again.
         last, rate = self._last_capture, lr.item()
         if last is None or last[0] is not fixed or last[1] != rate:
-            values = training_step.capture_on_host(self._hyperparameter_values, lr, 0)
+            values = capture_on_host(self._hyperparameter_values, lr, 0)
             last = self.__dict__["_last_capture"] = fixed, rate, values
         return last[2]
 

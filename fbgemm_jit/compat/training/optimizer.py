@@ -18,8 +18,7 @@ from fbgemm_jit.compat.configs.optimizers import (
     WeightDecayMode,
 )
 from fbgemm_jit.compat.configs.row_types import SparseType
-from fbgemm_jit.compat.training import rules as training_rules
-from fbgemm_jit.compat.training import sweeps as training_step
+from fbgemm_jit.compat.training import rules, sweeps
 from fbgemm_jit.compat.training.placement import PlacedTables, placements
 from fbgemm_jit.compat.training.rules import AVERAGING, PREFIXES, OptimizerArgs
 from fbgemm_jit.compat.training.split_state import Spec, apply_split_helper, construct_split_state
@@ -61,11 +60,11 @@ class FusedOptimizer(PlacedTables):
             self._make_plan(None, sparse=True, stochastic_rounding=False)
             return
         if isinstance(kind, OptimType):
-            rule, values = training_rules.built_in_rule(
+            rule, values = rules.built_in_rule(
                 kind, args, self.gwd_start_iter, self.gwd_lower_bound
             )
         else:
-            rule, values = training_rules.own_rule(kind)[0], self._own_values
+            rule, values = rules.own_rule(kind)[0], self._own_values
         if kind is OptimType.PARTIAL_ROWWISE_ADAM:
             is_narrow = (PREFIXES[slot.name] in self._state_dtypes for slot in rule.states)
             mask = sum(narrow << i for i, narrow in enumerate(is_narrow))
@@ -158,7 +157,7 @@ class FusedOptimizer(PlacedTables):
         is_rowwise = kind is OptimType.EXACT_ROWWISE_ADAGRAD
         has_counter = is_rowwise and mode in (WeightDecayMode.COUNTER, WeightDecayMode.COWCLIP)
         self._has_max_counter = is_rowwise and mode == WeightDecayMode.COUNTER
-        self._reads_step = rule is not None and training_rules.reads_step(rule)
+        self._reads_step = rule is not None and rules.reads_step(rule)
         self._scales_lookup = rule is not None and rule.lookup_scale is not None
         self._counts = kind not in _DO_NOT_COUNT
         # Global decay is off in evaluation, so there its start is put off for ever.
@@ -265,16 +264,16 @@ class FusedOptimizer(PlacedTables):
         return [self.get_states(prefix) for prefix in ("weights", *prefixes)]
 
     def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
-        settings = [emainplace_mode[name] for name in training_step.EMA_SETTINGS]
-        training_step.average("ema", self._averaged("ema"), self._plan, int(self.iter), settings)
+        settings = [emainplace_mode[name] for name in sweeps.EMA_SETTINGS]
+        sweeps.average("ema", self._averaged("ema"), self._plan, int(self.iter), settings)
 
     def ensemble_and_swap(self, ensemble_mode: dict[str, float]) -> None:
-        settings = [ensemble_mode[name] for name in training_step.ENSEMBLE_SETTINGS]
+        settings = [ensemble_mode[name] for name in sweeps.ENSEMBLE_SETTINGS]
         tensors = self._averaged("ensemble")
-        training_step.average("ensemble", tensors, self._plan, int(self.iter), settings)
+        sweeps.average("ensemble", tensors, self._plan, int(self.iter), settings)
 
     def _averaged(self, kind: str) -> list[Tensor]:
-        """The tensors that `training_step.average` takes."""
+        """The tensors that `sweeps.average` takes."""
         if not torch.compiler.is_compiling():
             self._follow_outside_changes()
         names = [self._states[1].attribute] if kind == "ensemble" else []

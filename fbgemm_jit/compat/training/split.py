@@ -1,4 +1,4 @@
-"""FBGEMM's module whose backward pass updates its tables. The training_* files have its parts."""
+"""FBGEMM's module whose backward pass updates its tables. Its bases hold the methods."""
 
 import dataclasses
 import os
@@ -26,7 +26,7 @@ from fbgemm_jit.compat.configs.optimizers import (
     WeightDecayMode,
 )
 from fbgemm_jit.compat.configs.row_types import SparseType
-from fbgemm_jit.compat.training import sweeps as training_step
+from fbgemm_jit.compat.training import sweeps
 from fbgemm_jit.compat.training.checks import Default, check_optimizer, is_for_cpu, own_values
 from fbgemm_jit.compat.training.lookup import SplitLookup
 from fbgemm_jit.compat.training.monitoring import TBEInputMultiplexerConfig, TBEStatsReporterConfig
@@ -244,11 +244,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(SplitLookup):
         if self.optimizer is OptimType.ENSEMBLE_ROWWISE_ADAGRAD:
             ensemble = ensemble or EnsembleModeDefinition()
             kind = "ensemble"
-            settings = [getattr(ensemble, name) for name in training_step.ENSEMBLE_SETTINGS]
+            settings = [getattr(ensemble, name) for name in sweeps.ENSEMBLE_SETTINGS]
         elif self.optimizer is OptimType.EMAINPLACE_ROWWISE_ADAGRAD:
             expect(not any(dim % 2 for dim in self.dims), "EMAINPLACE needs even dims to halve")
             ema = ema or EmainplaceModeDefinition()
-            kind, settings = "ema", [getattr(ema, name) for name in training_step.EMA_SETTINGS]
+            kind, settings = "ema", [getattr(ema, name) for name in sweeps.EMA_SETTINGS]
         elif self._has_max_counter and counter_period > 0:
             kind, settings = "counter", [counter_period]
         self._sweep, self._sweep_settings = kind, [float(value) for value in settings]

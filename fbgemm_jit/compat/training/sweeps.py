@@ -1,11 +1,5 @@
-"""What FBGEMM does before a lookup: it captures the step's numbers, and now and then sweeps tables.
+"""The passes over whole tables that some of FBGEMM's optimizers make before a lookup."""
 
-Both are operators so that torch.compile neither traces their reads on the host, nor puts them off
-until the backward pass.
-"""
-
-import array
-import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -13,42 +7,15 @@ from torch import Tensor
 
 from fbgemm_jit.compat.configs.optimizers import StepMode
 from fbgemm_jit.compat.training.placement import editing
-from fbgemm_jit.compat.training.rules import LR_SLOT, STEP_SLOT
 from fbgemm_jit.compat.training.tables import split_states, split_tables
 from fbgemm_jit.embedding.placed.cache import CacheTensors
 from fbgemm_jit.embedding.plan import Plan, plan_from_text
 from fbgemm_jit.embedding.table import row_chunks
 from fbgemm_jit.embedding.values import decode_rows, encode_rows
-from fbgemm_jit.jit.memory import plain_address
+from fbgemm_jit.ops.declare import define
 
 EMA_SETTINGS = "step_ema", "step_start", "step_ema_coef"
 ENSEMBLE_SETTINGS = *EMA_SETTINGS, "step_swap", "step_mode"
-
-
-def capture(fixed: Tensor, lr: Tensor, steps: Tensor | None) -> Tensor:
-    """`lr` is on the host. `steps` has yet to count this lookup, and its slot holds a 1."""
-    values = fixed.clone()
-    values[LR_SLOT].fill_(lr.item())
-    if steps is not None:
-        values[STEP_SLOT:].add_(steps)
-    return values
-
-
-def capture_on_host(fixed: Sequence[float], lr: Tensor, steps: float) -> Tensor:
-    """The same in one call of torch's. Those of `capture` would add a quarter to a small step."""
-    values = array.array("d", fixed)
-    values[LR_SLOT] = lr.item()
-    values[STEP_SLOT] += steps
-    return torch.frombuffer(values, dtype=torch.float64)
-
-
-def count(steps: Tensor, is_eager: bool) -> None:
-    address = is_eager and steps.is_cpu and steps.dtype is torch.int64 and plain_address(steps)
-    if address and steps.numel() == 1:
-        # With cold caches, torch's addition is a fifteenth of a small step.
-        ctypes.c_int64.from_address(address).value += 1
-    else:
-        steps.add_(1)
 
 
 def average(
@@ -122,17 +89,10 @@ def sweep(
     return values.clone()
 
 
-_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
-for _schema, _kernel in (
-    ("embedding_capture(Tensor fixed, Tensor lr, Tensor? steps) -> Tensor", capture),
-    (
-        "embedding_sweep(Tensor values, Tensor steps, Tensor(a!) host_steps, "
-        "Tensor(b!) max_counter, Tensor[] tensors, str plan, str kind, float[] settings) -> Tensor",
-        sweep,
-    ),
-):
-    _name = _library.define(_schema)
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"fbgemm_jit::{_name}", lambda first, *_: torch.empty_like(first), lib=_library
-    )
+# An operator, or torch.compile would trace its reads on the host, or put them off.
+define(
+    "embedding_sweep(Tensor values, Tensor steps, Tensor(a!) host_steps, Tensor(b!) max_counter, "
+    "Tensor[] tensors, str plan, str kind, float[] settings) -> Tensor",
+    sweep,
+    lambda values, *_: torch.empty_like(values),
+)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat.assertions import expect
+from fbgemm_jit.compat.common.sample_weights import as_vector
 from fbgemm_jit.compat.configs.enums import PoolingMode
 from fbgemm_jit.compat.configs.row_types import SparseType, sparse_type_int_to_dtype
-from fbgemm_jit.compat.requests.batches import as_vector
 from fbgemm_jit.compat.training.gradient_masks import limit_to_features
 from fbgemm_jit.compat.training.variable_batches import running_sums, upload
 from fbgemm_jit.embedding.layout import Part, Pooling
