@@ -14,7 +14,7 @@ import torch
 
 import fbgemm_jit as fj
 from fbgemm_jit import settings
-from fbgemm_jit.cache import inventory, location
+from fbgemm_jit.cache import Entry, inventory, location
 from fbgemm_jit.cli.cache import summary
 from fbgemm_jit.jit import gpu, loader, thread_team, toolchain
 from fbgemm_jit.jit.nvcc import find_nvcc
@@ -102,10 +102,10 @@ def _threads() -> str:
 
 
 def _cache() -> str:
-    lines, built = [], []
+    lines, entries = [], []
     for root in location.roots():
         items = list(inventory.items(root))
-        built += [(i.entry.folder.parent.name, i.entry.manifest().get("inputs", {})) for i in items]
+        entries += [item.entry for item in items]
         try:
             location.check_is_private(root)
             for entry in (item.entry for item in items):
@@ -116,20 +116,30 @@ def _cache() -> str:
             f"{root}: {summary(items)}{'' if location.is_writable(root) else ', read-only'}"
         )
     if not settings.may_compile():
-        targets = dict.fromkeys([host_target(), *map(gpu.target, _gpus())])
-        usable = [(t.folder_name, settings.compiler(), [*t.flags]) for t in targets]
-        if not any((name, i.get("compiler"), i.get("flags")) in usable for name, i in built):
-            names = " or ".join(target.architecture for target in targets)
-            raise BuildFailure(
-                f"{lines[-1]}, none for this torch and {names}, with this CXX and these flags",
-                "prebuild for them, or set FBGEMM_JIT_ISA, CXX and the flags as they were then",
-            )
+        _check_prebuilt(entries, lines[-1])
     elif not location.is_writable(root):
         remedy = f"{loader.CACHE_REMEDY}, or set FBGEMM_JIT_COMPILE=0 if it has all that you need"
         raise BuildFailure(lines[-1], remedy)
     elif shutil.disk_usage(location.nearest_existing(root)).free < loader.LEAST_ROOM:
         raise BuildFailure(f"the disk that holds {root} is full", loader.ROOM_REMEDY)
     return "; ".join(lines)
+
+
+def _check_prebuilt(entries: list[Entry], description: str) -> None:
+    """One kernel must suit this machine, and open, which none does on a `noexec` mount."""
+    targets = dict.fromkeys([host_target(), *map(gpu.target, _gpus())])
+    usable = [(t.folder_name, settings.compiler(), [*t.flags]) for t in targets]
+    for entry in entries:
+        inputs = entry.manifest().get("inputs", {})
+        built_for = entry.folder.parent.name, inputs.get("compiler"), inputs.get("flags")
+        if built_for in usable and entry.is_intact():
+            loader.open_kernel(entry)
+            return
+    names = " or ".join(target.architecture for target in targets)
+    raise BuildFailure(
+        f"{description}, none for this torch and {names}, with this CXX and these flags",
+        "prebuild for them, or set FBGEMM_JIT_ISA, CXX and the flags as they were then",
+    )
 
 
 def _kernel() -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import json
 import platform
 import shutil
@@ -39,17 +38,23 @@ def load(variant: Variant, target: Target | None = None) -> Kernel:
     """Opens the variant's library, and builds it first if the cache lacks it."""
     job = Job(variant, target or host_target())
     with job.explaining():
-        for tries_left in itertools.count(20, -1):
+        for _ in range(20):
             entry = job.provide()
             try:
-                kernel: Kernel = ctypes.CDLL(str(entry.library)).fj_run
-                break
-            except (OSError, AttributeError) as error:
-                if tries_left and "no such file" in str(error).lower():  # it was pruned just then
-                    continue
-                remedy = f"delete {entry.folder}, or {CACHE_REMEDY}"
-                raise BuildFailure(f"the library does not open: {error}", remedy) from None
-    return kernel
+                return open_kernel(entry)
+            except BuildFailure as failure:
+                if "no such file" not in failure.cause.lower():  # or it was pruned just then
+                    raise
+        return open_kernel(job.provide())
+
+
+def open_kernel(entry: Entry) -> Kernel:
+    """The entry must be intact."""
+    try:
+        return ctypes.CDLL(str(entry.library)).fj_run
+    except (OSError, AttributeError) as error:
+        remedy = f"delete {entry.folder}, or {CACHE_REMEDY}"
+        raise BuildFailure(f"the library does not open: {error}", remedy) from None
 
 
 def check_platform() -> None:

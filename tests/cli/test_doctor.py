@@ -1,3 +1,5 @@
+import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -57,3 +59,14 @@ def test_a_deployment_with_no_compiler_is_well(warm):
 def test_a_deployment_whose_cache_has_another_key_is_not(warm):
     status, output = warm.start(command("doctor"), FBGEMM_JIT_COMPILE=0, CXX="g++").result()
     assert status == 1 and "with this CXX" in output
+
+
+def test_a_deployment_whose_kernels_do_not_open_is_not(warm):
+    """As on a noexec mount, the library matches its manifest and the system refuses it."""
+    (library,) = warm.cache.rglob("kernel.so")
+    library.write_bytes(b"no code")
+    manifest = library.with_name("manifest.json")
+    digest = {"sha256": hashlib.sha256(b"no code").hexdigest()}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | digest))
+    status, output = warm.start(command("doctor"), FBGEMM_JIT_COMPILE=0).result()
+    assert status == 1 and "cache    PROBLEM: the library does not open" in output
