@@ -30,7 +30,7 @@ def prebuild(
     Args:
         model: any module, on any device, the meta device included.
         targets: such as "avx2" or "sm_90". By default this CPU's, and those of the model's GPUs.
-        jobs: how many builds run at once. By default, one for each core.
+        jobs: how many builds run at once. By default, one for each core that this process may use.
     """
     from fbgemm_jit.aot.models import needs_of  # which imports all of the drop-in
 
@@ -55,7 +55,7 @@ def build_all(
     wanted: Iterable[needs.Need], targets: Sequence[Target], jobs: int | None
 ) -> list[str]:
     """Builds all that it can, and then raises the first failure."""
-    workers = os.cpu_count() or 1 if jobs is None else integer_or_none(jobs)
+    workers = _usable_cores() if jobs is None else integer_or_none(jobs)
     if workers is None or workers < 1:
         raise InputError(f"jobs must be a positive integer, not {jobs!r}")
     wanted = with_companions(wanted)
@@ -78,6 +78,12 @@ def build_all(
     if failures:
         raise BuildError(f"{len(failures)} of {len(todo)} builds failed. The first: {failures[0]}")
     return [job.label for job in todo]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # which macOS lacks
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _run(job: Job) -> str:

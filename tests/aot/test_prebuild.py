@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 
 import fbgemm_jit as fj
-from fbgemm_jit.aot import models, records
+from fbgemm_jit.aot import builder, models, records
 from fbgemm_jit.aot.companions import with_companions
 from fbgemm_jit.compat.configs import enums, row_types
 from fbgemm_jit.compat.inference import module as inference
@@ -219,3 +220,11 @@ def test_bad_arguments(tmp_path):
         with raises(words):
             attempt()
     assert target.named_target("sm_100") == target.cuda_target(10, 0)
+
+
+def test_builds_keep_to_the_cores_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 7}, raising=False)
+    with mock.patch("concurrent.futures.ThreadPoolExecutor") as pool:
+        builder.build_all([], [], jobs=None)
+    pool.assert_called_once_with(3)
