@@ -3,6 +3,7 @@
 Each runs in a new process, and the clock starts once torch is imported.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -18,6 +19,13 @@ tables = fj.TableBatchedEmbedding([fj.Table(10_000, 64)] * 4, fj.optim.RowwiseAd
 tables(torch.randint(10_000, (640,)), torch.arange(0, 641, 5)).sum().backward()
 tables.synchronize()
 """
+# In this order, since the first fills the cache.
+_STARTS = {
+    "First step, cold": FIRST_STEP,
+    "First step, warm": FIRST_STEP,
+    "The import alone": "import fbgemm_jit",
+}
+_ROOT = Path(__file__).parent.parent
 _EMPTY_EXTENSION = """
 from torch.utils.cpp_extension import load
 load("empty", ["empty.cpp"], extra_cflags=["-O3"], build_directory=".")
@@ -38,21 +46,25 @@ def run() -> None:
     rounds = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "empty.cpp").write_text(_EMPTY_SOURCE)
-            rounds.append([seconds(code, folder) for code in (_EMPTY_EXTENSION, *[FIRST_STEP] * 2)])
+            rounds.append([seconds(code, folder) for code in _STARTS.values()])
+    # Once only: it takes longer than all the rest.
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "empty.cpp").write_text(_EMPTY_SOURCE)
+        empty = seconds(_EMPTY_EXTENSION, folder)
+    medians = dict(zip(_STARTS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     print("| Start | Seconds | Share of the empty extension |\n|---|--:|--:|")
-    for i, name in enumerate(("Empty extension", "First step, cold", "First step, warm")):
-        share = statistics.median(times[0] / times[i] for times in rounds)
-        print(f"| {name} | {statistics.median(times[i] for times in rounds):.2f} | 1/{share:.1f} |")
+    for name, taken in {"Empty extension": empty, **medians}.items():
+        print(f"| {name} | {taken:.2f} | 1/{empty / taken:.1f} |")
 
 
 def seconds(code: str, folder: str, device: str = "cpu") -> float:
     """Runs `code` with `folder` as the working folder and the kernel cache."""
+    compileall.compile_dir(_ROOT / "fbgemm_jit", quiet=1)  # as pip does when it installs
     timed = _TIMED.format(code=code, device=device)
     environment = {
         **os.environ,
         "FBGEMM_JIT_CACHE_DIR": folder,
-        "PYTHONPATH": str(Path(__file__).parent.parent),
+        "PYTHONPATH": str(_ROOT),
         "PATH": ninja.BIN_DIR + os.pathsep + os.environ["PATH"],
     }
     command = [sys.executable, "-c", timed]
