@@ -1,6 +1,10 @@
 """Changes to trained files that are held in the process."""
 
+import copy
 import errno
+import functools
+import itertools
+import multiprocessing
 import os
 import random
 import re
@@ -12,8 +16,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fbgemm_jit as fj
+from fbgemm_jit.embedding.placed import buffer, files
 from tests.embedding.support import assert_same_bits, raises, train
 from tests.embedding.test_files import batches, digest, in_child, make, one
 from tests.embedding.test_placement import contents
@@ -81,6 +87,54 @@ def test_any_order_of_calls_gives_the_bits_of_memory(tmp_path, budget, seed):
     assert_same_bits(contents(reopened)[::2], contents(pair[1])[::2])
 
 
+@pytest.mark.parametrize("budget", [1, AMPLE])
+def test_a_new_file_may_come_before_an_old_one(tmp_path, budget):
+    def open_tables(*paths, **options):
+        tables = [fj.Table(5000, 3, path=path) for path in paths]
+        return fj.TableBatchedEmbedding(tables, fj.optim.SGD(lr=0.1), seed=1, **options)
+
+    paths, steps = (tmp_path / "a", tmp_path / "b"), batches(2, [5000, 5000], 20)
+    open_tables(*paths).close()
+    paths[0].unlink()
+    tables, expected = open_tables(*paths, file_buffer_bytes=budget), open_tables(None, None)
+    train(tables, steps), train(expected, steps)
+    assert_same_bits(contents(tables), contents(expected))
+
+
+def at_line(count, action, function):
+    """Calls `action` within `function`, as a signal would. Tells if there were so many lines."""
+
+    def trace(frame, event, _):
+        nonlocal count
+        if frame.f_code.co_filename not in (buffer.__file__, files.__file__):
+            return None
+        count -= event == "line"
+        if event == "line" and count == -1:
+            action()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count < 0
+
+
+@pytest.mark.parametrize("bags", [1, 50], ids=["unmarked", "marked"])
+def test_a_signal_handler_may_flush_at_any_line(tmp_path, bags):
+    tables, expected = one(tmp_path / "t", seed=1, file_buffer_bytes=1 << 18), one(None, seed=1)
+    for line in itertools.count():
+        steps = batches(2, [5000]) + batches(1, [5000], bags)
+        train(expected, steps), train(tables, steps[:2])
+        if not at_line(line, tables.flush, functools.partial(train, tables, steps[2:])):
+            break
+        assert tables.state_dict()["file_steps"] == expected.step
+        assert_same_bits(contents(tables), contents(expected))
+    assert line > 10
+
+
 def test_the_file_is_left_alone_until_a_flush(tmp_path):
     tables = one(tmp_path / "t", seed=1, file_buffer_bytes=AMPLE)
     tables.table_values(0)
@@ -137,6 +191,30 @@ def test_a_script_writes_back_as_it_ends(tmp_path):
     assert tables.step == 1 and tables.table_state(0)["sum"].nonzero()[:, 0].tolist() == [7] * 3
 
 
+class OpensOnArrival:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return functools.partial(one, seed=1, file_buffer_bytes=AMPLE), (self.path,)
+
+
+def test_a_process_writes_back_the_tables_among_its_arguments(tmp_path):
+    steps, context = batches(2, [5000], 5), multiprocessing.get_context("forkserver")
+    child = context.Process(target=train, args=(OpensOnArrival(tmp_path / "t"), steps))
+    child.start(), child.join()
+    assert child.exitcode == 0
+    assert_same_bits(contents(one(tmp_path / "t")), contents(trained_in_memory(steps)))
+
+
+def test_tables_may_be_collected_while_another_model_is_traced(tmp_path):
+    tables, steps = one(tmp_path / "t", seed=1, file_buffer_bytes=AMPLE), batches(2, [5000], 5)
+    train(tables, steps)
+    with FakeTensorMode():
+        del tables
+    assert_same_bits(contents(one(tmp_path / "t")), contents(trained_in_memory(steps)))
+
+
 def test_a_forked_child_reads_current_rows_and_writes_none(tmp_path, set_threads):
     set_threads(1)
     tables, steps = one(tmp_path / "t", seed=1, file_buffer_bytes=AMPLE), batches(2, [5000], 50)
@@ -183,6 +261,17 @@ def test_a_checkpoint_has_what_was_held(tmp_path):
     tables.load_state_dict(saved)
     train(tables, steps[2:])
     assert_same_bits(contents(tables), contents(expected))
+
+
+def test_a_copy_over_the_open_file_replaces_what_is_held(tmp_path):
+    tables, steps = one(tmp_path / "t", seed=1, file_buffer_bytes=AMPLE), batches(4, [5000], 5)
+    train(tables, steps[:2])
+    saved, data = copy.deepcopy(tables.state_dict()), (tmp_path / "t").read_bytes()
+    train(tables, batches(2, [5000], 50))
+    (tmp_path / "t").write_bytes(data)
+    tables.load_state_dict(saved)
+    train(tables, steps[2:])
+    assert_same_bits(contents(tables), contents(trained_in_memory(steps)))
 
 
 def test_quantizing_sees_what_is_held(tmp_path):

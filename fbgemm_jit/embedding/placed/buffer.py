@@ -4,6 +4,7 @@ Linux keeps writing back a shared mapping with many changed pages, and the next 
 them faults. It leaves those of a private mapping alone, and shows the file in all the others.
 """
 
+import contextlib
 import math
 import mmap
 import multiprocessing.util
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.placed.homes import FileHome
+from fbgemm_jit.embedding.placed.table_file import STEP_AT
 from fbgemm_jit.embedding.placed.trained_file import TrainedFile
 from fbgemm_jit.embedding.plan import Plan
 
@@ -35,6 +37,8 @@ class BufferedFile(TrainedFile):
         super().__init__(plan, position, dtype, seed)
         self._private = self.file.map_privately()
         self._shared_rows, self._rows = self._rows, self._map_rows(self._private)
+        # Held like the rows, so that a copy over the file replaces both.
+        self.step = memoryview(self._private)[STEP_AT:].cast("q")
         marks = mmap.mmap(-1, self._blocks, mmap.MAP_PRIVATE)  # torch.zeros would touch them all
         with torch.inference_mode(False):
             self._is_marked = torch.frombuffer(marks, dtype=torch.bool)
@@ -62,8 +66,8 @@ class BufferedFile(TrainedFile):
             self._is_marked[blocks] = True
 
     def most_held(self, more: int) -> int:
-        """The bytes of the pages that the marked blocks, and this many more, can lie in."""
-        total = 0
+        """The bytes of the pages of the step, the marked blocks, and this many more."""
+        total = 1
         for size in self._row_bytes.values():
             block = size << self._shift
             pages = -(-(block + _PAGE - math.gcd(block, _PAGE)) // _PAGE)
@@ -103,65 +107,69 @@ class BufferedFile(TrainedFile):
 
 
 class Buffer:
-    """An update holds `lock` from `admits` until it has set `step`."""
+    """An update holds `lock` and `updating` from `admits` until it has set the files' `step`."""
 
     def __init__(self, owner: object, files: Mapping[int, BufferedFile], budget: int) -> None:
         """What is left is written back when `owner` is gone."""
         self.files, self._budget, self._writer = files, budget, os.getpid()
-        self.lock = threading.RLock()
+        self.lock, self.updating = threading.RLock(), threading.Lock()
         for file in files.values():
             file.lock = self.lock
-        # That of the last update, while any is held.
-        self.step: int | None = None
         self._unmarked: list[tuple[Tensor, Parts]] = []
-        self._most_for_an_id = max(file.most_held(1) for file in files.values())
+        self._most_for_an_id = max(file.most_held(1) - _PAGE for file in files.values())
         # The ids that are sure to fit, and may still be left unmarked.
         self._spare_ids = 0
         self._holds = False
         _buffers.add(self)
-        # A process of multiprocessing's may end with only these finalizers, and no `atexit`.
-        multiprocessing.util.Finalize(
-            owner, weakref.finalize(owner, self.write_back), exitpriority=0
-        )
+        weakref.finalize(owner, self.write_back)
 
     def admits(self, ids: Tensor, parts: Parts) -> bool:
         """Makes room for an update. If it cannot, the update has to go to the shared mappings."""
         if any(table.file.loans for table in self.files.values()):
-            return False  # nothing is held: the view was made after a write-back
+            self._write_back(drops=True)
+            return False
         if len(ids) <= self._spare_ids:
             self._spare_ids -= len(ids)
             self._unmarked.append((ids.clone(), parts))
             return True
-        self._mark(self._unmarked, math.inf)
-        self._unmarked = []
+        self._catch_up()
         if self._holds and self._mark([(ids, parts)], self._budget):
             return True
-        self.write_back()
+        self._write_back(drops=True)
         return self._mark([(ids, parts)], self._budget)
 
     def write_back(self) -> None:
         """If it fails, all is still held."""
-        if os.getpid() != self._writer:
+        if os.getpid() == self._writer:
+            with self.lock:
+                # A signal's handler can run within an update, which still needs its marks.
+                self._write_back(drops=not self.updating.locked())
+
+    def _write_back(self, drops: bool) -> None:
+        if not self._holds:
             return
-        with self.lock:
-            if not self._holds:
-                return
-            self._mark(self._unmarked, math.inf)
-            self._unmarked, self._spare_ids = [], 0
+        # A fork or the garbage collector can come while torch traces some model.
+        with torch._C._DisableTorchDispatch():
+            self._catch_up()
             for table in self.files.values():
                 table.write_marked()
-            if self.step is not None:
-                for table in self.files.values():
-                    table.file.write_step(self.step)
             for table in self.files.values():
-                table.drop_marked()
-            self.step, self._holds = None, False
+                table.file.write_step(table.step[0])
+            if drops:
+                self._spare_ids = 0
+                for table in self.files.values():
+                    table.drop_marked()
+                self._holds = False
+
+    def _catch_up(self) -> None:
+        self._mark(self._unmarked, math.inf)
+        self._unmarked.clear()
 
     def _mark(self, batches: Sequence[tuple[Tensor, Parts]], limit: float) -> bool:
         """Unless more than `limit` bytes might then be held."""
         if not batches:
             return True
-        pieces: dict[int, list[Tensor]] = {t: [batches[0][0][:0]] for t in self.files}
+        pieces = {t: [torch.arange(0, device="cpu")] for t in self.files}
         for ids, parts in batches:
             for t, start, end in parts:
                 pieces[t].append(ids[start:end])
@@ -177,11 +185,19 @@ class Buffer:
 
 
 def _write_back_all() -> None:
-    """A child would keep the held pages as they are, and read newer ones beside them."""
-    for buffer in list(_buffers):
-        buffer.write_back()
+    with contextlib.ExitStack() as each:  # even if one fails
+        for buffer in list(_buffers):
+            each.callback(buffer.write_back)
+
+
+def _write_back_at_the_end(_: object = None) -> None:
+    """A process of multiprocessing's starts with no finalizers, and may end with no `atexit`."""
+    multiprocessing.util.Finalize(None, _write_back_all, exitpriority=0)
 
 
 _buffers: "weakref.WeakSet[Buffer]" = weakref.WeakSet()
 if sys.platform == "linux":
+    # A child would keep the held pages as they are, and read newer ones beside them.
     os.register_at_fork(before=_write_back_all)
+    multiprocessing.util.register_after_fork(_buffers, _write_back_at_the_end)
+    _write_back_at_the_end()

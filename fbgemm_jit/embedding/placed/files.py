@@ -20,6 +20,7 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.jit.memory import plain_address
 
 _open: "weakref.WeakValueDictionary[int, Files]" = weakref.WeakValueDictionary()
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Files:
@@ -46,7 +47,7 @@ class Files:
             on_failure.pop_all()
         self._tables = dict(sorted(opened.items()))
         self.homes = tuple(table.home for table in self._tables.values())
-        buffered = {t: table for t, table in opened.items() if isinstance(table, BufferedFile)}
+        buffered = {t: file for t, file in self._tables.items() if isinstance(file, BufferedFile)}
         self._buffer = Buffer(self, buffered, buffer_bytes) if buffered else None
         self._one_on_each_disk = {os.fstat(t.file.descriptor).st_dev: t for t in opened.values()}
         self._number = secrets.randbits(63)
@@ -95,7 +96,7 @@ class Files:
     def rows_of(self, table: int, key: str, ids: Tensor | None, may_write: bool) -> Tensor:
         if table in self._tables and not may_write:
             return self._tables[table].rows_of(key, ids)
-        with self._buffer.lock if self._buffer else contextlib.nullcontext():
+        with self._buffer.lock if self._buffer else _NO_LOCK:
             return self.tables[table].view(key)
 
     def prepare(self, inputs: Inputs, how: Callable[[TrainedFile, Tensor], None]) -> None:
@@ -113,7 +114,7 @@ class Files:
         tables, buffer = self._tables.values(), self._buffer
         if not has_room and any(table.may_lack_room(len(inputs.indices)) for table in tables):
             self.prepare(inputs, TrainedFile.claim)
-        with buffer.lock if buffer else contextlib.nullcontext():
+        with buffer.lock if buffer else _NO_LOCK, buffer.updating if buffer else _NO_LOCK:
             places, before = self.homes, inputs.step.item()
             if buffer and not buffer.admits(inputs.indices, self._parts(inputs)):
                 places, buffer = tuple(t.shared_home for t in buffer.files.values()), None
@@ -122,7 +123,8 @@ class Files:
             finally:  # Ctrl-C during an update is raised just after it
                 step = int(inputs.step.item())
                 if step != before and buffer:
-                    buffer.step = step
+                    for held in buffer.files.values():
+                        held.step[0] = step
                 elif step != before:
                     for table in tables:
                         table.file.write_step(step, has_room)

@@ -24,7 +24,7 @@ VERSION = 1
 _MAGIC = b"FJTABLE\n"
 # Magic, version, the description's length and CRC-32, and the step.
 _HEAD = struct.Struct("<8sIII4xq")
-_STEP, _STEP_AT = struct.Struct("<q"), 24
+_STEP, STEP_AT = struct.Struct("<q"), 24
 # The largest page of any platform.
 _ALIGNMENT = 1 << 16
 # MAP_NORESERVE, without which Linux refuses a private mapping that is larger than memory.
@@ -160,15 +160,15 @@ class TableFile:
 
     @property
     def step(self) -> int:
-        return int(_STEP.unpack_from(self._mapping, _STEP_AT)[0])
+        return int(_STEP.unpack_from(self._mapping, STEP_AT)[0])
 
     def write_step(self, step: int, has_room: bool = False) -> None:
         """A store is quicker than a call, but on a full disk it could be a signal."""
         if has_room:
-            self._mapping[_STEP_AT : _HEAD.size] = _STEP.pack(step)
+            self._mapping[STEP_AT : _HEAD.size] = _STEP.pack(step)
         else:
             with _naming(self.path):
-                _write(self.descriptor, _STEP_AT, _STEP.pack(step))
+                _write(self.descriptor, STEP_AT, _STEP.pack(step))
 
     def flush(self) -> None:
         with _naming(self.path):
