@@ -15,7 +15,7 @@ PUBLIC = {
     "QuantizedTable": ("rows dim name placement path format kept_rows", ""),
     "TableBatchedEmbedding": (
         "tables optimizer features pooling dtype output_dtype sparse stochastic_rounding "
-        f"max_gradient bad_ids seed device {HOST}",
+        f"max_gradient bad_ids seed device {HOST} file_buffer_bytes",
         f"{ACCESSORS} as_optimizer close flush from_modules hyperparameters reset_parameters "
         "table_state",
     ),
