@@ -10,6 +10,11 @@ struct Row {
   uintptr_t begin, end;
 
   uintptr_t first_line() const { return begin & -kCacheLine; }
+
+  template <Level kInto>
+  void fetch() const {
+    for (uintptr_t at = first_line(); at < end; at += kCacheLine) prefetch<kInto>(at, 1);
+  }
 };
 
 // With `writes`, each line is stored again as it was. The result keeps the loads from being
@@ -21,9 +26,9 @@ FJ_EXPORT uint32_t touch(const Team* team, const Row* rows, int64_t count, int64
       .split(count, [&, rows, count, ahead, writes](int64_t i, int64_t end, int64_t) {
         Words seen{};
         for (; i < end; ++i) {
-          const Row coming = rows[lesser(i + ahead, count - 1)], row = rows[i];
-          for (uintptr_t at = coming.first_line(); at < coming.end; at += kCacheLine)
-            prefetch(at, 1);
+          const Row row = rows[i];
+          rows[lesser(i + ahead, count - 1)].fetch<Level::second>();
+          if (writes) rows[lesser(i + 2, count - 1)].fetch<Level::first>();
           for (uintptr_t at = row.first_line(); at < row.end; at += sizeof(Words)) {
             const Words words = *reinterpret_cast<Words*>(at);
             seen ^= words;

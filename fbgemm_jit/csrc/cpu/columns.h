@@ -79,19 +79,20 @@ FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
 }
 
 // A row reaches into one more line, unless rows tile the lines.
+template <Level kInto>
 FJ_INLINE void prefetch_span(uintptr_t address, int64_t bytes, bool may_straddle) {
-  prefetch(address, bytes);
-  if (may_straddle) prefetch(address + bytes - 1, 1);
+  prefetch<kInto>(address, bytes);
+  if (may_straddle) prefetch<kInto>(address + bytes - 1, 1);
 }
 
 // Fetches these columns of a row, and its scaling. The address may be any at all.
-template <class Format, int kWidth>
+template <class Format, int kWidth, Level kInto = Level::second>
 FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t width) {
   const auto byte_of = [](uint64_t at) { return Format::kHeadBytes + at * Format::kBits / 8; };
   const int64_t begin = column ? byte_of(column) : 0;
-  prefetch_span(row + begin, byte_of(column + width) - begin, !kWidth || Format::kIsScaled);
+  prefetch_span<kInto>(row + begin, byte_of(column + width) - begin, !kWidth || Format::kIsScaled);
   if constexpr (Format::kIsScaled) {
-    if (column || !Format::kHeadBytes) prefetch(row + Format::scaling_offset(dim), 1);
+    if (column || !Format::kHeadBytes) prefetch<kInto>(row + Format::scaling_offset(dim), 1);
   }
 }
 

@@ -77,23 +77,23 @@ struct RuleRow {
   }
 };
 
-template <class Config>
+template <class Config, Level kInto>
 FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
   using Weights = typename Config::Weights;
   const int64_t dim = address.feature.dim;
-  prefetch_columns<Weights, Config::kWidth>(uintptr_t(address.weights<typename Weights::Stored>()),
-                                            dim, 0, dim);
+  prefetch_columns<Weights, Config::kWidth, kInto>(
+      uintptr_t(address.weights<typename Weights::Stored>()), dim, 0, dim);
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
     const bool narrow = is_narrow<typename Config::Rule>(i);
     if (Config::Rule::kRowStates >> i & 1) {
-      prefetch(narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)),
-               1);
+      prefetch<kInto>(
+          narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)), 1);
     }
     if (Config::Rule::kElementStates >> i & 1) {
-      prefetch_span(narrow ? uintptr_t(narrow_element_state(address, i))
-                           : uintptr_t(address.element_state(i)),
-                    dim * (narrow ? 2 : sizeof(float)), !Config::kWidth);
+      prefetch_span<kInto>(narrow ? uintptr_t(narrow_element_state(address, i))
+                                  : uintptr_t(address.element_state(i)),
+                           dim * (narrow ? 2 : sizeof(float)), !Config::kWidth);
     }
   }
 }

@@ -254,11 +254,16 @@ FJ_INLINE float fold_lanes(V vector) {
   }
 }
 
+// The second level can have more lines on their way from memory than the first. The numbers are
+// those of __builtin_prefetch.
+enum class Level { first = 3, second = 2 };
+
 // Harmless on any address.
+template <Level kInto = Level::second>
 FJ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
   FJ_UNROLL
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + at));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, int(kInto));
   }
 }
 

@@ -40,7 +40,7 @@ class SmallTableUpdate {
     });
     const uint64_t noise_key = table_noise_key(*storage.seed, *storage.step, table.table);
     for (int64_t row = 0; row < table.rows; ++row) {
-      prefetch_rule_row<Config>({storage, table, lesser(row + 16, table.rows - 1)});
+      prefetch_rule_row<Config, Level::first>({storage, table, lesser(row + 16, table.rows - 1)});
       if (!sums.uses[row]) continue;
       Floats* const total = sums.latest + row * vectors(table);
       for (int64_t v = 0; sums.uses[row] > kPiece && v < vectors(table); ++v) {
@@ -100,7 +100,8 @@ class SmallTableUpdate {
       const float share = items.share(stop - p);
       for (; p < stop; ++p) {
         const uintptr_t ahead = batch.ids[lesser(p + 16, last)];
-        prefetch(uintptr_t(tile_sums) + ahead * stride * sizeof(Floats), sizeof gradient);
+        prefetch<Level::first>(uintptr_t(tile_sums) + ahead * stride * sizeof(Floats),
+                               sizeof gradient);
         const int64_t row = batch.ids[p];
         if (uint64_t(row) >= uint64_t(table.rows)) continue;
         const float scale = Config::kWeighted ? batch.sample_weights[p] * share : share;

@@ -178,13 +178,16 @@ class TableUpdate {
                                       const Block<const float>& gradients, int64_t dim,
                                       Floats* total) {
     for_each_tile<kWidth, kMaxVectors>(dim, [&](auto tile) {
-      constexpr int kVectors = decltype(tile)::kVectors, kAhead = 8;
+      constexpr int kVectors = decltype(tile)::kVectors, kNear = 3, kFar = 16;
       Floats sums[kVectors] = {};
       const Record* record = begin;
       do {
-        if (prefetch_end - record > kAhead) {
-          const float* ahead = gradients[record[kAhead].item] + tile.column;
-          prefetch(uintptr_t(ahead), kVectors * sizeof(Floats));
+        if (prefetch_end - record > kFar) {
+          const auto ahead = [&](int by) {
+            return uintptr_t(gradients[record[by].item] + tile.column);
+          };
+          prefetch<Level::second>(ahead(kFar), kVectors * sizeof(Floats));
+          prefetch<Level::first>(ahead(kNear), kVectors * sizeof(Floats));
         }
         const float* gradient = gradients[record->item] + tile.column;
         FJ_UNROLL
@@ -258,11 +261,15 @@ class TableUpdate {
     // A small copy of the gradient is still in the cache, so prefetching it would only cost.
     const Record* prefetch_end =
         copies_gradient_ && gradient_bytes() <= 1 << 18 ? records : records + last;
-    const int64_t distance = prefetch_distance(3 * feature.dim * sizeof(float));
+    const int64_t distance = prefetch_distance(feature.dim * sizeof(float));
     for (int64_t run = 0; run < runs; ++run) {
+      const auto ahead = [&](int64_t by) {
+        return RowAddress{storage, feature, records[starts[lesser(run + by, runs - 1)]].row};
+      };
       if (!Config::kSparse) {
-        prefetch_rule_row<Config>(
-            {storage, feature, records[starts[lesser(run + distance, runs - 1)]].row});
+        // A rule is too long for the processor to reach the next row's loads by itself.
+        prefetch_rule_row<Config, Level::second>(ahead(distance));
+        prefetch_rule_row<Config, Level::first>(ahead(2));
       }
       const Record *begin = records + starts[run], *end = records + starts[run + 1];
       const RowAddress address{storage, feature, begin->row};
