@@ -12,7 +12,7 @@ struct Row {
   uintptr_t first_line() const { return begin & -kCacheLine; }
 
   template <Level kInto>
-  void fetch() const {
+  FJ_INLINE void fetch() const {
     for (uintptr_t at = first_line(); at < end; at += kCacheLine) prefetch<kInto>(at, 1);
   }
 };

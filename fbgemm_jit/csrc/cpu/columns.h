@@ -75,22 +75,23 @@ FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
 
 // How many rows ahead to prefetch, so that about as many cache lines are always on their way.
 FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  return lesser(32, greater(4, 8192 / greater(row_bytes, 1)));
+  return lesser(64, greater(4, 8192 / greater(row_bytes, 1)));
 }
 
-// A row reaches into one more line, unless rows tile the lines.
-template <Level kInto>
-FJ_INLINE void prefetch_span(uintptr_t address, int64_t bytes, bool may_straddle) {
+// A masked load waits for the lines of its whole vector, so those are fetched too. A row reaches
+// into one more line, unless rows tile the lines.
+template <class Format, int kWidth, Level kInto>
+FJ_INLINE void prefetch_vectors(uintptr_t address, int64_t vectors, int64_t bytes_before = 0) {
+  const int64_t bytes = bytes_before + vectors * (kLanes * Format::kBits / 8);
   prefetch<kInto>(address, bytes);
-  if (may_straddle) prefetch<kInto>(address + bytes - 1, 1);
+  if (kWidth < kLanes || Format::kIsScaled) prefetch<kInto>(address + bytes - 1, 1);
 }
 
-// Fetches these columns of a row, and its scaling. The address may be any at all.
+// Fetches some vectors of a row, and its scaling. The address may be any at all.
 template <class Format, int kWidth, Level kInto = Level::second>
-FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t width) {
-  const auto byte_of = [](uint64_t at) { return Format::kHeadBytes + at * Format::kBits / 8; };
-  const int64_t begin = column ? byte_of(column) : 0;
-  prefetch_span<kInto>(row + begin, byte_of(column + width) - begin, !kWidth || Format::kIsScaled);
+FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t vectors) {
+  const int64_t begin = column ? Format::kHeadBytes + uint64_t(column) * Format::kBits / 8 : 0;
+  prefetch_vectors<Format, kWidth, kInto>(row + begin, vectors, column ? 0 : Format::kHeadBytes);
   if constexpr (Format::kIsScaled) {
     if (column || !Format::kHeadBytes) prefetch<kInto>(row + Format::scaling_offset(dim), 1);
   }

@@ -89,7 +89,7 @@ struct Pooler {
   template <class Tile>
   FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
     const uintptr_t row = RowAddress{storage, feature, id(p)}.likely_weights<Weight>();
-    prefetch_columns<Weights, Config::kWidth>(row, feature.dim, tile.column, tile.width());
+    prefetch_columns<Weights, Config::kWidth>(row, feature.dim, tile.column, Tile::kVectors);
   }
 
   // Pools one tile of the ids in [p, stop), and prefetches the rows and the output that lie ahead.

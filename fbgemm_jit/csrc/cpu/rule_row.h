@@ -80,9 +80,10 @@ struct RuleRow {
 template <class Config, Level kInto>
 FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
   using Weights = typename Config::Weights;
-  const int64_t dim = address.feature.dim;
-  prefetch_columns<Weights, Config::kWidth, kInto>(
-      uintptr_t(address.weights<typename Weights::Stored>()), dim, 0, dim);
+  constexpr int kWidth = Config::kWidth;
+  const int64_t dim = address.feature.dim, vectors = divide_up(dim, kLanes);
+  prefetch_columns<Weights, kWidth, kInto>(uintptr_t(address.weights<typename Weights::Stored>()),
+                                           dim, 0, vectors);
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
     const bool narrow = is_narrow<typename Config::Rule>(i);
@@ -90,10 +91,12 @@ FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
       prefetch<kInto>(
           narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)), 1);
     }
-    if (Config::Rule::kElementStates >> i & 1) {
-      prefetch_span<kInto>(narrow ? uintptr_t(narrow_element_state(address, i))
-                                  : uintptr_t(address.element_state(i)),
-                           dim * (narrow ? 2 : sizeof(float)), !Config::kWidth);
+    if (!(Config::Rule::kElementStates >> i & 1)) continue;
+    if (narrow) {
+      prefetch_vectors<bfloat16, kWidth, kInto>(uintptr_t(narrow_element_state(address, i)),
+                                                vectors);
+    } else {
+      prefetch_vectors<float32, kWidth, kInto>(uintptr_t(address.element_state(i)), vectors);
     }
   }
 }

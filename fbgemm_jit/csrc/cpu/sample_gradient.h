@@ -32,7 +32,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
       const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};
       if (is_valid(ahead.row)) {
         prefetch_columns<Weights, Config::kWidth>(uintptr_t(ahead.weights<Weight>()), feature.dim,
-                                                  0, feature.dim);
+                                                  0, divide_up(feature.dim, kLanes));
       }
       const RowAddress address{storage, feature, batch.ids[p]};
       float dot = 0;

@@ -258,7 +258,7 @@ FJ_INLINE float fold_lanes(V vector) {
 // those of __builtin_prefetch.
 enum class Level { first = 3, second = 2 };
 
-// Harmless on any address.
+// Harmless on any address. GCC drops a call that only prefetches, so its callers are FJ_INLINE too.
 template <Level kInto = Level::second>
 FJ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
   FJ_UNROLL
