@@ -82,7 +82,10 @@ FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
 // into one more line, unless rows tile the lines.
 template <class Format, int kWidth, Level kInto>
 FJ_INLINE void prefetch_vectors(uintptr_t address, int64_t vectors, int64_t bytes_before = 0) {
-  const int64_t bytes = bytes_before + vectors * (kLanes * Format::kBits / 8);
+  constexpr int64_t kEach = kLanes * Format::kBits / 8;
+  constexpr int64_t kLast =
+      kMasksAreFree && kWidth < kLanes ? greater(kEach, sizeof(Bytes)) : kEach;
+  const int64_t bytes = bytes_before + (vectors - 1) * kEach + kLast;
   prefetch<kInto>(address, bytes);
   if (kWidth < kLanes || Format::kIsScaled) prefetch<kInto>(address + bytes - 1, 1);
 }

@@ -113,7 +113,7 @@ class RowReader {
       if constexpr (Format::kScalingBytes == 4) {
         uint32_t halves;
         memcpy(&halves, from, sizeof halves);
-        scaling = from_float16(HalfWords(Vector<uint32_t, kLanes / 2>{} + halves));
+        scaling = from_float16(HalfWords(Vector<uint32_t, kLanes / 2>{halves}));
       } else {
         uint64_t floats;
         memcpy(&floats, from, sizeof floats);
