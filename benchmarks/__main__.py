@@ -12,10 +12,12 @@ from benchmarks import (
     operators,
     placement,
     scaling,
+    serial,
     serving,
     shapes,
     startup,
     throughput,
+    timing,
 )
 
 PARTS = (
@@ -30,6 +32,7 @@ PARTS = (
     "limits",
     "limits-further",
     "lopsided",
+    "serial",
     "scaling",
     "dlrm",
     "startup",
@@ -38,6 +41,7 @@ PARTS = (
 PLAIN_PARTS: dict[str, Callable[[], None]] = {
     "row-cache": placement.run_cache,
     "lopsided": limits.run_lopsided,
+    "serial": serial.run,
     "scaling": scaling.run,
     "dlrm": dlrm.run,
     "startup": startup.run,
@@ -56,9 +60,11 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", help="only the shapes or operators with these names")
     parser.add_argument("--formats", nargs="+", default=serving.FORMATS, help="for serving")
     parser.add_argument("--drop-in", action="store_true", help="time the fbgemm_gpu adapters")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS)
     every_thread = torch.get_num_threads()
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({every_thread, 1})[::-1])
     options = parser.parse_args()
+    timing.ROUNDS = options.rounds
     logging.disable(logging.WARNING)  # the wheel logs each module that it makes
 
     for part in options.parts:

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from benchmarks import codecs, gpu, limits, operators, placement, serving, throughput, timing
+from benchmarks import (
+    codecs,
+    gpu,
+    limits,
+    operators,
+    placement,
+    serial,
+    serving,
+    throughput,
+    timing,
+)
 from benchmarks.contenders import EmbeddingBag, Ours
 from benchmarks.shapes import Shape, make_batches
 
@@ -56,6 +66,12 @@ def test_limits_are_reported(capsys):
     limits.run([shape], [torch.get_num_threads()])
     limits.run_lopsided([shape])
     assert capsys.readouterr().out.count("| small |") == 2
+
+
+def test_a_batch_too_small_to_share_is_all_serial(capsys):
+    serial.run([SHAPE, Shape("shared", 50, (64,), 1024, 8)])
+    small, shared = capsys.readouterr().out.splitlines()[2:]
+    assert small.count("100.0%") == 2 and "100.0%" not in shared
 
 
 def test_disagreement_is_noticed():
