@@ -10,8 +10,7 @@ from fbgemm_jit.embedding import faults, launch
 from fbgemm_jit.embedding.inputs import AnyInputs, Inputs, check_integers, output_shape
 from fbgemm_jit.embedding.placed.launch import rows_write_count
 from fbgemm_jit.embedding.plan import plan_from_text
-
-_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
+from fbgemm_jit.ops.declare import define, own_library
 
 # The fields of `Inputs`.
 _INPUTS = (
@@ -25,15 +24,12 @@ _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 def _define(
     schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], inputs: str = _INPUTS
 ) -> Any:
-    name = _library.define(schema.replace("...", inputs))
     count = len(Inputs._fields)
 
     def bundled(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: function(*args[:-count], Inputs(*args[-count:]))
 
-    _library.impl(name, bundled(kernel), "CompositeExplicitAutograd")
-    # Not a Meta kernel, with which fake tensors would refuse a GPU's operands in the host's memory.
-    torch.library.register_fake(f"fbgemm_jit::{name}", bundled(fake), lib=_library)
+    name = define(schema.replace("...", inputs), bundled(kernel), bundled(fake))
     return getattr(torch.ops.fbgemm_jit, name).default
 
 
@@ -159,7 +155,7 @@ def _lookup_with_autograd(anchor: Tensor | None, *args: Any) -> Any:
         return _lookup_op(anchor, *args)
 
 
-_library.impl("embedding_lookup", _lookup_with_autograd, "Autograd")
+own_library.impl("embedding_lookup", _lookup_with_autograd, "Autograd")
 
 
 def check_are_tensors(inputs: AnyInputs) -> None:

@@ -29,6 +29,7 @@ def define(
     """Registers an operator for all devices, and gives its name. It is not listed in `fj.ops`."""
     name: str = library.define(schema, tags=tags)
     library.impl(name, kernel, "CompositeExplicitAutograd")
+    # Not a Meta kernel, with which fake tensors would refuse a GPU's operands in the host's memory.
     qualified = f"{library.ns}::{name}"
     try:
         # `register_fake` also reads its caller's source, which was a third of our import.

@@ -6,17 +6,14 @@ from torch import Tensor
 from fbgemm_jit.embedding.operators import check_are_tensors, may_skip_dispatcher
 from fbgemm_jit.embedding.quantized import launch
 from fbgemm_jit.embedding.quantized.launch import Inputs
+from fbgemm_jit.ops.declare import define
 
-_library = torch.library.Library("fbgemm_jit", "FRAGMENT")
-_name = _library.define(
+define(
     "quantized_embedding_lookup(Tensor weights, Tensor remapping, Tensor indices, Tensor offsets, "
     "Tensor? per_sample_weights, SymInt[]? batch_sizes, str plan, Tensor[]? placed=None) "
-    "-> Tensor"
-)
-_library.impl(_name, lambda *args: launch.lookup(Inputs(*args)), "CompositeExplicitAutograd")
-# Not a Meta kernel, with which fake tensors would refuse a GPU's operands in the host's memory.
-torch.library.register_fake(
-    f"fbgemm_jit::{_name}", lambda *args: launch.fake_lookup(Inputs(*args)), lib=_library
+    "-> Tensor",
+    lambda *args: launch.lookup(Inputs(*args)),
+    lambda *args: launch.fake_lookup(Inputs(*args)),
 )
 
 
