@@ -91,6 +91,7 @@ def _private_cpp_extension() -> Any:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     extension: Any = importlib.util.module_from_spec(spec)
+    extension.print = lambda *_, **__: None  # which is how an older torch warns
     spec.loader.exec_module(extension)
     extension.verify_ninja_availability = lambda: None  # it looks on PATH alone
     extension.get_compiler_abi_compatibility_and_version = lambda _: None  # no ABI is shared
