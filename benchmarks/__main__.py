@@ -30,7 +30,6 @@ PARTS = (
     "files",
     "row-cache",
     "limits",
-    "limits-further",
     "lopsided",
     "serial",
     "scaling",
@@ -81,7 +80,7 @@ def main() -> None:
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
             if part == "files":
                 placement.run_files(chosen)
-            elif part.startswith("limits"):
+            elif part == "limits":
                 limits.run(chosen, options.threads)
             elif part.startswith("serving"):
                 serving.run(chosen, options.threads, options.formats, options.drop_in)

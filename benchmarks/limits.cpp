@@ -1,38 +1,30 @@
 // Touches the cache lines of some rows and does nothing else: no offsets, checks, sorting or
-// output.
+// output. ROW_BYTES is a constant, since a loop over a row's lines is far slower unless unrolled.
 #include "cpu/simd.h"
 #include "cpu/team.h"
 
 using namespace fj;
 using namespace fj::cpu;
 
-struct Row {
-  uintptr_t begin, end;
-
-  uintptr_t first_line() const { return begin & -kCacheLine; }
-
-  template <Level kInto>
-  FJ_INLINE void fetch() const {
-    for (uintptr_t at = first_line(); at < end; at += kCacheLine) prefetch<kInto>(at, 1);
-  }
-};
+static_assert(ROW_BYTES % kCacheLine == 0);
 
 // With `writes`, each line is stored again as it was. The result keeps the loads from being
 // dropped.
-FJ_EXPORT uint32_t touch(const Team* team, const Row* rows, int64_t count, int64_t ahead,
+FJ_EXPORT uint32_t touch(const Team* team, const uintptr_t* rows, int64_t count, int64_t ahead,
                          int64_t writes) {
   uint32_t result = 0;
   team->for_work(64 * count)
       .split(count, [&, rows, count, ahead, writes](int64_t i, int64_t end, int64_t) {
         Words seen{};
         for (; i < end; ++i) {
-          const Row row = rows[i];
-          rows[lesser(i + ahead, count - 1)].fetch<Level::second>();
-          if (writes) rows[lesser(i + 2, count - 1)].fetch<Level::first>();
-          for (uintptr_t at = row.first_line(); at < row.end; at += sizeof(Words)) {
-            const Words words = *reinterpret_cast<Words*>(at);
+          Words* const row = reinterpret_cast<Words*>(rows[i]);
+          prefetch<Level::second>(rows[lesser(i + ahead, count - 1)], ROW_BYTES);
+          if (writes) prefetch<Level::first>(rows[lesser(i + 2, count - 1)], ROW_BYTES);
+          FJ_UNROLL
+          for (size_t at = 0; at < ROW_BYTES / sizeof(Words); ++at) {
+            const Words words = row[at];
             seen ^= words;
-            if (writes) *reinterpret_cast<volatile Words*>(at) = words;
+            if (writes) static_cast<volatile Words*>(row)[at] = words;
           }
         }
         for (int lane = 0; lane < kLanes; ++lane)

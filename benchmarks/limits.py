@@ -23,17 +23,18 @@ LOPSIDED = (
     Shape("one long bag", 1_000_000, (64,), 1, 16384 * 20),
     Shape("one hot row", 1_000_000, (64,), 16384, 20, zipf=5),
 )
-_DISTANCES = 8, 32
+_DISTANCES = 8, 16, 32, 64
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
-    """Each loop gets its best prefetching."""
+    """Each loop gets its best prefetching. A shape's rows must all fill the same whole lines."""
     print("| Shape | Threads | Forward, of reading | Step, of reading and rewriting |")
     print("|---|--:|--:|--:|")
     for shape in shapes:
         ours, batches = Ours(shape, "adagrad"), make_batches(shape, 8)
-        grad, touch = torch.randn(shape.batch, sum(shape.dims)), _touch()
-        rows, distinct = ([_spans(ours, b, once) for b in batches] for once in (False, True))
+        (row_bytes,) = {table[0].nbytes for table in ours.tables()}
+        grad, touch = torch.randn(shape.batch, sum(shape.dims)), _touch(row_bytes)
+        rows, distinct = ([_addresses(ours, b, once) for b in batches] for once in (False, True))
         calls: dict[str, Calls] = {
             "forward": [torch.no_grad()(ours.forward(batch)) for batch in batches],
             "step": [ours.step(batch, grad) for batch in batches],
@@ -73,22 +74,18 @@ def run_lopsided(shapes: Sequence[Shape] = LOPSIDED) -> None:
     torch.set_num_threads(every)
 
 
-def _spans(ours: Ours, batch: Batch, are_distinct: bool) -> Tensor:
-    """The first and the end address of each id's row."""
-    spans = []
-    for rows, ids in zip(
-        ours.tables(), batch.indices.tensor_split(batch.bounds[1:-1]), strict=True
-    ):
-        numbers = (ids.unique() if are_distinct else ids)[:, None] + torch.arange(2)
-        spans.append(rows.data_ptr() + numbers * rows[0].nbytes)
-    return torch.cat(spans)
+def _addresses(ours: Ours, batch: Batch, are_distinct: bool) -> Tensor:
+    tables = zip(ours.tables(), batch.indices.tensor_split(batch.bounds[1:-1]), strict=True)
+    return torch.cat(
+        [t.data_ptr() + (ids.unique() if are_distinct else ids) * t[0].nbytes for t, ids in tables]
+    )
 
 
 @functools.cache
-def _touch() -> Callable[[Tensor, int, bool], object]:
+def _touch(row_bytes: int) -> Callable[[Tensor, int, bool], object]:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".cpp")
-        flags = *target.host_target().flags, f"-I{fj.__path__[0]}/csrc"
+        flags = *target.host_target().flags, f"-I{fj.__path__[0]}/csrc", f"-DROW_BYTES={row_bytes}"
         command = [*toolchain.find_compiler(), *flags, "-fPIC", "-shared", source, "-o", library]
         subprocess.run([*map(str, command)], check=True)
         function = ctypes.CDLL(str(library)).touch
