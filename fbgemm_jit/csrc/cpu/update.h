@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "cpu/table_update.h"
 
@@ -28,6 +29,16 @@ void refresh_largest(const Call& call) {
     }
     *storage.states[Rule::kLargest] = largest[0];
   }
+}
+
+// malloc maps a block this large anew each time, and one thread would unmap it page by page.
+inline void prefer_huge_pages([[maybe_unused]] char* block, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 16 * kHugePage) return;
+  char* const start = reinterpret_cast<char*>(round_up(intptr_t(block), kHugePage));
+  madvise(start, (block + bytes - start) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 template <class Config>
@@ -67,6 +78,7 @@ Status update(const Call& call, Fault& fault) {
   int64_t* const first_slots = static_cast<int64_t*>(memory);
   char* const scratch =
       reinterpret_cast<char*>(round_up(intptr_t(first_slots + batch.feature_count), kCacheLine));
+  prefer_huge_pages(scratch, scratch_bytes);
 
   refresh_largest<typename Config::Rule>(call);
   const auto step = call.storage.prepare<typename Config::Rule>();
