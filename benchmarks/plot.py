@@ -25,7 +25,7 @@ def draw(page: str) -> Figure:
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     panels[0].invert_yaxis()
-    panels[1].legend(loc="lower right")
+    panels[1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 
