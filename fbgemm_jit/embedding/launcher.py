@@ -253,6 +253,8 @@ class Launcher:
             base = in_host[key] if part.region == "host" else on_device[key]
             return base + part.first * layout.forms["device"][key].dtype.itemsize
 
+        rings = (group.tables for group in self.plan.rule_groups)
+        following = {t: u for ring in rings for t, u in zip(ring, ring[1:] + ring[:1], strict=True)}
         words = []
         for t, (first, end) in enumerate(itertools.pairwise(layout.first_cached_rows)):
             file = next(in_files) if self.plan.tables[t].path else FileAddresses(())
@@ -263,6 +265,8 @@ class Launcher:
             words += TABLE_ADDRESSES.to_words(
                 weights=starts[0],
                 states=list(starts[1:]),
+                rows=layout.rows[t],
+                next_of_rule=following.get(t, t),
                 entries=entries + _ENTRY_BYTES * first if entries and first < end else 0,
                 slots=slots,
                 slot_bytes=slot_bytes,

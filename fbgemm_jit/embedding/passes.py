@@ -16,7 +16,7 @@ from fbgemm_jit import jit
 from fbgemm_jit.embedding import faults
 from fbgemm_jit.embedding.store import Inputs, Layout, Plan
 from fbgemm_jit.embedding.store.batch_sizes import list_starts
-from fbgemm_jit.embedding.store.plan import RuleGroup
+from fbgemm_jit.embedding.store.plan import REMAPPED_PADDING, RuleGroup
 from fbgemm_jit.embedding.store.tensors import contiguous
 from fbgemm_jit.embedding.structs import CALLS, FEATURE, SCRATCH, STORAGE
 from fbgemm_jit.embedding.variants import (
@@ -38,8 +38,8 @@ _pack_for_cpu, _pack_for_cuda = CALLS["cpu"].packer(), CALLS["cuda"].packer()
 _FAN_OUT = 32
 # Up to about so many of `FeatureStart` go quicker in the arguments of kernels than by a copy.
 _FEW_STARTS = 256
-# As csrc/common/embedding.h has them.
-_NO_PADDING, _REMAPPED_PADDING = -1, -2
+# As csrc/common/embedding.h has it.
+_NO_PADDING = -1
 
 load_kernel = functools.cache(jit.meet)
 
@@ -329,7 +329,7 @@ def _list_features(
 
 def _lookup_options(plan: Plan, position: int, is_remapped: bool) -> dict[str, int]:
     table = plan.tables[position]
-    padding = _REMAPPED_PADDING if is_remapped else table.padding_idx
+    padding = REMAPPED_PADDING if is_remapped else table.padding_idx
     # To a table that is only read, and not pooled, its padding is an id like any other.
     if table.padding_idx is None or (plan.is_quantized and plan.pooling == "none"):
         padding = _NO_PADDING

@@ -10,7 +10,7 @@ FEATURE = Struct(
 )
 TABLE_ADDRESSES = Struct(
     "TableAddresses",
-    "weights states entries slots slot_bytes filled block_shift journal",
+    "weights states rows next_of_rule entries slots slot_bytes filled block_shift journal",
     states=MAX_STATES,
 )
 BATCH = Struct(

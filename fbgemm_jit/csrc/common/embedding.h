@@ -39,7 +39,7 @@ struct Fault {
 
 struct Feature {
   int64_t table;
-  int64_t rows;
+  int64_t rows;           // or -1 while its ids are keys, of which any is valid
   int64_t dim;            // 0 leaves the feature to the kernel for another format
   int64_t first_weight;   // of the table, and
   int64_t row_stride;     // between its rows, both in the format's stored type
@@ -187,6 +187,8 @@ struct Journal {
 struct TableAddresses {
   void* weights;
   float* states[kMaxStates];
+  int64_t rows;
+  int64_t next_of_rule;  // the tables that share a rule form a ring
   // For a cached table:
   CacheEntry* entries;
   char* slots;
@@ -264,6 +266,21 @@ struct RowAddress {
   }
 };
 
+// Calls visit(values, count) on the arrays that hold a per-row state of this pass's rule.
+template <class Visit>
+FJ_INLINE void for_each_row_state(const Batch& batch, const Storage& storage, int state,
+                                  const Visit& visit) {
+  if (!kPlaced) return visit(storage.states[state], batch.total_rows);
+  int64_t f = 0;
+  while (f + 1 < batch.feature_count && !batch.features[f].dim) ++f;
+  if (!batch.features[f].dim) return;
+  int64_t t = batch.features[f].table;
+  do {
+    visit(storage.tables[t].states[state], storage.tables[t].rows);
+    t = storage.tables[t].next_of_rule;
+  } while (t != batch.features[f].table);
+}
+
 // Which elements of the weights a slot of a sparse gradient is for.
 struct Extent {
   int64_t first_element;
@@ -291,6 +308,7 @@ FJ_INLINE Status describe_fault(const Batch& batch, Fault& fault, const Search& 
   }
   const Items<Pooling::none> ids{batch};
   for (int64_t f = 0; f < batch.feature_count; ++f) {
+    if (batch.features[f].rows < 0) continue;
     const uint64_t rows = batch.features[f].rows;
     const int64_t end = ids.first_of(f + 1);
     const auto is_bad_id = [&](int64_t p) { return uint64_t(batch.ids[p]) >= rows; };

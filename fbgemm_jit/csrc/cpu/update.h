@@ -14,20 +14,21 @@ void refresh_largest(const Call& call) {
   if constexpr (Rule::kLargestOf >= 0) {
     const Storage& storage = call.storage;
     if (!Rule::is_refresh_due(storage.hyperparameters + 1, double(*storage.step + 1))) return;
-    const float* values = storage.states[Rule::kLargestOf];
     const Team team = call.runtime.for_work(call.batch.total_rows);
     float largest[Team::kMaxSize];
     for (int64_t worker = 0; worker < team.size; ++worker) largest[worker] = -kInfinity;
-    team.split(call.batch.total_rows, [&](int64_t begin, int64_t end, int64_t worker) {
-      const float found = fold_row<rule_math::Max, 0>(end - begin, [&](Slice at) {
-        return load<float32>(values + begin + at.column, at.count);
+    for_each_row_state(call.batch, storage, Rule::kLargestOf, [&](const float* values, int64_t n) {
+      team.split(n, [&](int64_t begin, int64_t end, int64_t worker) {
+        const float found = fold_row<rule_math::Max, 0>(end - begin, [&](Slice at) {
+          return load<float32>(values + begin + at.column, at.count);
+        });
+        largest[worker] = rule_math::maximum(largest[worker], found);
       });
-      largest[worker] = rule_math::maximum(largest[worker], found);
     });
     for (int64_t worker = 1; worker < team.size; ++worker) {
       largest[0] = rule_math::maximum(largest[0], largest[worker]);
     }
-    *storage.states[Rule::kLargest] = largest[0];
+    if (largest[0] != -kInfinity) *storage.states[Rule::kLargest] = largest[0];
   }
 }
 

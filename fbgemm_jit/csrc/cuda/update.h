@@ -45,16 +45,17 @@ FJ_DEVICE void refresh_largest(const Call& call) {
   const Storage& storage = call.storage;
   float largest = -kInfinity;
   const bool is_due = Rule::is_refresh_due(storage.hyperparameters + 1, double(*storage.step + 1));
-  _Pragma("unroll 16") for (int64_t i = threadIdx.x; is_due && i < call.batch.total_rows;
-                            i += kBlock) {
-    largest = rule_math::maximum(largest, storage.states[Rule::kLargestOf][i]);
-  }
+  for_each_row_state(call.batch, storage, Rule::kLargestOf, [&](const float* values, int64_t n) {
+    _Pragma("unroll 16") for (int64_t i = threadIdx.x; is_due && i < n; i += kBlock) {
+      largest = rule_math::maximum(largest, values[i]);
+    }
+  });
   largest = Group<kWarp, 1>::fold<rule_math::Max>(largest);
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = largest;
   __syncthreads();
   if (!is_due || threadIdx.x != 0) return;
   for (const float value : of_warp) largest = rule_math::maximum(largest, value);
-  *storage.states[Rule::kLargest] = largest;
+  if (largest != -kInfinity) *storage.states[Rule::kLargest] = largest;
 }
 
 // The step advances here, on the device, so that replaying a CUDA graph advances it too.

@@ -23,6 +23,15 @@ FJ_INLINE int64_t replace(int64_t* at, int64_t expected, int64_t value) {
 #endif
 }
 
+FJ_INLINE uint32_t replace(uint32_t* at, uint32_t expected, uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return atomicCAS(at, expected, value);
+#else
+  __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
+#endif
+}
+
 template <class T>
 FJ_INLINE T raise(T* at, T value) {
 #ifdef __CUDA_ARCH__

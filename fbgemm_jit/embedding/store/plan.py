@@ -52,6 +52,22 @@ FORMATS = {
 }
 
 
+# What a keyed table's padding key becomes among its rows, as a pruned table's padding does.
+REMAPPED_PADDING = -2
+
+
+class Keying(NamedTuple):
+    """What a keyed table adds to its plan. These are `KeyedTable`'s; serving has only the first."""
+
+    padding_idx: int | None = None
+    max_rows: int | None = None
+    min_count: int = 1
+    max_idle_steps: int | None = None
+    eviction: str = "lru"
+    init_range: tuple[float, float] = (0.0, 0.0)
+    counter_bytes: int = 0
+
+
 class TablePlan(NamedTuple):
     dim: int
     name: str | None = None
@@ -64,11 +80,13 @@ class TablePlan(NamedTuple):
     frozen: bool = False
     # In place of the plan's.
     rule: Rule | None = None
-    # These are `Table`'s, and say how lookups treat it. The index is not negative.
+    # These are `Table`'s, and say how lookups treat it. The index counts from the first row.
     padding_idx: int | None = None
     max_norm: float | None = None
     norm_type: float = 2.0
     scale_grad_by_freq: bool = False
+    # If its ids are keys. Its `padding_idx` is then None or `REMAPPED_PADDING`.
+    keys: Keying | None = None
 
     @property
     def region(self) -> Region:
@@ -309,6 +327,10 @@ class Plan:
         return any(self.tables[table].is_pruned for table in self.features)
 
     @functools.cached_property
+    def has_keys(self) -> bool:
+        return any(table.keys for table in self.tables)
+
+    @functools.cached_property
     def has_padding(self) -> bool:
         return any(self.tables[table].padding_idx is not None for table in self.features)
 
@@ -428,11 +450,18 @@ def read_text(text: str) -> tuple[Plan, Sizes | None]:
     elif version != _FORMAT:
         raise InputError("these tables were saved by a newer fbgemm_jit; upgrade it")
     tables = (TablePlan(*table) for table in tables)
-    fields["tables"] = tuple(t._replace(rule=t.rule and Rule.from_json(t.rule)) for t in tables)
+    fields["tables"] = tuple(
+        t._replace(rule=t.rule and Rule.from_json(t.rule), keys=t.keys and _read_keying(t.keys))
+        for t in tables
+    )
     for name in fields.keys() & {"features", "feature_names", "poolings", "part_of"}:
         fields[name] = tuple(fields[name])
     fields["rule"] = fields.get("rule") and Rule.from_json(fields["rule"])
     return Plan(**fields), sizes
+
+
+def _read_keying(fields: list[Any]) -> Keying:
+    return Keying._make(tuple(each) if isinstance(each, list) else each for each in fields)
 
 
 def dtype_name(dtype: torch.dtype, role: str) -> str:
