@@ -74,7 +74,7 @@ def _needs(layout: Layout) -> Iterator[Need]:
     plan = layout.plan
     weightings = (False, True) if plan.sums_bags else (False,)
     for ids, weighted, training in itertools.product(_IDS, weightings, (False, True)):
-        if plan.is_pruned:
+        if plan.is_remapped:
             ids = layout.forms["device"]["remapping"].dtype
             yield TableNeed(plan, Usage("remap", ids, ids, weighted, training))
         if plan.has_max_norm:

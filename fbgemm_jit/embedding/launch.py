@@ -47,13 +47,15 @@ def lookup(store: Store, inputs: Inputs, is_recorded: bool = False) -> Tensor:
     if launcher.plan.has_max_norm:
         _renorm_for_lookup(launcher, store, inputs)
     before = launcher.plan.is_quantized and store.version.count.value
+    if launcher.plan.serves_keys:
+        inputs = store.successors.follow(inputs)
     output = shortcut.try_lookup(launcher, store, inputs)
     output = _look_up(launcher, store, inputs) if output is None else output
     if not launcher.plan.is_quantized:
         return output
     if before & 1 or before != store.version.count.value:  # it may have seen half of a write
         with store.version.without_writes():
-            output = _look_up(launcher, store, inputs)
+            output = _look_up(launcher, store, store.successors.follow(inputs))
     return _encoded(output, inputs, launcher.plan) if launcher.plan.output == "uint8" else output
 
 

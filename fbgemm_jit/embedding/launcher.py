@@ -13,7 +13,7 @@ from torch import Tensor
 from fbgemm_jit.embedding.faults import FileNotReady
 from fbgemm_jit.embedding.group_passes import GroupPasses
 from fbgemm_jit.embedding.passes import Call, CudaPass, Pass
-from fbgemm_jit.embedding.store import Cache, CacheTensors, Inputs, Store, files
+from fbgemm_jit.embedding.store import Cache, CacheTensors, Inputs, Store, files, served_keys
 from fbgemm_jit.embedding.store.layout import Form
 from fbgemm_jit.embedding.store.options import ALIGNMENT
 from fbgemm_jit.embedding.store.tensors import address_of, host_address
@@ -64,7 +64,8 @@ class Launcher:
         # Whether a lookup reads the rule's states, in evaluation and in training.
         self.scales_lookup = [bool(plan.rule and plan.rule.scales_lookup(t)) for t in (False, True)]
         self.passes = [self._new_pass(store, format) for format in plan.formats]
-        self._remap = self._new_pass(store, None) if plan.is_pruned else None
+        self._remap = self._new_pass(store, None) if plan.is_remapped else None
+        self._served = served_keys.Addresses(layout, self.device)
         # The passes of an update, by the tables that are frozen.
         self._updates: dict[frozenset[int], Sequence[Pass | GroupPasses]] = {}
         self._states = [(key, form) for key, form in forms.items() if key.startswith("state_")]
@@ -73,7 +74,7 @@ class Launcher:
         widest = max(part.stride for part in layout.parts["weights"])
         self._padding = 0 if plan.is_placed else max(widest - self.weights.size, 0)
         # Whether `shortcut.try_lookup` may serve these tables.
-        is_plain = not (plan.uses_host or plan.is_pruned or self._padding or self.passes[1:])
+        is_plain = not (plan.uses_host or plan.is_remapped or self._padding or self.passes[1:])
         self.is_usual = is_plain and not self.backend.is_gpu
         # The last array of `TABLE_ADDRESSES` and its bases, without states and with them.
         self._listed: dict[int, tuple[Bases, Tensor]] = {}
@@ -178,13 +179,14 @@ class Launcher:
         run.run(call._replace(inputs=call.inputs._replace(indices=indices)))
 
     def remapped(self, inputs: Inputs) -> Inputs:
-        """Turns the ids of pruned tables into their stored rows, or -1."""
+        """Turns the ids of pruned and of served keyed tables into their stored rows, or -1."""
         if self._remap is None:
             return inputs
         form = self.layout.forms["device"]["remapping"]
         storage = [address_of(inputs.remapping, "remapping", form, self.device)]
         rows = inputs.indices.new_empty(inputs.indices.numel(), dtype=form.dtype)
-        self._remap.run(Call("remap", inputs, storage + [0] * (4 + MAX_STATES), rows))
+        indexes = self._served.indexes(inputs.files) if self.plan.serves_keys else None
+        self._remap.run(Call("remap", inputs, storage + [0] * (4 + MAX_STATES), rows, indexes))
         return inputs._replace(indices=rows)
 
     def frequency_weights(self, inputs: Inputs) -> Tensor:
@@ -208,15 +210,10 @@ class Launcher:
         return store.cache.turn(self.layout, inputs.host[0], CacheTensors(*inputs.cache))
 
     def file_addresses(self, store: Store, inputs: Inputs) -> tuple[FileAddresses, ...]:
+        if self.plan.is_quantized:
+            return tuple(FileAddresses((at,)) for at in self._served.rows(inputs.files))
         if not self.plan.has_files:
             return ()
-        if self.plan.is_quantized:
-            parts = [part for part in self.layout.parts["weights"] if part.region == "file"]
-            forms = (Form((), torch.uint8, part.rows * part.stride) for part in parts)
-            return tuple(
-                FileAddresses((address_of(rows, "rows in a file", form, self.device),))
-                for rows, form in zip(inputs.files, forms, strict=True)
-            )
         if store.files is None or not store.files.addresses:
             raise files.closed()
         if self.layout.dtype is not store.files.dtype or self.device.type != "cpu":
@@ -257,9 +254,10 @@ class Launcher:
         following = {t: u for ring in rings for t, u in zip(ring, ring[1:] + ring[:1], strict=True)}
         words = []
         for t, (first, end) in enumerate(itertools.pairwise(layout.first_cached_rows)):
-            file = next(in_files) if self.plan.tables[t].path else FileAddresses(())
+            serves_keys = self.plan.serves_keys and self.plan.tables[t].keys
+            file = next(in_files) if self.plan.tables[t].path or serves_keys else FileAddresses(())
             starts = file.starts
-            if not (starts and layout.sizes[t][1]):
+            if not (serves_keys or (starts and layout.sizes[t][1])):
                 states = self.plan.group_of(t).state_keys if bases.on_device[1:] else ()
                 starts = tuple(start(t, key) for key in ("weights", *states))
             words += TABLE_ADDRESSES.to_words(

@@ -87,7 +87,7 @@ class Pass:
             self, lambda: torch.tensor(features, device=device), device
         )
         # The pass that remaps has checked the ids, and turned the pruned ones into -1.
-        skips = plan.skip_bad_ids or (plan.is_pruned and format is not None)
+        skips = plan.skip_bad_ids or (plan.is_remapped and format is not None)
         # The fields of `BATCH` that come before its ids.
         self.head = array.data_ptr(), len(features), sum(rows), plan.max_dim, skips
         self.kernels: dict[tuple[object, ...], jit.Kernel] = {}
@@ -302,6 +302,8 @@ def _list_features(
         _, first, rows, stride = layout.parts["remapping" if format is None else "weights"][t]
         if format is None:  # whose stride is the size of the table's part
             rows, stride = layout.rows[t], rows
+        if plan.serves_keys and plan.tables[t].keys:  # the pass that remaps knows its size
+            rows, first = -1 if format is None else layout.rows[t], 0
         if dims[f] and (first % unit or stride % unit):
             raise InputError(
                 f"{plan.describe_table(t)} has rows of {stride} bytes that start at byte {first}, "
@@ -321,7 +323,7 @@ def _list_features(
             leads=int(following[t] == f and t not in left_out),
             next=next_features[f],
             sums=int(plan.poolings[f : f + 1] == ("sum",)),
-            **_lookup_options(plan, t, is_remapped=plan.is_pruned and format is not None),
+            **_lookup_options(plan, t, is_remapped=plan.is_remapped and format is not None),
         )
         features.append(words)
     return features

@@ -11,6 +11,7 @@ import torch
 from fbgemm_jit import jit
 from fbgemm_jit.embedding.store.journal import JOURNAL
 from fbgemm_jit.embedding.store.plan import DTYPE_NAMES, FORMATS, ROW_DTYPE_NAMES, Plan
+from fbgemm_jit.embedding.store.served_keys import SERVED_KEYS
 from fbgemm_jit.embedding.structs import CALLS, FEATURE, TABLE_ADDRESSES
 from fbgemm_jit.optim.emit import emit
 from fbgemm_jit.optim.rule import Node, Rule, Scope
@@ -121,6 +122,14 @@ class Remap(_EachId):
     kernel, algorithm = "remap", "remapping"
     entries: str
     hashed: bool
+    keyed: bool
+
+    def headers(self, backend: str) -> list[str]:
+        fast = ["cpu/keyed_remapping.h"] if self.keyed and backend == "cpu" else []
+        return super().headers(backend) + fast
+
+    def assertions(self, backend: str) -> str:
+        return super().assertions(backend) + SERVED_KEYS.assertions()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +154,7 @@ class TableNeed:
     def variant_for(self, backend: str) -> jit.Variant:
         plan, (kind, dtype, ids, weighted, training, format) = self.plan, self.usage
         if kind == "remap":
-            return Remap(_integer_name(dtype), plan.remapping == "hash")
+            return Remap(_integer_name(dtype), plan.remapping == "hash", plan.serves_keys)
         if kind == "frequencies":
             return Frequencies()
         if backend == "cpu":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -13,13 +13,14 @@ from fbgemm_jit.embedding.checkpoint import FP8_KEY, checked_alignment, takes_fp
 from fbgemm_jit.embedding.checks import check_ids, checked_vector
 from fbgemm_jit.embedding.feature import Features
 from fbgemm_jit.embedding.native import NativeModule
-from fbgemm_jit.embedding.quantized import rows
+from fbgemm_jit.embedding.quantized import keyed, rows, writes
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
-from fbgemm_jit.embedding.store import DTYPE_NAMES, PRUNED, Layout, Plan, row_chunks, served_file
-from fbgemm_jit.embedding.store.magnitudes import Magnitudes, peaks_of
+from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, row_chunks, served_file
+from fbgemm_jit.embedding.store.loading import check_entries
+from fbgemm_jit.embedding.store.magnitudes import Magnitudes
 from fbgemm_jit.embedding.store.options import CachePolicy, HostMemory
 from fbgemm_jit.embedding.store.plan import Pooling, Remapping
-from fbgemm_jit.embedding.store.remapping import build_map, find_rows
+from fbgemm_jit.embedding.store.remapping import build_map
 from fbgemm_jit.embedding.store.tensors import is_plain, made_usable
 from fbgemm_jit.embedding.table import absolute_path, plan_fields, store_options
 from fbgemm_jit.errors import InputError
@@ -36,7 +37,8 @@ _TABLE_ALIGNMENT = 128
 class QuantizedTableBatchedEmbedding(NativeModule):
     """Embedding tables in small formats, looked up in one call. They have no gradient.
 
-    A pruned id adds nothing. Rows start as zeros, and all ids of a pruned table as pruned.
+    A pruned id or an unknown key adds nothing. Rows start as zeros, all ids of a pruned table as
+    pruned, and a keyed table with no keys.
     `fbgemm_jit.quantize` makes one of these from trained tables.
 
     Args:
@@ -61,6 +63,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
 
     remapping: Tensor
     fp8_exponent: Tensor
+    delta_position: Tensor
 
     def __init__(
         self,
@@ -109,63 +112,81 @@ class QuantizedTableBatchedEmbedding(NativeModule):
     def table_values(
         self, table: int | str, ids: Tensor | None = None, *, differentiable: bool = False
     ) -> Tensor:
-        """Gives the row of each id, or of `ids`, in a new float32 tensor. A pruned id has zeros.
+        """Gives the row of each id, or of `ids`, in a new float32 tensor.
 
-        They have no gradient. `differentiable` only lets a trained model's code run unchanged.
+        A pruned id and an unknown key have zeros. A keyed table needs `ids`. The values have no
+        gradient: `differentiable` only lets a trained model's code run unchanged.
         """
         if differentiable and isinstance(ids, Tensor):
             return self.table_values(table, ids.flatten()).view(
                 *ids.shape, self._tables[self._position(table)].dim
             )
         store, position = self._store, self._position(table)
-        layout = store.layout(torch.uint8)
         if ids is not None:
-            check_ids(ids, layout, position)
+            ids = self._checked_ids(position, ids)
+        elif store.plan.tables[position].keys:
+            owner = store.plan.describe_table(position)
+            raise InputError(f"{owner} is keyed, so name the keys, such as its table_keys()")
         with store.version.without_writes():
-            plan, stored = self._plan_of_rows(), store.view(self, "weights", position, writes=False)
+            plan, stored = self._plan_of_rows(), writes.stored_rows(self, position)
             spec, device = plan.tables[position], self.weights.device
             if ids is None and not spec.is_pruned:
                 return rows.decode(plan, position, stored)
-            ids = torch.arange(layout.rows[position], device=device) if ids is None else ids
+            ids = torch.arange(store.sizes[position][0], device=device) if ids is None else ids
             values = stored.new_zeros(len(ids), spec.dim, dtype=torch.float32)
             for chunk in rows.float_chunks(0 if values.is_meta else len(ids), spec.dim):
                 part = ids[chunk].to(device, torch.int64)
-                found = find_rows(layout, position, self.remapping, part).to(stored.device)
+                found = writes.rows_of(self, position, part).to(stored.device)
                 # A lookup also takes a damaged entry for a pruned id.
                 is_kept = (found >= 0) & (found < len(stored))
                 values[chunk][is_kept] = rows.decode(plan, position, stored[found[is_kept]])
             return values
 
+    def table_keys(self, table: int | str) -> Tensor:
+        """Gives the keys of a keyed table, in ascending order."""
+        position = self._keyed_table(table)
+        with self._store.version.without_writes():
+            return keyed.of(self, position).entries()[0]
+
+    def table_weights(self, table: int | str) -> Tensor:
+        """Gives a table's stored rows and their padding, as bytes that may be written to.
+
+        Of a file they are a copy, which takes memory only if written to.
+        """
+        if (plan := self._store.plan).tables[position := self._position(table)].keys:
+            raise InputError(
+                f"{plan.describe_table(position)} is keyed, so its rows have no order; use "
+                "table_values and update_rows"
+            )
+        return super().table_weights(table)
+
     def update_rows(self, table: int | str, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids`. A lookup on another thread sees all of them, or none.
 
         `values` are floats, `[len(ids), dim]`, or uint8 rows in the table's format, on any device.
-        Pruned ids are passed over, and of an id that is repeated the last row counts.
+        Of an id that is repeated the last row counts. Pruned ids are passed over, and a keyed
+        table adds the keys that it lacks.
         """
-        store, (layout, position) = self._store, self._writable_table(table)
-        ids, values = self._checked_update(layout, position, ids, values)
-        targets = find_rows(layout, position, self.remapping, ids)
-        chosen, plan, seen = _last_of_each(targets), self._plan_of_rows(), Magnitudes()
-        if chosen is not None:
-            ids, targets, values = ids[chosen], targets[chosen], values[chosen]
-        if values.is_floating_point():
-            values = rows.encode(plan, position, values, ids, seen)
-            self._check_magnitudes(plan, position, seen)
-        else:
-            values = values.clone()  # they may be rows of this table
-        # The cache sees by itself that torch has written to this view.
-        stored = store.view(self, "weights", position, writes=False)[:, : values.shape[1]]
-        targets, values = targets.to(stored.device), values.to(stored.device)
-        with store.version.writing(self.weights), torch.inference_mode():
-            if plan.fp8 != self._plan_of_rows().fp8:
-                raise InputError("a checkpoint with another fp8 bias was loaded during the update")
-            stored.index_copy_(0, targets, values)
+        position, seen = self._writable_table(table), Magnitudes()
+        ids, values = self._checked_update(position, ids, values)
+        plan = self._plan_of_rows()
+        write = writes.prepare(self, plan, position, ids, values, seen)
+        writes.check_magnitudes(self, plan, position, seen)
+        writes.commit(self, plan, [write])
+
+    def evict(self, table: int | str, keys: Tensor) -> None:
+        """Removes keys from a keyed table, and passes over those that it lacks."""
+        position, plan = self._writable_table(self._keyed_table(table)), self._plan_of_rows()
+        keys = keyed.checked_keys(keys).to(self.weights.device, torch.int64).unique()
+        no_rows = keys.new_empty(0, plan.tables[position].row_bytes, dtype=torch.uint8)
+        writes.commit(self, plan, [writes.Write(position, keys[:0], no_rows, keys)])
 
     def set_remapping(self, table: int | str, remapping: Tensor) -> None:
         """Gives a pruned table the stored row of each of its ids, or -1 for one that is pruned."""
-        layout, position = self._writable_table(table)
+        position, layout = self._writable_table(table), self._store.layout(torch.uint8)
         entries = build_map(layout, position, checked_vector(remapping, "remapping"))
         with self._store.version.writing(self.weights), torch.inference_mode():
+            self.delta_position.zero_()
             self._store.view(self, "remapping", position).copy_(entries)
 
     def save_table(self, table: int | str, path: str | os.PathLike[str]) -> None:
@@ -175,18 +196,19 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         """
         checked_address(self.weights, "the tables' weights")
         store, position, device = self._store, self._position(table), self.weights.device
-        stored = store.view(self, "weights", position, writes=False)
-        layout = store.layout(torch.uint8)
-        parts = (stored[chunk] for chunk in row_chunks(*stored.shape))
-        chunks = row_chunks(layout.rows[position], 32)
+        chunks = row_chunks(store.sizes[position][0], 32)
         ids = (torch.arange(chunk.start, chunk.stop, device=device) for chunk in chunks)
-        maps = (find_rows(layout, position, self.remapping, part) for part in ids)
+        maps = (writes.rows_of(self, position, part) for part in ids)
         with store.version.without_writes():
-            plan = self._plan_of_rows()
+            plan, stored, keys = self._plan_of_rows(), writes.stored_rows(self, position), None
+            parts = (stored[chunk] for chunk in row_chunks(*stored.shape))
+            if plan.tables[position].keys:
+                keys, found = keyed.of(self, position).entries()
+                parts = (stored[found[chunk]] for chunk in row_chunks(len(keys), stored.shape[1]))
             if store.options.aligns_by_device and self.weights.is_cuda:
                 plan = dataclasses.replace(plan, row_alignment=1)  # files are served on the CPU
             saved = store.layout(torch.uint8, plan.text)
-            served_file.write(absolute_path(path, "path"), saved, position, parts, maps)
+            served_file.write(absolute_path(path, "path"), saved, position, parts, maps, keys)
 
     def extra_repr(self) -> str:
         plan = self._plan_of_rows()
@@ -213,7 +235,12 @@ class QuantizedTableBatchedEmbedding(NativeModule):
     def _adopt(self) -> None:
         """Keeps the tensor that has the fp8 bias, which other processes may share."""
         store, held = self._store, self._buffers.get(FP8_KEY)
+        if writes.POSITION not in self._buffers:
+            with torch.inference_mode(False):
+                position = self.weights.new_zeros(3, dtype=torch.int64)
+            self.register_buffer(writes.POSITION, position, persistent=False)
         super()._adopt()
+        keyed.adopt(self)
         if held is None or not (store.plan.has_fp8 and is_plain(held) and held.shape == (2,)):
             return
         if held.dtype is torch.int64 and takes_fp8_exponent(store, held.tolist()):
@@ -239,22 +266,60 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             store.prepared[key] = store.replan(fp8_exponent_bias=key[1])
         return store.prepared[key]  # type: ignore[no-any-return]
 
-    def _check_magnitudes(self, plan: Plan, table: int, seen: Magnitudes) -> None:
-        """Rows that are too small by themselves are fine in a table of larger ones."""
-        least = rows.least_peak(plan, table)
-        if seen.typical >= least:
-            return
-        stored = self._store.view(self, "weights", table, writes=False)
-        for chunk in rows.float_chunks(len(stored), plan.tables[table].dim):
-            seen.add(peaks_of(rows.decode(plan, table, stored[chunk])))
-            if seen.typical >= least:
-                return
-        rows.check_magnitudes(plan, table, seen)
+    def _check_keys(self, state_dict: Mapping[str, Any], *others: object) -> None:
+        """The entries that are no buffers are checked as they are read."""
+        has_keys = self._store.plan.has_keys
+        rest = {k: v for k, v in state_dict.items() if not (has_keys and keyed.is_entry(k))}
+        rest.pop(writes.POSITION, None)
+        super()._check_keys(rest, *others)
+
+    def _read_checkpoint(
+        self, entries: dict[str, Any], prefix: str, assign: bool
+    ) -> Callable[[], None] | None:
+        saved = entries.get("weights")
+        finish_tables = super()._read_checkpoint(entries, prefix, assign)
+        if saved is None:
+            return finish_tables
+        position = entries.pop(writes.POSITION, None)
+        if position is not None:
+            own = {writes.POSITION: self.delta_position}
+            check_entries(self._store, {writes.POSITION: position}, prefix, own, assign=True)
+        device = (saved if assign and self.weights.is_meta else self.weights).device
+        built = keyed.read_entries(self, entries, prefix, device)
+
+        def finish() -> None:
+            self.delta_position.zero_()
+            if finish_tables:
+                finish_tables()
+            for table, tensors in built.items():
+                keyed.replace(self, table, tensors)
+            if is_plain(position) and self.delta_position.is_meta:
+                self.delta_position = position.clone()
+            elif is_plain(position):
+                self.delta_position.copy_(position)
+
+        return finish
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with self._store.version.without_writes():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            own = keyed.entries(self)
+            # A copy: if it is older than the rows, which are views, a delta is only applied again.
+            if is_plain(self.delta_position) and self.delta_position.any():
+                own[writes.POSITION] = self.delta_position.clone()
+        destination.update({prefix + key: value for key, value in own.items()})
 
     def _upgrade(self) -> None:
         version1.upgrade(self, QuantizedTable)
 
-    def _writable_table(self, table: int | str) -> tuple[Layout, int]:
+    def _keyed_table(self, table: int | str) -> int:
+        checked_address(self.weights, "the tables' weights")
+        position, plan = self._position(table), self._store.plan
+        if not plan.tables[position].keys:
+            raise InputError(f"{plan.describe_table(position)} is not keyed")
+        return position
+
+    def _writable_table(self, table: int | str) -> int:
         checked_address(self.weights, "the tables' weights")
         position, plan = self._position(table), self._store.plan
         if path := plan.tables[position].path:
@@ -262,14 +327,18 @@ class QuantizedTableBatchedEmbedding(NativeModule):
                 f"{plan.describe_table(position)} is served read-only from {path!r}; "
                 "write a new file, and open that"
             )
-        return self._store.layout(torch.uint8), position
+        return position
 
-    def _checked_update(
-        self, layout: Layout, table: int, ids: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Checks the arguments of `update_rows`, and gives both on the tables' device."""
-        spec, owner = layout.plan.tables[table], layout.plan.describe_table(table)
-        check_ids(ids, layout, table)
+    def _checked_ids(self, table: int, ids: Tensor) -> Tensor:
+        if self._store.plan.tables[table].keys:
+            return keyed.checked_keys(ids)
+        check_ids(ids, self._store.layout(torch.uint8), table)
+        return ids
+
+    def _checked_update(self, table: int, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Checks the arguments of `update_rows`, and gives the ids on the tables' device."""
+        plan, ids = self._store.plan, self._checked_ids(table, ids)
+        spec, owner = plan.tables[table], plan.describe_table(table)
         if not isinstance(values, Tensor):
             raise InputError(f"values must be a tensor, not {type(values).__name__}")
         if not (values.is_floating_point() or values.dtype is torch.uint8):
@@ -281,16 +350,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
                 f"{values.dtype} have shape {[len(ids), width]}"
             )
         checked_address(values, "values")
-        values = values.detach().to(self.weights.device)
+        values = values.detach()
         # torch has few operations on 8-bit floats.
         is_float8 = values.is_floating_point() and values.itemsize == 1
         return ids.to(self.weights.device, torch.int64), values.float() if is_float8 else values
-
-
-def _last_of_each(rows: Tensor) -> Tensor | None:
-    """Gives the position of each row's last occurrence, or None if that is every position."""
-    if not len(rows) or (rows[0] != PRUNED and (rows[1:] > rows[:-1]).all()):
-        return None
-    ordered, positions = rows.sort(stable=True)
-    is_last = ordered.diff(append=ordered[-1:] + 1) != 0
-    return positions[is_last & (ordered != PRUNED)]

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from fbgemm_jit.embedding.store.plan import FORMATS, TablePlan
+from fbgemm_jit.embedding.store.plan import FORMATS, REMAPPED_PADDING, Keying, TablePlan
+from fbgemm_jit.embedding.store.served_keys import MAX_KEYS
 from fbgemm_jit.embedding.table import MAX_ROWS, Table, integer_or_none
 from fbgemm_jit.errors import InputError
 
@@ -13,14 +14,20 @@ class QuantizedTable(Table):
 
     A pruned table still has `rows` ids, but stores only `kept_rows` rows. With a `path`, it is
     served read-only from a file that `save_table` or `quantize` has written.
+
+    With `rows=None` it is keyed: any int64 is an id, and it grows as `update_rows` adds keys.
     """
 
+    rows: int | None  # type: ignore[assignment]
     format: str = dataclasses.field(default="int8", kw_only=True)
     kept_rows: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         owner = "a table" if self.name is None else f"table {self.name!r}"
+        if self.rows is None:
+            self._check_keyed(owner)
+        else:
+            super().__post_init__()
         if not isinstance(self.format, str) or self.format not in FORMATS:
             raise InputError(
                 f"the format of {owner} must be one of {', '.join(FORMATS)}, not {self.format!r}"
@@ -47,10 +54,25 @@ class QuantizedTable(Table):
                 )
             object.__setattr__(self, "kept_rows", kept)
 
+    def _check_keyed(self, owner: str) -> None:
+        if self.kept_rows is not None or self.placement != "device":
+            raise InputError(f"{owner} is keyed, so it can have neither kept_rows nor a placement")
+        fixed = dataclasses.replace(self, rows=1, padding_idx=None)
+        padding = integer_or_none(self.padding_idx)
+        if self.padding_idx is not None and (padding is None or not -(2**63) <= padding < 2**64):
+            raise InputError(
+                f"padding_idx of {owner} must be None or a key of 64 bits, not {self.padding_idx!r}"
+            )
+        signed = None if padding is None else (padding + 2**63) % 2**64 - 2**63
+        vars(self).update(vars(fixed), rows=None, padding_idx=signed)
+
     def _to_plan(self) -> tuple[TablePlan, tuple[int, int]]:
         plan = (
             super()._to_plan()[0]._replace(format=self.format, is_pruned=self.kept_rows is not None)
         )
+        if self.rows is None:
+            padding = None if self.padding_idx is None else REMAPPED_PADDING
+            return plan._replace(padding_idx=padding, keys=Keying(self.padding_idx)), (MAX_KEYS, 0)
         return plan, (self.rows, self.rows if self.kept_rows is None else self.kept_rows)
 
     @staticmethod

@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     host: Sequence[Tensor] = ()
     # The fields of `CacheTensors`.
     cache: Sequence[Tensor] = ()
-    # The rows of each quantized table that is in a file.
+    # The tensors of quantized tables that are keyed or in files, as served_keys.py lists them.
     files: Sequence[Tensor] = ()
 
 

@@ -327,6 +327,15 @@ class Plan:
         return any(self.tables[table].is_pruned for table in self.features)
 
     @functools.cached_property
+    def serves_keys(self) -> bool:
+        return self.is_quantized and self.has_keys
+
+    @functools.cached_property
+    def is_remapped(self) -> bool:
+        """Whether a pass turns ids into stored rows before quantized tables are looked up."""
+        return self.is_pruned or self.serves_keys
+
+    @functools.cached_property
     def has_keys(self) -> bool:
         return any(table.keys for table in self.tables)
 
@@ -362,7 +371,7 @@ class Plan:
     @functools.cached_property
     def is_placed(self) -> bool:
         """Whether some table or state is outside the device's memory."""
-        return self.uses_host or self.has_files
+        return self.uses_host or self.has_files or self.serves_keys
 
     @functools.cached_property
     def feature_dims(self) -> tuple[int, ...]:

@@ -3,14 +3,16 @@
 import functools
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fbgemm_jit.embedding.store import key_index
 from fbgemm_jit.embedding.store.layout import Layout, row_chunks
 from fbgemm_jit.embedding.store.remapping import build_map
+from fbgemm_jit.embedding.store.served_keys import checked_count
 from fbgemm_jit.embedding.store.table_file import TableFile, creating
 from fbgemm_jit.errors import InputError
 
@@ -22,7 +24,7 @@ class ServedFile:
 
     def __init__(self, layout: Layout, table: int) -> None:
         self._layout, self._table = layout, table
-        plan, (description, self._sizes) = layout.plan, _describe(layout, table)
+        plan = layout.plan
         path = str(plan.tables[table].path)
         try:
             self._file = TableFile(path, writes=False)
@@ -31,6 +33,7 @@ class ServedFile:
                 f"{path!r}, the file of {plan.describe_table(table)}, does not exist; "
                 "save_table() and quantize(paths=...) make such files"
             ) from None
+        description, self._sizes = _describe(layout, table, self._file.description.get("keys", 0))
         # The module checks the bias, or takes it.
         self.fp8_bias = self._file.description.get("fp8_exponent_bias")
         description.pop("fp8_exponent_bias", None)
@@ -39,6 +42,9 @@ class ServedFile:
         self._file.expect(**description)
         self._file.expect_name(plan.tables[table].name, plan.positions)
         self.rows = self.copy_of_rows()
+        if plan.tables[table].keys:
+            self.rows = self.rows.view(-1, layout.parts["weights"][table].stride)
+            self.buckets = self._section("index").view(torch.int64).view(-1, key_index.WORDS)
 
     @functools.cached_property
     def checksum(self) -> int:
@@ -78,16 +84,26 @@ class ServedFile:
 
 
 def write(
-    path: str, layout: Layout, table: int, rows: Iterable[Tensor], remapping: Iterable[Tensor]
+    path: str,
+    layout: Layout,
+    table: int,
+    rows: Iterable[Tensor],
+    remapping: Iterable[Tensor] = (),
+    keys: Tensor | None = None,
 ) -> None:
-    """Writes a table's file from its stored rows, and each id's row if it is pruned, in parts."""
-    path, (description, sizes) = checked_target(path), _describe(layout, table)
+    """Writes a table's file from its stored rows, and each id's row if it is pruned, in parts.
+
+    A keyed table has `keys` instead, which are distinct and in the order of the rows.
+    """
+    count = 0 if keys is None else checked_count(len(keys))
+    path, (description, sizes) = checked_target(path), _describe(layout, table, count)
     size, stride = layout.plan.tables[table].row_bytes, description["row_bytes"]
     description |= {"name": layout.plan.tables[table].name, "checksum": 0}
     with creating(path, description, sizes, replaces=True) as put:
         sections = {
             "weights": (torch.constant_pad_nd(part[:, :size], (0, stride - size)) for part in rows),
             "remapping": (part.to(_map_dtype(layout, table)) for part in remapping),
+            "index": _index_of(keys),
         }
         for name in sizes:
             done = 0
@@ -111,7 +127,15 @@ def checked_target(path: str) -> str:
     return path
 
 
-def _describe(layout: Layout, table: int) -> tuple[dict[str, Any], dict[str, int]]:
+def _index_of(keys: Tensor | None) -> Iterator[Tensor]:
+    assert keys is not None
+    shape = key_index.buckets_for(len(keys)), key_index.WORDS
+    buckets = torch.zeros(shape, dtype=torch.int64, device="cpu")
+    key_index.insert(buckets, keys.cpu())
+    yield from (buckets[chunk] for chunk in row_chunks(len(buckets), 8 * key_index.WORDS))
+
+
+def _describe(layout: Layout, table: int, keys: int) -> tuple[dict[str, Any], dict[str, int]]:
     """Gives the description in a table's header, and the size of each section."""
     plan, spec, (ids, stored) = layout.plan, layout.plan.tables[table], layout.sizes[table]
     names = ("fp8_exponent_bits", "fp8_exponent_bias") if spec.format == "fp8" else ()
@@ -122,6 +146,10 @@ def _describe(layout: Layout, table: int) -> tuple[dict[str, Any], dict[str, int
     sizes = {"weights": stored * stride}
     if spec.is_pruned:
         sizes["remapping"] = ids * _map_dtype(layout, table).itemsize
+    if spec.keys:
+        description |= {"rows": None, "keys": keys}
+        sizes["weights"] = max(keys, 1) * stride
+        sizes["index"] = 8 * key_index.WORDS * key_index.buckets_for(keys)
     return description | {"row_bytes": stride}, sizes
 
 

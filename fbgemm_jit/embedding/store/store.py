@@ -17,6 +17,7 @@ from fbgemm_jit.embedding.store.layout import Layout
 from fbgemm_jit.embedding.store.options import Names, Options
 from fbgemm_jit.embedding.store.plan import Plan, Sizes, read_text
 from fbgemm_jit.embedding.store.served_file import ServedFile
+from fbgemm_jit.embedding.store.served_keys import Successors, buffer_name
 from fbgemm_jit.embedding.store.tensors import is_plain, made_usable, set_tensor, tensor_of
 from fbgemm_jit.embedding.store.version import Version
 from fbgemm_jit.errors import InputError
@@ -50,6 +51,7 @@ class Store:
         self.cache_tensors: CacheTensors | None = None
         self.files: TrainedFiles | None = None
         self.served_files: dict[int, ServedFile] = {}
+        self.successors = Successors()
         self.watched: Tensor | None = None
         # What the layers above have worked out for these tables, such as their launchers.
         self.prepared: dict[Any, Any] = {}
@@ -81,6 +83,11 @@ class Store:
         self.plan, self.text, self.is_placed = plan, plan.text, plan.is_placed
         # Here, since torch.compile cannot trace the first use of a cached property.
         self.groups, self.positions = plan.groups, plan.positions
+        served = list(enumerate(plan.tables)) if plan.is_quantized else []
+        own = [("rows", t) for t, table in served if table.path or table.keys]
+        own += [("buckets", t) for t, table in served if table.keys]
+        # For each tensor of `Inputs.files`: its table, and its name in a file or in the module.
+        self._served = [(t, field, buffer_name(field, t)) for field, t in own]
 
     def layout(self, dtype: torch.dtype, text: str | None = None) -> Layout:
         """Lays out rows of this dtype, by the store's plan or by that of a call."""
@@ -108,7 +115,11 @@ class Store:
         if not torch.compiler.is_compiling():
             self._follow_cache(module)
         host = [tensor_of(module, name) for name in self.names.host.values()]
-        files = [file.rows for file in self.served_files.values()]
+        opened = self.served_files
+        files = [
+            getattr(opened[t], field) if t in opened else tensor_of(module, name)
+            for t, field, name in self._served
+        ]
         return host, list(self.cache_tensors or ()), files
 
     def view(self, module: nn.Module, key: str, table: int, writes: bool = True) -> Tensor:
