@@ -40,7 +40,8 @@ ERRORS = "Error BuildError InputError TraceError"
 OPTIM = (
     "Optimizer State Value SGD ApproxSGD LARS Adagrad RowwiseAdagrad ApproxRowwiseAdagrad "
     "RowwiseWeightedAdagrad GlobalDecayRowwiseAdagrad CounterRowwiseAdagrad CowClipRowwiseAdagrad "
-    "Adam PartialRowwiseAdam LAMB PartialRowwiseLAMB Adadelta RMSprop RowwiseRMSprop FTRL"
+    "Adam PartialRowwiseAdam LAMB PartialRowwiseLAMB Adadelta RMSprop RowwiseRMSprop FTRL "
+    "RowwiseRMSpropAR"
 )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         PartialRowwiseLAMB,
         RMSprop,
         RowwiseRMSprop,
+        RowwiseRMSpropAR,
     )
     from fbgemm_jit.optim.counter import CounterRowwiseAdagrad, CowClipRowwiseAdagrad
     from fbgemm_jit.optim.sgd import LARS, SGD, ApproxSGD
@@ -46,6 +47,7 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "RowwiseRMSprop",
+    "RowwiseRMSpropAR",
     "RowwiseWeightedAdagrad",
     "State",
     "Value",

@@ -112,6 +112,28 @@ class RowwiseRMSprop(RMSprop):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowwiseRMSpropAR(BuiltIn):
+    """Rowwise RMSprop with adaptive regularization.
+
+    The longer a row was absent, the more its update shrinks it, down to the factor `min_shrinkage`.
+    """
+
+    ema_beta: float = 0.99
+    eps: float = 1e-8
+    ar_alpha: float = 0.0
+    min_shrinkage: float = 0.1
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        past = self.ema_beta * state.per_row("square_avg")
+        state["square_avg"] = past + (1 - self.ema_beta) * grad.square().mean()
+        previous = state.per_row("prev_iter")
+        gap = (state.step - previous).where(previous != 0, 1).clamp(min=0)
+        state["prev_iter"] = state.step
+        kept = (1 - (self.lr * self.ar_alpha * gap).clamp(max=1)).clamp(min=self.min_shrinkage)
+        return kept * weight - self.lr / (state["square_avg"].sqrt() + self.eps) * grad
+
+
+@dataclass(frozen=True, kw_only=True)
 class Adadelta(BuiltIn):
     """`torch.optim.Adadelta`, for the rows in the batch."""
 

@@ -11,9 +11,10 @@ from fbgemm_jit.optim.value import Value, as_value, per_element
 
 # The built-in optimizers' arguments that lie in [0, limit).
 _LIMITS = {
-    **dict.fromkeys(("beta1", "beta2", "alpha", "rho"), 1),
+    **dict.fromkeys(("beta1", "beta2", "alpha", "rho", "ema_beta"), 1),
     **dict.fromkeys(("lr", "eps", "weight_decay", "momentum", "max_norm", "lower_bound"), math.inf),
     **dict.fromkeys(("trust_coefficient", "weight_norm_coefficient"), math.inf),
+    **dict.fromkeys(("ar_alpha", "min_shrinkage"), math.inf),
     **dict.fromkeys(("l1", "l2", "beta", "initial_accumulator_value"), math.inf),
 }
 

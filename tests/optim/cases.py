@@ -114,6 +114,12 @@ def rmsprop(rowwise=False, momentum=0.0, centered=False):
     return plain(kind, rule, states, **arguments, momentum=momentum, centered=centered)
 
 
+def rmsprop_ar():
+    states = {"square_avg": "row", "prev_iter": "row"}
+    arguments = {**RATE, "ema_beta": 0.8, "ar_alpha": 2.0, "min_shrinkage": 0.5}
+    return plain(optim.RowwiseRMSpropAR, reference.rowwise_rmsprop_ar, states, **arguments)
+
+
 def ftrl():
     states = {"sum": "element", "residual": "element"}
     arguments = {"lr": 0.5, "lr_power": -0.5, "l1": 0.8, "l2": 0.4, "beta": 0.5}

@@ -124,6 +124,14 @@ def global_decay(w, g, s, t, *, eps, max_norm=None, **h):
     return _limited(rho * w - h["lr"] / (s["sum"].sqrt() + eps) * g, max_norm)
 
 
+def rowwise_rmsprop_ar(w, g, s, t, *, lr, eps, ema_beta, ar_alpha, min_shrinkage):
+    s["square_avg"] = ema_beta * s["square_avg"] + (1 - ema_beta) * mean(g**2)
+    gap = torch.where(s["prev_iter"] == 0, 1, t - s["prev_iter"])
+    s["prev_iter"] = torch.full_like(s["prev_iter"], t)
+    rho = (1 - (lr * ar_alpha * gap).clamp(0, 1)).clamp(min=min_shrinkage)
+    return rho * w - lr * g / (s["square_avg"].sqrt() + eps)
+
+
 def rowwise_weighted_adagrad(w, g, s, t, *, lr, eps, weight_decay):
     omega = (t + 1) ** 0.5
     s["sum"] = s["sum"] + omega * mean((g + weight_decay * w) ** 2)

@@ -40,6 +40,7 @@ CASES = [
     cases.adadelta(),
     cases.rmsprop(),
     cases.rmsprop(rowwise=True, momentum=0.7, centered=True),
+    cases.rmsprop_ar(),
     cases.ftrl(),
     *(
         cases.counter(*modes, halflife, adjustment_iter)
