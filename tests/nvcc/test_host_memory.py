@@ -9,6 +9,7 @@ import torch
 
 import fbgemm_jit as fj
 from fbgemm_jit.compat.ops import uvm
+from fbgemm_jit.embedding.store import Names, Options, Plan, Store, TablePlan
 from fbgemm_jit.jit import nvcc
 from fbgemm_jit.runtime import driver, host_memory
 from tests.runtime.mock_driver import STREAM, MockDriver
@@ -122,6 +123,20 @@ def test_views_share_the_memory_and_keep_it(mock):
     del last
     waits = [("cuCtxSynchronize", 0), ("cuCtxSynchronize", 1)]
     assert mock.take() == [*waits, ("cuMemHostUnregister", 0, address)]
+
+
+@pytest.mark.parametrize(("device", "is_shared"), [(GPU, True), (OTHER_GPU, False)], ids=str)
+def test_a_copied_module_keeps_the_hosts_rows_of_its_own_gpu(mock, device, is_shared, monkeypatch):
+    names = Names({"weights": "rows"}, {"weights": "in_host"}, "")
+    options = Options(host_looks_like_device=True)
+    store, module = Store(Plan((TablePlan(4),), (0,)), ((2, 2),), names, options), torch.nn.Module()
+    # As `__getstate__` leaves them, and a copy that keeps tensors.
+    module.rows = like(device)
+    module.in_host = rows = host_memory.as_cpu(options.host_zeros([8], torch.float32, GPU))
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda self, _: self)  # which would need a GPU
+    store._keep_in_host(module, "in_host", None)
+    assert module.in_host.device == device
+    assert (module.in_host.data_ptr() == rows.data_ptr()) == is_shared
 
 
 def test_hints_cover_a_view_and_name_its_device(mock):

@@ -142,6 +142,10 @@ class Cache:
         """Whether torch has counted no write to `rows` since the last turn. It needs no turn."""
         return self._seen_rows == (rows.data_ptr(), write_count(rows))
 
+    def last_rows(self) -> Tensor | None:
+        """Gives the tables of the last turn, if there was one. It needs no turn."""
+        return self._seen_rows and self._rows
+
     def addresses(self) -> tuple[int, int, int]:
         """Gives a kernel the entries, the slots and the size of a slot. It may change rows."""
         self._holds = _COPIES if self._layout.plan.is_quantized else _CHANGES

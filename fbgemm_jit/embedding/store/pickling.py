@@ -57,6 +57,8 @@ def unpack(saved: dict[str, Any], module: nn.Module) -> Store:
     if saved["version"].is_shared():
         store.version.lend(saved["version"])
     store.constants.values = dict(saved["constants"])
+    if store.plan.has_cache:
+        store.share_cache(module)
     store.open_files(module)
     if store.files:
         with store.files.undone_on_failure():

@@ -21,6 +21,7 @@ from fbgemm_jit.embedding.store.served_keys import Successors, buffer_name
 from fbgemm_jit.embedding.store.tensors import is_plain, made_usable, set_tensor, tensor_of
 from fbgemm_jit.embedding.store.version import Version
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.runtime import host_memory
 from fbgemm_jit.runtime.backends import CUDA, backend_of
 from fbgemm_jit.runtime.mailbox import Mailbox
 from fbgemm_jit.runtime.memory import prefer_huge_pages
@@ -230,12 +231,36 @@ class Store:
             _stores[self.handle.untyped_storage()] = weakref.ref(self)
         self.watched = module._buffers[names.watched]
 
+    def share_cache(self, module: nn.Module) -> None:
+        """Takes the cache of any other store that has these very rows, since two would disagree.
+
+        TorchRec's copies of a model are like that: they keep the original's tensors.
+        """
+        name = self.names.host["weights"]
+        rows, mine = tensor_of(module, name), (self.text, self.sizes, self.names)
+        # Another thread may add a store meanwhile.
+        found = (_stores.get(key) for ref in _stores.keyrefs() if (key := ref()) is not None)
+        for other in (reference and reference() for reference in found):
+            if other is None or (other.text, other.sizes, other.names) != mine:
+                continue
+            theirs = other.cache.last_rows()
+            if theirs is not None and is_plain(rows) and theirs.data_ptr() == rows.data_ptr() != 0:
+                self.version, self.cache = other.version, other.cache
+                self.cache_tensors, self._shown_cache = other.cache_tensors, other._shown_cache
+                set_tensor(module, name, theirs)  # whose writes torch counts for both
+                module._buffers.update(zip(self.names.cache, self._shown_cache, strict=False))
+                return
+
     def replan(self, **changes: Any) -> Plan:
         return dataclasses.replace(self.plan, **changes)
 
     def _keep_in_host(self, module: nn.Module, name: str, dtype: torch.dtype | None) -> None:
         tensor, device = tensor_of(module, name), self.weights(module).device
-        dtype = dtype or tensor.dtype
+        dtype, allocation = dtype or tensor.dtype, host_memory.allocation_of(tensor)
+        if self.options.host_looks_like_device and allocation and device.type == "cuda":
+            # `pack` has shown it as the CPU's, and a copy that keeps tensors has left it so.
+            is_ours = allocation.ordinal == device.index
+            tensor = host_memory.as_device(tensor, device) if is_ours else tensor
         if tensor.dtype != dtype or not self.options.is_host_tensor(tensor, device):
             fresh = self.options.host_zeros(tensor.shape, dtype, device)
             tensor = fresh if tensor.is_meta else fresh.copy_(tensor)
