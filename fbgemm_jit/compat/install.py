@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fbgemm_jit.compat.patches import PatchableModule
 from fbgemm_jit.compat.paths import PATHS
 from fbgemm_jit.errors import Error
 from fbgemm_jit.ops import declare
@@ -30,8 +31,8 @@ class _Importer:
         return importlib.machinery.ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
 
     @staticmethod
-    def create_module(spec: importlib.machinery.ModuleSpec) -> None:
-        return None
+    def create_module(spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return PatchableModule(spec.name)
 
     @staticmethod
     def exec_module(module: types.ModuleType) -> None:

@@ -10,7 +10,9 @@ _CONFIGS = (
 _TRAINING = (
     *_CONFIGS,
     "configs.feature_gates",
+    "configs.streaming",
     "training.monitoring",
+    "training.writeback",
     "training.split_state",
     "training.split",
     "training.dense",
@@ -83,5 +85,7 @@ PATHS: dict[str, tuple[str, ...]] = {
     "triton": ("quantize.mx4",),
     "triton.common": ("quantize.mx4",),
     "triton.quantize_ref": ("quantize.mx4",),
+    "utils": (),
+    "utils.writeback_util": ("training.writeback",),
     "uvm": ("ops.uvm",),
 }

@@ -97,16 +97,22 @@ def _wrap_torchrec() -> None:
     )
 
 
+def fused_optimizers(optimizer: Any) -> Iterator[Any]:
+    """Finds the parts of a TorchRec optimizer that each serve one module, their `_emb_module`."""
+    if hasattr(optimizer, "_emb_module"):
+        yield optimizer
+    for _, part in getattr(optimizer, "_optims", ()):
+        yield from fused_optimizers(part)
+    if hasattr(optimizer, "_optimizer"):
+        yield from fused_optimizers(optimizer._optimizer)
+
+
 def _updaters(optimizer: Any) -> Iterator[Updater | None]:
     """One for each module under a TorchRec optimizer: None if it updates in the backward pass."""
-    if hasattr(optimizer, "_emb_module"):
-        store = getattr(optimizer._emb_module, "_store", None)
+    for part in fused_optimizers(optimizer):
+        store = getattr(part._emb_module, "_store", None)
         if store is None or store.plan.rule:
             yield store and store.updater
-    for _, part in getattr(optimizer, "_optims", ()):
-        yield from _updaters(part)
-    if hasattr(optimizer, "_optimizer"):
-        yield from _updaters(optimizer._optimizer)
 
 
 def _step(original: Callable[..., None], optimizer: Any, closure: Any = None) -> None:

@@ -107,6 +107,8 @@ def _loss_scale(store: Store) -> Tensor | None:
 
 
 def _sample_gradient(store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor:
+    if launcher_for(store, inputs).plan.takes_changed_rows:
+        lookup_step = launch.copy_step(inputs)
     gradient = functools.partial(launch.sample_gradient, store, grad, lookup_step)
     return loss_scale.clipped_gradient(gradient, grad, inputs, _loss_scale(store))
 
@@ -133,7 +135,7 @@ def _update(
         inputs = inputs._replace(batch_sizes=feature_sizes(sizes, len(dims)))
     inputs = launch.with_frequencies(store, inputs)
     # A GPU cannot raise in time, so the update after a refused gradient has to stop itself.
-    step = None if sample_grad is None else lookup_step
+    step = None if sample_grad is None or plan.takes_changed_rows else lookup_step
     if (
         not (store.updater and store.updater.takes(grad, inputs, step, is_borrowed))
         and inputs.training
@@ -224,7 +226,7 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     is_fused, wants_weights, wants_samples = ctx.needs_input_grad[:3]
     weights_grad = sample_grad = None
     if wants_samples:
-        if ctx.writes != _count_writes(inputs):
+        if ctx.writes != _count_writes(inputs) and not _plan_of(store, inputs).takes_changed_rows:
             raise faults.stale_rows()
         sample_grad = call(_sample_gradient, _sample_gradient_op, grad, ctx.lookup_step)
     if is_fused:

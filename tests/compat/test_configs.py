@@ -12,7 +12,14 @@ from fbgemm_jit.compat import unsupported
 from fbgemm_jit.compat.configs import enums, feature_gates
 from fbgemm_jit.compat.configs.optimizer_types import EmbOptimType
 from fbgemm_jit.compat.configs.row_types import SparseType
-from tests.compat.twins import assert_same, assert_same_or_both_refuse, plain, wheel_module
+from fbgemm_jit.compat.configs.streaming import res_bitmap_compact
+from tests.compat.twins import (
+    assert_same,
+    assert_same_or_both_refuse,
+    plain,
+    wheel_lacks,
+    wheel_module,
+)
 
 CONFIGS = "split_embedding_configs"
 COMMON = "split_table_batched_embeddings_ops_common"
@@ -47,6 +54,9 @@ def test_fp8_settings(format, key):
 
 @pytest.mark.parametrize("name", EmbOptimType.__members__)
 def test_states_of_an_optimizer(name):
+    if wheel_lacks(name):
+        pytest.skip("needs FBGEMM 1.9")
+
     def layouts(m):
         kind = m.EmbOptimType[name]
         yield str(kind), kind.state_names()
@@ -150,3 +160,8 @@ def test_unsupported_class_says_so(kind):
         kind([(4, 4)], device=None)
     with pytest.raises(NotImplementedError, match="SSD or key-value"):
         type("Subclass", (kind,), {})()
+
+
+def test_flags_are_compacted():
+    rows, count = res_bitmap_compact(torch.tensor([False, True, True, False, True]))
+    assert (rows[:count].tolist(), len(rows)) == ([1, 2, 4], 6)

@@ -119,7 +119,7 @@ def test_the_companion_meets_torchrecs_requirement_and_requires_this_package(com
     (built,) = importlib.metadata.distributions(path=[str(companion)])
     required = [Requirement(line) for line in importlib.metadata.requires("torchrec")]
     (met,) = (each for each in required if each.name == canonicalize_name(built.name))
-    assert built.version in met.specifier & "==1.8.0"
+    assert built.version in met.specifier & "==1.9.0"
     assert [canonicalize_name(name) for name in built.requires] == ["fbgemm-jit"]
 
 
@@ -145,7 +145,7 @@ if __name__ == "__main__":
 def test_the_companion_needs_no_line_of_code_even_in_a_spawned_worker(companion, tmp_path):
     (tmp_path / "program.py").write_text(SPAWN)
     done = python(tmp_path / "program.py", PYTHONPATH=companion)
-    assert done.stdout.splitlines() == ["True fbgemm_jit [0, 1, 3]", "1.8.0"], done.stderr
+    assert done.stdout.splitlines() == ["True fbgemm_jit [0, 1, 3]", "1.9.0"], done.stderr
 
 
 @needs("torchrec")

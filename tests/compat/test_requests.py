@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from fbgemm_jit.compat.requests import random_ids
-from fbgemm_jit.compat.requests.generate import generate_requests
-from tests.compat.twins import assert_same, assert_same_or_both_refuse, wheel_module
+from fbgemm_jit.compat.requests.generate import (
+    generate_requests,
+    generate_requests_for_grouped_tables,
+)
+from tests.compat.twins import assert_same, assert_same_or_both_refuse, wheel_is_older, wheel_module
 
 REQUESTS = "tbe.utils.requests"
 
@@ -165,3 +168,33 @@ def test_dense_helpers():
         )
 
     assert_same("tbe.utils.offsets", program)
+
+
+GROUPED = {"iters": 2, "B": 3, "T": 2, "L": 4, "E": 50}
+GROUPED |= {"Ls": [4, 0, 2], "feature_table_map": [1, 0, 0], "Es": [5, 50]}
+
+
+@pytest.mark.parametrize("alpha", [1, 1.2])
+def test_each_feature_of_grouped_tables_gets_its_own_bags_and_its_tables_ids(alpha):
+    options = GROUPED | {"B": [9, 1, 8], "alpha": alpha}
+    for request in generate_requests_for_grouped_tables(**options):
+        bags = bags_of(request)
+        assert [*map(len, bags)] == [4] * 9 + [0] + [2] * 8
+        assert max(map(max, bags[10:])) < 5 <= max(map(max, bags[:9])) < 50
+        assert request.Bs_per_feature_per_rank == [[9], [1], [8]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({}, {"B": [2, 1, 3], "weighted": True}, {"B": [2]}, {"B": 0}, {"iters": 0}, {"T": 3}),
+        *({"L": 3}, {"E": 5}, {"Ls": [4, -1, 2]}, {"feature_table_map": [0, 0, 0]}),
+    ],
+    ids=str,
+)
+def test_requests_for_grouped_tables_are_the_wheels(options):
+    if wheel_is_older():
+        pytest.skip("needs FBGEMM 1.9")
+    assert_same_or_both_refuse(
+        REQUESTS, lambda m: m.generate_requests_for_grouped_tables(**GROUPED | options)
+    )

@@ -15,7 +15,7 @@ import torch
 from fbgemm_jit.compat import unsupported
 from fbgemm_jit.compat.install import exports
 from fbgemm_jit.compat.paths import PATHS
-from tests.compat.twins import our_module, plain, wheel_module
+from tests.compat.twins import our_module, plain, wheel_is_older, wheel_lacks, wheel_module
 
 # Patterns of `module` or `module:name`. A name is also left out wherever it is imported.
 LEFT_OUT = {
@@ -32,7 +32,7 @@ LEFT_OUT = {
         "split_embedding_optimizer_*",
     ),
     "library loaders, file stores and the modules' private tools": (
-        "utils*",
+        "utils.[!w]*",
         "enums",
         ":*librar*",
         ":target",
@@ -85,7 +85,7 @@ def public_names(path):
 
 
 def parameters(function):
-    found = inspect.signature(function).parameters.values()
+    found = [p for p in inspect.signature(function).parameters.values() if not wheel_lacks(p.name)]
     return [(each.name, each.kind.name, default_of(each)) for each in found]
 
 
@@ -116,6 +116,13 @@ def member_kind(kind, name):
     return next((each for each in kinds if isinstance(member, each)), None)
 
 
+def members(kind):
+    # The gate of FBGEMM 1.9 has taken the number of the last one.
+    has_moved = kind.__name__ == "FeatureGateName" and wheel_is_older()
+    found = {name: each for name, each in kind.__members__.items() if not wheel_lacks(name)}
+    return list(found) if has_moved else plain(found)
+
+
 def class_faults(title, ours, theirs):
     if not inspect.isclass(ours):
         yield f"{title} is no class"
@@ -126,7 +133,7 @@ def class_faults(title, ours, theirs):
     if issubclass(ours, unsupported._Unsupported):
         return
     if issubclass(theirs, enum.Enum):
-        if plain(dict(ours.__members__)) != plain(dict(theirs.__members__)):
+        if members(ours) != members(theirs):
             yield f"{title} has other members"
     elif not issubclass(theirs, Exception):
         yield from function_faults(title, ours, theirs)
@@ -230,7 +237,8 @@ def test_an_adapter_exports_its_list_or_else_what_it_defines():
 
 def test_version_is_the_wheels():
     ours, theirs = our_module(""), wheel_module("")
-    assert (ours.__version__, ours.__target__) == (theirs.__version__, theirs.__target__)
+    assert ours.__version__ == ("1.9.0" if wheel_is_older() else theirs.__version__)
+    assert ours.__target__ == theirs.__target__
 
 
 _INSTALLED = """

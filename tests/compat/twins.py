@@ -6,6 +6,7 @@ import importlib
 import types
 import warnings
 from collections.abc import Mapping
+from unittest import mock
 
 import pytest
 import torch
@@ -58,3 +59,25 @@ def assert_same_or_both_refuse(path, program):
             program(our_module(path))
     else:
         assert_same(path, program)
+
+
+def wheel_is_older():
+    """Whether the wheel is FBGEMM 1.8, and not the release that `fbgemm_gpu` stands in for."""
+    return wheel_module("").__version__.startswith("1.8.")
+
+
+# The parameters, fields and members that FBGEMM 1.9 added. `make test-newest` compares them.
+_NEW = """
+    ar_alpha ema_beta min_shrinkage ROWWISE_RMSPROP_AR RES_HBM_STREAMING res_chunk_size
+    res_num_consumers res_num_uvm_hit_copy_threads res_num_hbm_copy_threads res_enabled_tables
+    enable_hbm_streaming res_hbm_drain_interval res_use_copy_done_token
+"""
+
+
+def wheel_lacks(name):
+    return name in _NEW.split() and wheel_is_older()
+
+
+def sharing_tensors():
+    """Has `deepcopy` keep tensors, as TorchRec does to copy a model."""
+    return mock.patch.object(torch.Tensor, "__deepcopy__", lambda tensor, memo: tensor)

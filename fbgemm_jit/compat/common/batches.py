@@ -1,6 +1,7 @@
-"""The batches that FBGEMM takes, and our kernels do not."""
+"""The features and batches that FBGEMM takes, and our kernels do not."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -8,10 +9,32 @@ from torch import Tensor
 from fbgemm_jit.embedding.store import Inputs
 
 
-def as_vector(per_sample_weights: Tensor) -> Tensor:
-    """FBGEMM also takes `per_sample_weights` as one column."""
-    is_column = per_sample_weights.dim() == 2 and per_sample_weights.shape[1] == 1
-    return per_sample_weights[:, 0] if is_column else per_sample_weights
+def tables_of_features(feature_table_map: Iterable[int] | None, tables: int) -> list[int]:
+    """Reads the argument, whose entries FBGEMM uses as Python's indices."""
+    given = range(tables) if feature_table_map is None else map(operator.index, feature_table_map)
+    return [table + tables if -tables <= table < 0 else table for table in given]
+
+
+def as_vector(values: Tensor) -> Tensor:
+    """FBGEMM also takes a vector as one column."""
+    is_column = values.dim() > 1 and all(size == 1 for size in values.shape[1:])
+    return values.flatten() if is_column else values
+
+
+def as_offsets(offsets: Tensor, indices: Tensor) -> Tensor:
+    """Kernels take either width of integers, so only other types are cast."""
+    is_taken = offsets.dtype is torch.int64 or offsets.dtype is torch.int32
+    return offsets if is_taken else offsets.to(indices.dtype)
+
+
+def as_unchecked(
+    indices: Tensor, offsets: Tensor, samples: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Gives what FBGEMM reads of a batch whose shapes no bounds check has refused."""
+    if samples is not None and samples.dim() and samples.shape[0] > indices.numel():
+        samples = samples[: indices.numel()]
+    offsets = as_vector(offsets) if offsets.numel() else offsets.new_zeros(1)
+    return as_vector(indices), offsets, samples
 
 
 def look_up_without_strays(

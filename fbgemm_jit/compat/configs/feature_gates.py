@@ -13,7 +13,8 @@ class FeatureGateName(enum.Enum):
     TBE_REPORT_INPUT_PARAMS = 6
     TBE_USE_TUNED_SEGMENT_LENGTHS_CTA_B200 = 7
     BUCKETIZED_PERMUTE_WARP_KERNEL = 8
-    DISABLE_OFFSETS_ADJUSTMENT = 9
+    RES_HBM_STREAMING = 9
+    DISABLE_OFFSETS_ADJUSTMENT = 10
 
     def is_enabled(self) -> bool:
         return os.environ.get(f"FBGEMM_{self.name}", "").strip() == "1"

@@ -17,6 +17,7 @@ _ALL_FP32: _StateTypes = MappingProxyType({})
 # Whether each state has a value for every element, or else one for the row.
 _IS_PER_ELEMENT = {
     "exact_row_wise_adagrad": {"momentum1": False},
+    "row_wise_rmsprop_ar": {"momentum1": False, "prev_iter": False},
     "partial_row_wise_adam": {"momentum1": True, "momentum2": False},
     "adam": {"momentum1": True, "momentum2": True},
 }
@@ -37,6 +38,7 @@ class EmbOptimType(enum.Enum):
     PARTIAL_ROWWISE_ADAM = "partial_row_wise_adam"
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     ROWWISE_ADAGRAD = "row_wise_adagrad"
+    ROWWISE_RMSPROP_AR = "row_wise_rmsprop_ar"
     SHAMPOO = "shampoo"
     SHAMPOO_V2 = "shampoo_v2"
     MADGRAD = "madgrad"
@@ -63,13 +65,13 @@ class EmbOptimType(enum.Enum):
     def byte_offsets_along_row(
         self, D: int, weights_precision: SparseType, optimizer_state_dtypes: _StateTypes = _ALL_FP32
     ) -> dict[str, tuple[int, int]]:
-        """A per-row state comes first, and is padded to 4 bytes."""
+        """Per-row states come first, and are padded to 4 bytes before a per-element one."""
         states, spans = _IS_PER_ELEMENT.get(self.value, {}), {}
         start = pad4(D) * weights_precision.as_dtype().itemsize
         for name in sorted(states, key=states.__getitem__):
             size = self.state_size_table(D)[name] * _dtype(optimizer_state_dtypes, name).itemsize
             spans[name] = start, start + size
-            start += size if states[name] else pad4(size)
+            start += pad4(size) if any(states.values()) and not states[name] else size
         return spans
 
     def empty_states(

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat.common import cache
-from fbgemm_jit.compat.common.batches import as_vector, look_up_without_strays
+from fbgemm_jit.compat.common.batches import (
+    as_offsets,
+    as_unchecked,
+    as_vector,
+    look_up_without_strays,
+)
 from fbgemm_jit.compat.configs.enums import BoundsCheckMode
 from fbgemm_jit.compat.inference.plans import Plans, read_tables
 from fbgemm_jit.embedding import launch, operators
@@ -199,10 +204,13 @@ def _checked_lookup(store: Store, call: Call, plans: Plans) -> Tensor:
     return look_up_without_strays(look_up, inputs, is_pooled) if is_on_host else look_up(inputs)
 
 
-def _native_inputs(call: Call, plans: Plans) -> Inputs:
+def _native_inputs(call: Call, plans: Plans, is_real: bool = True) -> Inputs:
     weights, indices, offsets, samples = call[:4]
     if not (weights.is_cpu and indices.is_cpu and offsets.is_cpu and samples is None):
         indices, offsets, samples = _moved(indices, offsets, samples, weights.device)
+    offsets = as_offsets(offsets, indices)
+    if call.bounds_mode == _NONE and is_real:
+        indices, offsets, samples = as_unchecked(indices, offsets, samples)
     if samples is not None and (plans.strict.pooling == "none" or not samples.numel()):
         samples = None
     elif samples is not None and samples.is_floating_point():
@@ -257,7 +265,7 @@ def _fake_lookup(call: Call) -> Tensor:
     plans = Plans(call.tables, call.options)
     # The weights' number may depend on data, and then nothing can be asked of it.
     unweighted = call._replace(per_sample_weights=None)
-    output = operators.fake_lookup(_native_inputs(unweighted, plans))
+    output = operators.fake_lookup(_native_inputs(unweighted, plans, is_real=False))
     return _new_quint4x2(output) if plans.is_quint4x2 else output
 
 

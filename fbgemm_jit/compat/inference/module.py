@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_jit import ops
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.common import cache
+from fbgemm_jit.compat.common.batches import tables_of_features
 from fbgemm_jit.compat.common.row_sizes import (
     has_scale_and_bias,
     nbit_construct_split_state,
@@ -107,7 +108,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         indices_dtype: torch.dtype = torch.int32,
     ) -> None:
         specs = embedding_specs
-        features = [*range(len(specs))] if feature_table_map is None else feature_table_map
+        features = tables_of_features(feature_table_map, len(specs))
         _check_tables(specs, features, pooling_mode)
         use_cpu, device = _checked_device(specs, device)
         expect(cache_assoc in (1, 32, 64), f"cache_assoc must be 1, 32 or 64, not {cache_assoc}")

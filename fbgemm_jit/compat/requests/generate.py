@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.requests import random_ids
 from fbgemm_jit.compat.requests.batches import get_device
+from fbgemm_jit.errors import InputError
 
 
 @dataclasses.dataclass
@@ -148,13 +149,56 @@ def generate_requests(
     if emulate_pruning:
         random_ids.update_indices_with_random_pruning(iters, B, T, L, ids.view(iters, T, B * L))
 
-    # Every iteration has the same lengths, but its own tensors.
-    offsets = bounds[: sum(sizes) + 1]
+    offsets = bounds[: sum(sizes) + 1].to(device, offset_dtype)
+    return _requests(maybe_to_dtype(ids, index_dtype), iters, offsets, weighted, by_rank)
+
+
+def generate_requests_for_grouped_tables(
+    iters: int,
+    B: int | list[int],
+    T: int,
+    L: int,
+    E: int,
+    *,
+    Ls: list[int],
+    feature_table_map: list[int],
+    Es: list[int],
+    alpha: float = 1.0,
+    weighted: bool = False,
+) -> list[TBERequest]:
+    """Makes batches for features that share tables. Of the lists, only `Es` goes by table."""
+    features = len(feature_table_map)
+    sizes = [B] * features if isinstance(B, int) else B
+    if not (features and set(feature_table_map) == set(range(T)) and len(Es) == T):
+        raise InputError(f"feature_table_map and Es must name each of the {T} tables, and no other")
+    if len(sizes) != features or len(Ls) != features:
+        raise InputError(f"Ls, and a list B, need an entry for each of the {features} features")
+    if min(iters, *sizes, *Es) < 1 or min(Ls) < 0:
+        raise InputError("iters, B and Es must be positive, and Ls cannot be negative")
+    if (max(Ls), max(Es)) != (L, E):
+        raise InputError(f"L and E must be the largest of Ls and of Es, {max(Ls)} and {max(Es)}")
+
+    device, rows = get_device(), [Es[table] for table in feature_table_map]
+    lengths = torch.tensor(Ls).repeat_interleave(torch.tensor(sizes))
+    bounds, batch = random_ids.offsets_of(lengths.repeat(iters)), (iters, sizes, L, E)
+    if alpha > 1:
+        ids = random_ids.generate_indices_zipf(*batch, alpha, 3, True, bounds, False, device, rows)
+    else:
+        ids = random_ids.generate_indices_uniform(*batch, True, bounds, device, rows)
+    by_rank = None if isinstance(B, int) else [[size] for size in sizes]
+    offsets = bounds[: sum(sizes) + 1].to(device)
+    return _requests(ids, iters, offsets, weighted, by_rank)
+
+
+def _requests(
+    ids: Tensor, iters: int, offsets: Tensor, weighted: bool, by_rank: list[list[int]] | None
+) -> list[TBERequest]:
+    """Every iteration has the same lengths, but its own tensors."""
     return [
         TBERequest(
-            maybe_to_dtype(each, index_dtype),
-            offsets.to(device, offset_dtype, copy=True),
-            torch.randn(len(each), device=device) if weighted else None,
+            each,
+            offsets.clone(),
+            torch.randn(len(each), device=offsets.device) if weighted else None,
             by_rank,
         )
         for each in ids.view(iters, int(offsets[-1]))

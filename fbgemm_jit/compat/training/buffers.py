@@ -9,17 +9,40 @@ from torch import Tensor, nn
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.common import cache
 from fbgemm_jit.compat.configs.caches import UVMCacheStatsIndex
-from fbgemm_jit.compat.configs.enums import EmbeddingLocation, RecordCacheMetrics
+from fbgemm_jit.compat.configs.enums import EmbeddingLocation, RecordCacheMetrics, SplitState
 from fbgemm_jit.compat.configs.row_types import SparseType
 from fbgemm_jit.compat.training.optimizer import FusedOptimizer
 from fbgemm_jit.compat.training.rules import PREFIXES
 from fbgemm_jit.compat.training.split_state import Spec, apply_split_helper, construct_split_state
-from fbgemm_jit.compat.training.tables import TrainedTables
 from fbgemm_jit.embedding.store import Layout
 
 
+def apply_split(
+    module: Any,
+    split: SplitState,
+    prefix: str,
+    dtype: torch.dtype,
+    enforce_hbm: bool = False,
+    make_dev_param: bool = False,
+    dev_reshape: tuple[int, ...] | None = None,
+    uvm_host_mapped: bool = False,
+    preallocated_host_buffer: Tensor | None = None,
+) -> None:
+    """Calls `apply_split_helper` as FBGEMM does, since programs replace either of the two."""
+    # A replacement that was written for an older FBGEMM does not know these.
+    newer: dict[str, Any] = {}
+    if module.use_mtia and not module.is_qr_tbe:
+        newer["make_persistent"] = True
+    if preallocated_host_buffer is not None:
+        newer["preallocated_host_buffer"] = preallocated_host_buffer
+    setters = module.register_buffer, functools.partial(setattr, module)
+    tables = module.current_device, module.use_cpu, module.feature_table_map, split, prefix, dtype
+    options = enforce_hbm, make_dev_param, dev_reshape, list[str]()
+    apply_split_helper(*setters, *tables, *options, uvm_host_mapped=uvm_host_mapped, **newer)
+
+
 def add_tables(
-    module: TrainedTables,
+    module: Any,
     optimizer: FusedOptimizer,
     specs: list[Spec],
     precision: SparseType,
@@ -32,11 +55,8 @@ def add_tables(
     )
 
     def add(prefix: str, dtype: torch.dtype, rowwise: bool, **options: Any) -> None:
-        apply_split_helper(
-            *(module.register_buffer, functools.partial(setattr, module), module.current_device),
-            use_cpu=specs[0][2] == EmbeddingLocation.HOST,
-            feature_table_map=module.feature_table_map,
-            split=construct_split_state(specs, rowwise, prefix == "weights", **options),
+        module._apply_split(
+            construct_split_state(specs, rowwise, prefix == "weights", **options),
             prefix=prefix,
             dtype=dtype,
             enforce_hbm=store.options.enforce_hbm,

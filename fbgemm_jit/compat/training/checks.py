@@ -14,6 +14,8 @@ from fbgemm_jit.compat.training import rules
 from fbgemm_jit.compat.training.split_state import Spec
 from fbgemm_jit.errors import InputError
 
+_SWEEP_METHODS = {"ema": ["ema_inplace"], "ensemble": ["ensemble_and_swap"]}
+
 
 class Default(float):
     """Tells a number that was left out from one that was given."""
@@ -57,10 +59,23 @@ def check_optimizer(
     )
 
 
+def check_replaced_methods(module: Any, own: Mapping[str, object]) -> None:
+    """Refuses a program's own version of a method that FBGEMM would call, and we would not."""
+    names = ["_apply_cache_state", "_generate_vbe_metadata", "_prefetch", "_set_learning_rate"]
+    names += ["writeback_hook"] * module.use_writeback_bwd_prehook
+    names += _SWEEP_METHODS.get(module._sweep and module._sweep.kind, [])
+    for name in names:
+        if getattr(type(module), name, None) is not own.get(name):
+            raise NotImplementedError(
+                f"{type(module).__name__}.{name} has been replaced, but fbgemm_jit would never "
+                "call it; do that work in forward(), or in an fbgemm_jit.optim.Optimizer"
+            )
+
+
 def is_for_cpu(specs: list[Spec]) -> bool:
     locations = {EmbeddingLocation(spec[2]) for spec in specs}
     devices = {ComputeDevice(spec[3]) for spec in specs}
-    for location in {EmbeddingLocation.MTIA} if ComputeDevice.MTIA in devices else locations:
+    for location in locations:
         check_location(location)
     use_cpu = ComputeDevice.CUDA not in devices
     expect(

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from fbgemm_jit.compat.common.batches import as_offsets, as_unchecked
 from fbgemm_jit.compat.configs.enums import EmbeddingLocation, PoolingMode, check_location
 from fbgemm_jit.compat.configs.row_types import SparseType
 from fbgemm_jit.compat.training import variable_batches
-from fbgemm_jit.compat.training.tables import TrainedTables, as_offsets
+from fbgemm_jit.compat.training.scripting import in_python
+from fbgemm_jit.compat.training.tables import TrainedTables
 from fbgemm_jit.embedding import operators
 from fbgemm_jit.embedding.store import Inputs, Names, Store
 from fbgemm_jit.errors import InputError
@@ -52,14 +54,26 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainedTables):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
-        sizes, totals, samples = batch_size_per_feature_per_rank, None, per_sample_weights
-        offsets, by_rank = as_offsets(offsets, indices), None
+        sizes = batch_size_per_feature_per_rank
+        return self._look_up(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+
+    @in_python
+    def _look_up(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        samples: Tensor | None,
+        feature_requires_grad: Tensor | None,
+        sizes: list[list[int]] | None,
+    ) -> Tensor:
+        offsets, totals, by_rank = as_offsets(offsets, indices), None, None
+        if is_eager := may_skip_dispatcher(indices):
+            indices, offsets, samples = as_unchecked(indices, offsets, samples)
         if sizes is not None:
             totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
             by_rank = variable_batches.rank_sizes(sizes, len(self._feature_dims))
         if samples is not None:
             samples = self._sample_weights(samples, feature_requires_grad, offsets, totals)
-        is_eager = may_skip_dispatcher(indices)
         weights, store, scalars = self._current_weights(is_eager), self._store, self._scalars
         inputs = Inputs(
             *(indices, offsets, samples, by_rank, store.text, store.handle, weights, True),

@@ -28,12 +28,26 @@ def limit_to_features(
     features: int,
     totals: list[int] | None,
 ) -> Tensor:
-    if wanted.shape != (features,):
+    if wanted.numel() < features:
         raise InputError(
             f"feature_requires_grad has shape {list(wanted.shape)}, for {features} features"
         )
+    flags = wanted.to(offsets.device, non_blocking=True).flatten()
     owners = features_of_ids(per_sample_weights.numel(), offsets, features, totals)
-    return only_where(wanted.to(offsets.device, non_blocking=True)[owners] != 0, per_sample_weights)
+    return only_where(flags[owners] != 0, per_sample_weights)
+
+
+def first_uses(indices: Tensor, offsets: Tensor, features: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts positions by feature and id, and marks each pair's first. Also gives their features."""
+    owners = features_of_ids(indices.numel(), offsets, features, None)
+    positions = torch.arange(indices.numel(), device=indices.device)
+    ids, by_id = indices.long().sort(stable=True)
+    # Ids before the first bag count as a feature of their own.
+    groups, by_group = owners.where(positions >= offsets[0], -1)[by_id].sort(stable=True)
+    ids = ids[by_group]
+    differs = (ids[1:] != ids[:-1]) | (groups[1:] != groups[:-1])
+    is_new = torch.cat([torch.ones_like(ids[:1], dtype=torch.bool), differs])
+    return by_id[by_group], is_new, owners
 
 
 def writeback_mask(
@@ -41,11 +55,7 @@ def writeback_mask(
 ) -> Tensor:
     """Over the output: where a feature first uses each row. A bag goes by its first id."""
     ids, features = indices.numel(), len(dims)
-    owners = features_of_ids(ids, offsets, features, None)
-    positions = torch.arange(ids, device=indices.device)
-    keys = (indices.long() * features + owners).where(positions >= offsets[0], -1)
-    keys, order = keys.sort(stable=True)
-    is_new = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
+    order, is_new, owners = first_uses(indices, offsets, features)
     is_first = torch.zeros_like(is_new).scatter(0, order, is_new)
     if first_feature_only:
         is_first = is_first & (owners == 0)

@@ -91,12 +91,19 @@ class FusedOptimizer:
         # TorchRec saves only what `get_optimizer_state` shows.
         is_adagradw = args.weight_decay_mode == CounterWeightDecayMode.ADAGRADW
         self.shows_step = bool(self.start_slot) or (self.has_max_counter and is_adagradw)
-        self.shows_step |= self.is_own and self.reads_step
+        self.shows_step |= kind is OptimType.ROWWISE_RMSPROP_AR or (self.is_own and self.reads_step)
+        self.hides_counts = self.has_max_counter or (needs_step and not self.shows_step)
 
     @property
     def split_states(self) -> list[_State]:
         """Those that each table has a part of."""
         return [state for state in self.states if state.kind != "shared"]
+
+    @property
+    def shown_names(self) -> list[str]:
+        """The names of `split_states`. FBGEMM calls RMSprop's average a sum."""
+        others = {} if self.is_own else {"square_avg": "sum"}
+        return [others.get(state.name, state.name) for state in self.split_states]
 
     def views(self, module: nn.Module, layout: Layout) -> list[list[Tensor]]:
         """Gives each table's part of each of `split_states`."""
@@ -138,6 +145,7 @@ def make_args(
 def narrow_dtypes(kind: object, dtypes: dict[str, SparseType] | None) -> dict[str, torch.dtype]:
     """Checks `optimizer_state_dtypes`, and gives those of them that count and are not float32."""
     narrow = {k: v.as_dtype() for k, v in (dtypes or {}).items() if v is not SparseType.FP32}
+    narrow = {k: v for k, v in narrow.items() if k in ("momentum1", "momentum2")}
     if kind is OptimType.ENSEMBLE_ROWWISE_ADAGRAD:
         return {k: v for k, v in narrow.items() if k == "momentum2"}
     expect(

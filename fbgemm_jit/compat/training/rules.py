@@ -41,6 +41,9 @@ class OptimizerArgs(NamedTuple):
     # The `WeightDecayMode`.
     regularization_mode: int
     use_rowwise_bias_correction: bool
+    ar_alpha: float = 0.0
+    ema_beta: float = 0.99
+    min_shrinkage: float = 0.1
 
 
 _PLAIN = {
@@ -50,6 +53,7 @@ _PLAIN = {
     OptimType.LAMB: optim.LAMB,
     OptimType.PARTIAL_ROWWISE_ADAM: optim.PartialRowwiseAdam,
     OptimType.PARTIAL_ROWWISE_LAMB: optim.PartialRowwiseLAMB,
+    OptimType.ROWWISE_RMSPROP_AR: optim.RowwiseRMSpropAR,
 }
 AVERAGING = OptimType.EMAINPLACE_ROWWISE_ADAGRAD, OptimType.ENSEMBLE_ROWWISE_ADAGRAD
 _ROWWISE = OptimType.EXACT_ROWWISE_ADAGRAD, *AVERAGING
@@ -57,7 +61,7 @@ SUPPORTED = *_PLAIN, OptimType.ADAM, *_ROWWISE, OptimType.NONE
 
 # FBGEMM's names for what the native optimizers call otherwise.
 PREFIXES = {
-    **dict.fromkeys(("sum", "momentum", "exp_avg"), "momentum1"),
+    **dict.fromkeys(("sum", "momentum", "exp_avg", "square_avg"), "momentum1"),
     **dict.fromkeys(("exp_avg_sq", "sparse_ema"), "momentum2"),
     **{name: name for name in ("prev_iter", "row_counter")},
 }

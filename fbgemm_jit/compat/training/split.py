@@ -1,6 +1,5 @@
 """FBGEMM's module whose backward pass updates its tables."""
 
-import dataclasses
 import logging
 import math
 import os
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from fbgemm_jit import optim
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.common import cache
+from fbgemm_jit.compat.common.batches import as_offsets, as_unchecked
 from fbgemm_jit.compat.configs.caches import (
+    DEFAULT_ASSOC,
     CacheAlgorithm,
     MultiPassPrefetchConfig,
     UVMCacheStatsIndex,
@@ -22,6 +23,7 @@ from fbgemm_jit.compat.configs.enums import (
     INT8_EMB_ROW_DIM_OFFSET,
     MAX_PREFETCH_DEPTH,
     BoundsCheckMode,
+    ComputeDevice,
     EmbeddingLocation,
     PoolingMode,
     RecordCacheMetrics,
@@ -38,11 +40,15 @@ from fbgemm_jit.compat.configs.optimizers import (
     WeightDecayMode,
 )
 from fbgemm_jit.compat.configs.row_types import SparseType
+from fbgemm_jit.compat.configs.streaming import RESParams
 from fbgemm_jit.compat.training import (
     buffers,
     checks,
+    evictions,
+    prefetching,
     purging,
     reports,
+    resuming,
     sweeps,
     updates,
     variable_batches,
@@ -55,9 +61,10 @@ from fbgemm_jit.compat.training.monitoring import (
     TBEStatsReporterConfig,
 )
 from fbgemm_jit.compat.training.optimizer import FusedOptimizer, make_args, narrow_dtypes
+from fbgemm_jit.compat.training.scripting import in_python
 from fbgemm_jit.compat.training.split_state import Spec
 from fbgemm_jit.compat.training.steps import count
-from fbgemm_jit.compat.training.tables import TrainedTables, as_offsets
+from fbgemm_jit.compat.training.tables import TrainedTables
 from fbgemm_jit.compat.training.variable_batches import (
     VBEMetadata,
     check_allocated_vbe_output,
@@ -84,35 +91,14 @@ from fbgemm_jit.runtime.backends import CPU, backend_of
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
 
 __all__ = [
-    "PrefetchedInfo",
-    "RESParams",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "check_allocated_vbe_output",
     "generate_vbe_metadata",
 ]
 
 _WARNING, _IGNORE = BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value
+_UNCHECKED = BoundsCheckMode.NONE.value
 _SETTABLE = "eps", "beta1", "beta2", "weight_decay", "lower_bound"
-
-
-@dataclasses.dataclass
-class RESParams:
-    """The settings of embedding streaming, which TorchRec fills in even when that is off."""
-
-    res_server_port: int = 0
-    res_store_shards: int = 1
-    table_names: list[str] = dataclasses.field(default_factory=list)
-    table_offsets: list[int] = dataclasses.field(default_factory=list)
-    table_sizes: list[int] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass(eq=False)
-class PrefetchedInfo:
-    linear_unique_indices: Tensor
-    linear_unique_cache_indices: Tensor
-    linear_unique_indices_length: Tensor
-    hash_zch_identities: Tensor | None
-    hash_zch_runtime_meta: Tensor | None
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
@@ -136,6 +122,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
     local_uvm_cache_stats: Tensor
     weights_physical_placements: list[EmbeddingLocation]
     max_D_cache: int
+    _apply_split = buffers.apply_split
+    __jit_unused_properties__ = ("iter_cpu",)
     # None if the backward pass updates the rows, as it does in older pickles.
     _step_settings: Settings | None = None
 
@@ -163,6 +151,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         momentum: float = Default(0.9),
         weight_decay: float = Default(0.0),
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        ar_alpha: float = Default(0.0),
+        ema_beta: float = Default(0.99),
+        min_shrinkage: float = Default(0.1),
         eta: float = Default(0.001),
         beta1: float = Default(0.9),
         beta2: float = Default(0.999),
@@ -193,8 +184,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         preallocated_host_buffers: dict[str, Tensor] | None = None,
         update: str = "backward",
     ) -> None:
-        if enable_raw_embedding_streaming:
-            raise NotImplementedError("fbgemm_jit does not support raw embedding streaming")
         use_cpu = checks.is_for_cpu(embedding_specs)
         if device is None:
             device = "cpu" if use_cpu else torch.cuda.current_device()
@@ -203,11 +192,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             *(feature_table_map, pooling_mode, weights_precision, output_dtype),
             torch.device(device),
         )
-        self.embedding_specs, self.use_cpu, self.use_mtia = embedding_specs, use_cpu, False
+        self.embedding_specs, self.use_cpu = embedding_specs, use_cpu
+        self.use_mtia = embedding_specs[0][3] == ComputeDevice.MTIA
         self.optimizer, self.weight_decay_mode = optimizer, weight_decay_mode
         self.stochastic_rounding, self.is_experimental = stochastic_rounding, use_experimental_tbe
         self.uvm_host_mapped, self.is_qr_tbe = uvm_host_mapped, is_qr_tbe
-        self.enable_raw_embedding_streaming = False
+        self.enable_raw_embedding_streaming = enable_raw_embedding_streaming
+        if enable_raw_embedding_streaming:
+            self.res_params = res_params or RESParams()
         self._describe_tables(embedding_table_index_type, embedding_table_offset_type)
         mode = BoundsCheckMode(int(os.getenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", bounds_check_mode)))
         self.bounds_check_version = 2 if mode.name.startswith("V2_") else 1
@@ -227,7 +219,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         )
         numbers = {"lr": learning_rate, "max_norm": max_norm, "eps": eps, "eta": eta}
         numbers |= {"momentum": momentum, "weight_decay": weight_decay}
-        numbers |= {"beta1": beta1, "beta2": beta2}
+        numbers |= {"beta1": beta1, "beta2": beta2, "ar_alpha": ar_alpha}
+        numbers |= {"ema_beta": ema_beta, "min_shrinkage": min_shrinkage}
         self._own_values: dict[str, float] = {}
         if isinstance(optimizer, optim.Optimizer):
             self._own_values = checks.own_values(optimizer, numbers)
@@ -246,7 +239,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             max_gradient=max_gradient,
             total_hash_size=self.total_hash_size,
             use_rowwise_bias_correction=self.use_rowwise_bias_correction,
-            **{name: float(value) for name, value in numbers.items() if name != "lr"},
+            **{name: n if n is None else float(n) for name, n in numbers.items() if name != "lr"},
         )
 
         self._state_dtypes = narrow_dtypes(optimizer, optimizer_state_dtypes)
@@ -259,6 +252,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         self._sweep = sweeps.choose(optimizer, ensemble_mode, emainplace_mode, self.dims)
         if self._optimizer.has_max_counter and counter.max_counter_update_freq > 0:
             self._sweep = sweeps.Sweep("counter", [counter.max_counter_update_freq])
+
+        checks.check_replaced_methods(self, _OWN_METHODS)
 
         self.step = self.last_reported_step = self.detailed_mem_breakdown_report_count = 0
         self.last_reported_uvm_stats: list[float] = []
@@ -295,7 +290,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         self.timesteps_prefetched: list[int] = []
         self.lxu_cache_locations_list: list[Tensor] = []
         self.prefetched_info_list: list[object] = []
-        self.uvm_cache_stats_size = len(UVMCacheStatsIndex)
+        self.uvm_cache_stats_size, self.cache_assoc = len(UVMCacheStatsIndex), DEFAULT_ASSOC
         if self._store.plan.has_cache:
             cache.check_arguments(cache_algorithm, cache_load_factor)
         layout = self._store.layout(weights_precision.as_dtype())
@@ -318,9 +313,32 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        sizes, totals, samples = batch_size_per_feature_per_rank, None, per_sample_weights
+        wanted, sizes = feature_requires_grad, batch_size_per_feature_per_rank
+        return self._look_up(
+            indices, offsets, per_sample_weights, wanted, sizes, vbe_output, vbe_output_offsets
+        )
+
+    @in_python
+    def _look_up(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        samples: Tensor | None,
+        feature_requires_grad: Tensor | None,
+        sizes: list[list[int]] | None,
+        vbe_output: Tensor | None,
+        vbe_output_offsets: Tensor | None,
+    ) -> Tensor:
+        if type(self).prepare_inputs is not _OWN_METHODS["prepare_inputs"]:
+            options = True, False, vbe_output, vbe_output_offsets
+            indices, offsets, samples, _ = self.prepare_inputs(
+                indices, offsets, samples, sizes, *options
+            )
+        is_eager, totals = may_skip_dispatcher(indices), None
         indices = indices.int() if self.embedding_table_index_type is torch.int32 else indices
         offsets = as_offsets(offsets, indices)
+        if is_eager and self.bounds_check_mode_int == _UNCHECKED:
+            indices, offsets, samples = as_unchecked(indices, offsets, samples)
         if sizes is not None:
             expect(not self.use_writeback_bwd_prehook, "writeback cannot take a variable batch")
             totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
@@ -328,7 +346,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             check_allocated_vbe_output(self.output_dtype, sizes, vbe_output, vbe_output_offsets)
 
         # The lookup checks every id. On the CPU it refuses at once, so repairs can wait for that.
-        is_eager = may_skip_dispatcher(indices)
         repairs = self.bounds_check_mode_int in (_WARNING, _IGNORE)
         refuses_at_once = is_eager and backend_of(indices) is CPU
         may_wait = refuses_at_once and feature_requires_grad is None and not self._sweep
@@ -364,6 +381,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             output, sizes, self._feature_dims, vbe_output, vbe_output_offsets
         )
 
+    @in_python
     def prepare_inputs(
         self,
         indices: Tensor,
@@ -406,7 +424,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         if self._store.cache_tensors:
             if sizes is not None:
                 totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
-            self._outside_graph(indices, offsets, totals, is_for_lookup=False)
+            prefetching.prefetch(self, indices, offsets, totals)
         if not torch.compiler.is_compiling():
             self.timestep += 1
             self.timesteps_prefetched.append(self.timestep)
@@ -421,20 +439,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
     def iter_cpu(self) -> Tensor:
         return self.iter.cpu()
 
+    @in_python
     def get_learning_rate(self) -> float:
         return self.learning_rate_tensor.item()
 
+    @in_python
     def set_learning_rate(self, lr: float) -> None:
         """Sets the rate, which counts from the next forward pass, or in step mode the next step."""
         self._expect_optimizer("set the learning rate")
         self.learning_rate_tensor.fill_(lr)
 
+    @in_python
     def set_optimizer_step(self, step: int) -> None:
         self._expect_optimizer("set the step")
-        self.iter.fill_(step)
+        self.iter.fill_(int(step))
         if self._sweep:
-            self._sweep.host_steps.fill_(step)
+            self._sweep.host_steps.fill_(int(step))
 
+    @in_python
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         self._expect_optimizer("set hyperparameters")
         is_own = self._optimizer.is_own
@@ -452,22 +474,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             self.__dict__["gwd_lower_bound"] = changes.pop("lower_bound", self.gwd_lower_bound)
             self.optimizer_args = self.optimizer_args._replace(**changes)
 
+    @in_python
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """Gives views of each table's states. With no state, the list is empty."""
         self._expect_optimizer("show states")
         return self._optimizer.views(self, self._store.layout(self._store.weights(self).dtype))
 
+    @in_python
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """Gives the same views by name, and the states that all tables share."""
         tables, optimizer = self.split_optimizer_states(), self._optimizer
-        names = [state.name for state in optimizer.split_states]
         shared = {
             s.name: getattr(self, s.attribute) for s in optimizer.states if s.kind == "shared"
         }
         if optimizer.shows_step:
             shared["iter"] = self.iter
-        return [dict(zip(names, views, strict=True)) | shared for views in tables]
+        return [dict(zip(optimizer.shown_names, views, strict=True)) | shared for views in tables]
 
+    @in_python
     def get_optimizer_buffer(self, state: str) -> Tensor:
         self._expect_optimizer("show a buffer")
         if state == "weights_uvm":
@@ -490,10 +514,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         prefixes = (state.prefix for state in self._optimizer.split_states)
         return [self.get_states(prefix) for prefix in ("weights", *prefixes)]
 
+    @in_python
     def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
         settings = [emainplace_mode[name] for name in sweeps.EMA_SETTINGS]
         sweeps.average("ema", settings, int(self.iter), *self._swept_tables())
 
+    @in_python
     def ensemble_and_swap(self, ensemble_mode: dict[str, float]) -> None:
         settings = [ensemble_mode[name] for name in sweeps.ENSEMBLE_SETTINGS]
         sweeps.average("ensemble", settings, int(self.iter), *self._swept_tables())
@@ -522,22 +548,27 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
                 tables[table].view(torch.uint8).index_fill_(0, rows, 0)
                 states[table][0].index_fill_(0, rows, 0)
 
+    @in_python
     def flush(self) -> None:
         """Writes the changed rows to their tables, and leaves them in the cache."""
         self._store.flush_cache(self)
 
+    @in_python
     def reset_cache_states(self) -> None:
         """Empties the cache. As in FBGEMM, changes since the last `flush` may be lost."""
         with self._store.turn(self, discards=True) as held:
             self.timestep = 1 if held else self.timestep
 
+    @in_python
     def raw_embedding_stream(self) -> None:
-        """Does nothing, since the constructor refuses streaming."""
+        """Does nothing, since only Meta's own build of FBGEMM has a server to stream to."""
 
+    @in_python
     def get_cache_miss_counter(self) -> Tensor:
         with self._store.turn(self):  # the counters may have been written on another stream
             return self.cache_miss_counter
 
+    @in_python
     def get_table_wise_cache_miss(self) -> Tensor:
         with self._store.turn(self):
             return self.table_wise_cache_miss
@@ -551,6 +582,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         for is_local in (False, True):
             self.get_uvm_cache_stats(is_local).zero_()
 
+    @in_python
     def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
         """Logs the last batch's counts, or those since the last time."""
         now = self.get_uvm_cache_stats(use_local_cache)
@@ -561,26 +593,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             self.last_uvm_cache_print_state = now.clone()
         self.log(", ".join(f"{stat.name} {counts[stat]}" for stat in UVMCacheStatsIndex))
 
+    @in_python
     def should_log(self) -> bool:
         """Is true at 100, 200 and so on, and then at 1000, 2000 and so on."""
         digits = str(self.step + 1)
         return len(digits) > 2 and not int(digits[1:])
 
-    @staticmethod
-    def get_prefetch_passes(
-        multipass_prefetch_config: MultiPassPrefetchConfig | None,
-        input_tensor: Tensor,
-        output_tensor: Tensor,
-    ) -> list[tuple[Tensor, Tensor, int]]:
-        passes, smallest = multipass_prefetch_config or (1, 0)
-        count = len(input_tensor)
-        if not 1 < passes < count:
-            return [(input_tensor, output_tensor, 0)]
-        size = max(math.ceil(count / passes), smallest)
-        return [
-            (input_tensor[at : at + size], output_tensor[at : at + size], at)
-            for at in range(0, count, size)
-        ]
+    get_prefetch_passes = staticmethod(prefetching.get_prefetch_passes)
 
     @staticmethod
     def get_table_name_for_logging(table_names: list[str] | None) -> str:
@@ -625,8 +644,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             if optimizer.has_max_counter:
                 states.append(self.max_counter - 1)
         if store.is_placed:
-            if store.cache_tensors and self._counts_batches():
-                self._outside_graph(indices, offsets, totals, is_for_lookup=True)
+            if store.cache_tensors:
+                prefetching.before_lookup(self, indices, offsets, totals)
             placed = store.placed(self)  # type: ignore[assignment]
         rule = needs_rule, states, [values], scalars.updates, scalars.seed
         fields = (*batch, weights, *rule, None, *placed)
@@ -700,38 +719,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         options = self.pooling_mode != PoolingMode.NONE, self._writeback_first_feature_only
         return writeback_mask(indices, offsets, self._feature_dims, *options)
 
-    def _counts_batches(self) -> bool:
-        return any((self.gather_uvm_cache_stats, *self.record_cache_metrics, self.stats_reporter))
-
-    def _outside_graph(
-        self, indices: Tensor, offsets: Tensor, totals: list[int] | None, is_for_lookup: bool
-    ) -> None:
-        is_traced = torch.compiler.is_compiling()
-        load = torch.compiler.disable(self._load_rows) if is_traced else self._load_rows
-        load(indices, offsets, totals, is_for_lookup)
-
-    def _load_rows(
-        self, indices: Tensor, offsets: Tensor, totals: list[int] | None, is_for_lookup: bool
-    ) -> None:
-        """Loads a batch into the cache, and counts and reports that."""
-        store, weights = self._store, self._current_weights(is_eager=True)
-        host, held, _ = store.placed(self)
-        batch = Inputs(
-            indices, offsets, None, totals, store.text, store.handle, weights, host=host, cache=held
-        )
-        with launch.turn(store, batch) as rows:
-            if rows is None or (is_for_lookup and rows.prefetched):
-                return
-            if not self._counts_batches():
-                return rows.prefetch(batch)
-            counts = cache.prefetch_and_count(rows, batch, self.table_wise_cache_miss)
-            if self.record_cache_metrics.record_cache_miss_counter:
-                missed = counts[UVMCacheStatsIndex.num_unique_misses]
-                self.cache_miss_counter.add_(torch.stack([missed.sign(), missed]))
-            if self.gather_uvm_cache_stats:
-                self.uvm_cache_stats.add_(self.local_uvm_cache_stats.copy_(counts))
-        reports.report_prefetch(self, indices)
-
     def _expect_optimizer(self, action: str) -> None:
         if self.optimizer is OptimType.NONE:
             raise NotImplementedError(f"cannot {action}: with OptimType.NONE there is no optimizer")
@@ -774,6 +761,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             ),
             rule=optimizer.rule,
             sparse=not is_fused,
+            takes_changed_rows=is_fused,
             stochastic_rounding=is_fused and bool(self.optimizer_args.stochastic_rounding),
             states_in_host=self._states_in_host
             and any(s.kind == "element" for s in optimizer.states),
@@ -796,6 +784,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             self._store.updater = updates.SplitUpdater(self, self._step_settings)
         if self._store.plan.has_cache:
             purging.keep_updates_through_loads()
+        if self._optimizer.hides_counts:
+            resuming.attach_to_torchrec()
+        if len(self.feature_table_map) > len(self.dims):
+            evictions.attach_to_torchrec()
         if self._sweep:  # `iter` may have been loaded
             self._sweep.host_steps = torch.zeros(1, dtype=torch.int64, device="cpu")
         if (held := self._store.cache_tensors) and self.prefetch_pipeline:
@@ -819,3 +811,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         self._states_in_host = hasattr(self, "_states_in_host")
         flags = old["_enforce_hbm"], self.uvm_host_mapped
         self._make_store(cache.store_options(*flags, self.cache_algorithm, *old["_cache_size"]))
+
+
+# Tells which of them a program has replaced.
+_OWN_METHODS = dict(vars(SplitTableBatchedEmbeddingBagsCodegen))

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.compat.assertions import expect
-from fbgemm_jit.compat.common.batches import as_vector, look_up_without_strays
+from fbgemm_jit.compat.common.batches import as_vector, look_up_without_strays, tables_of_features
 from fbgemm_jit.compat.configs.enums import PoolingMode
 from fbgemm_jit.compat.configs.row_types import SparseType, sparse_type_int_to_dtype
+from fbgemm_jit.compat.training import scripting
 from fbgemm_jit.compat.training.gradient_masks import limit_to_features
 from fbgemm_jit.compat.training.steps import Scalars
 from fbgemm_jit.compat.training.variable_batches import running_sums
@@ -42,6 +43,8 @@ _OF_VERSION_1 = """
 class TrainedTables(StoredModule):
     """Keeps no pointer and no view, since TorchRec replaces the tensors."""
 
+    __jit_ignored_attributes__ = "_store", "_scalars", "_optimizer", "_sweep", "_step_settings"
+
     def __init__(
         self,
         shapes: Sequence[tuple[int, int]],
@@ -52,7 +55,7 @@ class TrainedTables(StoredModule):
         device: torch.device,
     ) -> None:
         super().__init__()
-        features = list(range(len(shapes))) if feature_table_map is None else feature_table_map
+        features = tables_of_features(feature_table_map, len(shapes))
         expect(len(shapes) > 0, "embedding_specs is empty")
         expect(
             set(features) <= set(range(len(shapes))) and len(features) >= len(shapes),
@@ -95,15 +98,18 @@ class TrainedTables(StoredModule):
         if is_change and name in _SETTINGS:
             self._store.use(self._make_plan())
 
-    def __prepare_scriptable__(self) -> None:
-        raise NotImplementedError(
-            f"torch.jit.script does not take fbgemm_jit's {type(self).__name__}; train it with "
-            "torch.compile, and script an IntNBitTableBatchedEmbeddingBagsCodegen for serving"
-        )
+    def __prepare_scriptable__(self) -> "TrainedTables":
+        scripting.link(self)
+        return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k != scripting.LINK}
+
+    @scripting.in_python
     def log(self, msg: str) -> None:
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
 
+    @scripting.in_python
     def split_embedding_weights(self) -> list[Tensor]:
         """Gives a view of each table. INT8 rows end with 8 more bytes: their scale and bias.
 
@@ -180,9 +186,3 @@ class TrainedTables(StoredModule):
         old = {k: vars(self).pop(k) for k in _OF_VERSION_1.split() if k in vars(self)}
         self._scalars = Scalars(old["_updates"], old["_seed"])
         return old
-
-
-def as_offsets(offsets: Tensor, indices: Tensor) -> Tensor:
-    """Kernels take either width of integers, so only other types are cast."""
-    is_taken = offsets.dtype is torch.int64 or offsets.dtype is torch.int32
-    return offsets if is_taken else offsets.to(indices.dtype)

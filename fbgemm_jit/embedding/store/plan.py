@@ -153,6 +153,8 @@ class Plan:
     stochastic_rounding: bool = False
     # Whether the per-element states of the device's tables are in host memory as well.
     states_in_host: bool = False
+    # Whether the gradient of per-sample weights takes rows that have changed since their lookup.
+    takes_changed_rows: bool = False
     # For a gradient that waits for its update: whether each row's squared norm takes the place of
     # its sparse gradient, and whether unpooled rows of any width are padded to the widest.
     gives_squares: bool = False

@@ -21,6 +21,7 @@ from tests.compat.inference.modules import (
     theirs,
 )
 from tests.compat.inference.test_graphs import compiled, exported, scripted
+from tests.compat.twins import sharing_tensors
 from tests.embedding.support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -227,3 +228,16 @@ def test_a_cpu_takes_the_location_but_makes_no_rows():
         assert module.weights_placements.tolist() == [2] * 3
         with pytest.raises(AssertionError):
             module.initialize_weights()
+
+
+def test_a_copy_that_keeps_the_tensors_shares_the_rows_and_their_cache(device, managed):
+    modules = plain, module = ours(TABLES, device), managed()
+    inputs = batch(ROWS, 12)
+    check(modules, inputs)
+    with sharing_tensors():
+        other = copy.deepcopy(module)
+    assert other.weights_uvm.data_ptr() == module.weights_uvm.data_ptr()
+    check([plain, other], inputs)
+    for each in modules:
+        each.split_embedding_weights()[0][0].fill_(3)
+    check([plain, other], inputs)

@@ -53,7 +53,8 @@ def split(library=OURS, shapes=SHAPES, features=FEATURES, device="cpu", place=No
     """Its rows are the same each time."""
     on_gpu = (place or torch.device(device).type) == "cuda"
     location = library.EmbeddingLocation["DEVICE" if on_gpu else "HOST"]
-    specs = [(*shape, location, library.ComputeDevice(on_gpu)) for shape in shapes]
+    kind = library.ComputeDevice.MTIA if place == "mtia" else library.ComputeDevice(on_gpu)
+    specs = [(*shape, location, kind) for shape in shapes]
     module = library.SplitTableBatchedEmbeddingBagsCodegen(
         specs, features, device=device, **translated(library, {"learning_rate": 0.1} | options)
     )

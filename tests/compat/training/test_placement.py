@@ -14,6 +14,7 @@ from fbgemm_jit.compat.configs.caches import CacheAlgorithm, CacheState
 from fbgemm_jit.runtime import host_memory
 from tests.compat.training.modules import OURS, batch_for, feed, translated, wheel
 from tests.compat.training.test_split import ADAM, COMPILED, ROWWISE, compile_whole
+from tests.compat.twins import sharing_tensors
 
 SHAPES = [(90, 8), (7, 8), (20, 8), (60, 8)]
 FEATURES = [0, 0, 1, 2, 3]
@@ -348,6 +349,20 @@ def test_copies_train_on_alone(way, device):
     assert (other.lxu_cache_state >= 0).any()
     assert_same(other, modules[1])
     assert device.type == "cpu" or host_memory.allocation_of(other.momentum1_uvm)
+
+
+@pytest.mark.parametrize("case", ["adam", "sgd"])
+def test_a_copy_that_keeps_the_tensors_shares_the_cache_too(case, device):
+    modules = module, plain = twins(device, **CASES[case])
+    train(modules)
+    with sharing_tensors():
+        other = copy.deepcopy(copy.deepcopy(module))
+    assert other.weights_uvm.data_ptr() == module.weights_uvm.data_ptr()
+    for each in (other, module, other):
+        train([each, plain], 2)
+    other.half()  # which parts the two
+    train(modules)
+    assert_same(module, plain)
 
 
 def test_moving_and_casting(device):

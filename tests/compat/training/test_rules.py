@@ -98,6 +98,20 @@ def test_optimizers(name, device):
     assert ("iter" in module.state_dict()) == (name != "LARS_SGD")
 
 
+def test_rmsprop_with_adaptive_regularization(device):
+    numbers = {"eps": 0.01, "ar_alpha": 2.0, "ema_beta": 0.8, "min_shrinkage": 0.5}
+    module = split(device=device, optimizer="ROWWISE_RMSPROP_AR", **numbers)
+
+    def rule(w, g, s, t):
+        named = {"square_avg": s["sum"], "prev_iter": s["prev_iter"]}
+        new = reference.rowwise_rmsprop_ar(w, g, named, t, lr=0.1, **numbers)
+        s["sum"], s["prev_iter"] = named.values()
+        return new
+
+    Follower(module, rule).train(8)
+    assert module.get_optimizer_state()[0]["iter"] == module.state_dict()["iter"] == 8
+
+
 def test_rowwise_bias_correction():
     config = {"use_rowwise_bias_correction": True}
     module = split(optimizer="ADAM", extra_optimizer_config=config, **MOMENTS)

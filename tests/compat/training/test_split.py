@@ -282,15 +282,11 @@ def test_an_empty_cache():
 
 
 def test_what_is_not_supported():
-    specs = [(3, 8, OURS.EmbeddingLocation.HOST, OURS.ComputeDevice.MTIA)]
+    specs = [(3, 8, OURS.EmbeddingLocation.MTIA, OURS.ComputeDevice.MTIA)]
     with pytest.raises(NotImplementedError, match="MTIA"):
         OURS.SplitTableBatchedEmbeddingBagsCodegen(specs)
     with pytest.raises(AssertionError, match="MANAGED only with CUDA"):
         split(uvm_non_rowwise_momentum=True, **ADAM)
-    with pytest.raises(NotImplementedError, match="streaming"):
-        split(enable_raw_embedding_streaming=True)
-    with pytest.raises(NotImplementedError, match="does not take"):
-        torch.jit.script(torch.nn.Sequential(split()))
 
 
 def compile_whole(module, backend):

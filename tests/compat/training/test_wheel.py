@@ -19,6 +19,8 @@ from tests.compat.training.modules import (
     twins,
     wheel,
 )
+from tests.compat.training.test_split import compile_whole
+from tests.compat.twins import wheel_lacks
 
 ROWWISE = {"optimizer": "EXACT_ROWWISE_ADAGRAD", "weight_decay": 0.2, "eps": 0.01}
 
@@ -59,6 +61,10 @@ CASES = {
         "emainplace_mode": {"step_ema": 2, "step_start": 3, "step_ema_coef": 0.3},
     },
     "cache statistics": {"gather_uvm_cache_stats": True},
+    "rmsprop": ROWWISE
+    | {"optimizer": "ROWWISE_RMSPROP_AR", "ar_alpha": 2.0, "ema_beta": 0.8, "min_shrinkage": 0.5},
+    "for MTIA": ROWWISE | {"place": "mtia"},
+    "unused numbers": {"eps": None, "beta1": None},
 }
 
 
@@ -70,9 +76,12 @@ def describe(module):
 
 @pytest.mark.parametrize("case", CASES)
 def test_training_and_checkpoints(case):
+    if wheel_lacks(CASES[case].get("optimizer")):
+        pytest.skip("needs FBGEMM 1.9")
     ours, theirs = twins(**CASES[case])
     assert describe(ours) == describe(theirs)
-    assert ours.optimizer_args._asdict() == theirs.optimizer_args._asdict()
+    arguments = ours.optimizer_args._asdict().items()
+    assert {k: v for k, v in arguments if not wheel_lacks(k)} == theirs.optimizer_args._asdict()
     train([ours, theirs], 3)
     assert_same_state(ours, theirs)
     for method in ("get_optimizer_state", "split_optimizer_states", "get_all_states"):
@@ -111,7 +120,8 @@ def test_members_and_signatures():
     train([ours, theirs], 2)
 
     def parameters(function):
-        return [(p.name, str(p.default)) for p in inspect.signature(function).parameters.values()]
+        found = inspect.signature(function).parameters.values()
+        return [(p.name, str(p.default)) for p in found if not wheel_lacks(p.name)]
 
     for name in ("__init__", *(n for n in dir(theirs) if n[0] != "_" and n != "uuid")):
         mine, expected = getattr(ours, name), getattr(theirs, name)
@@ -119,7 +129,7 @@ def test_members_and_signatures():
             added = [("update", "backward")] if name == "__init__" else []
             assert parameters(mine) == parameters(expected) + added, name
         elif isinstance(expected, int | float | str | list | tuple | None):
-            assert mine == expected, name
+            assert (mine[: len(expected)] if name == "optimizer_args" else mine) == expected, name
         elif isinstance(expected, torch.Tensor):
             assert_close(mine, expected)
 
@@ -220,6 +230,29 @@ def test_weights_and_variable_batches(sizes, wanted, device):
         output.square().sum().backward()
         found.append((output, factors.grad, module.split_embedding_weights()))
     assert_close(*found)
+
+
+@pytest.mark.parametrize("compiler", [None, "inductor"])
+def test_the_gradient_of_weights_takes_the_rows_as_they_are_then(compiler, device):
+    modules, found = (split(device=device, **ROWWISE), split(wheel(), **ROWWISE)), []
+    batches = [batch_for(modules[0], weighted=True) for _ in range(3)]
+    for module in (compile_whole(modules[0], compiler) if compiler else modules[0], modules[1]):
+        factors = [batch.per_sample_weights.clone().requires_grad_() for batch in batches]
+        first, second, third = (
+            feed(module, dataclasses.replace(batch, per_sample_weights=weights))
+            for batch, weights in zip(batches, factors, strict=True)
+        )
+        first.square().sum().backward()
+        (second * third).sum().backward()
+        found.append(([each.grad for each in factors], module.split_embedding_weights()))
+    assert_close(*found)
+
+
+def test_streaming_goes_nowhere_as_in_the_wheel():
+    modules = twins(enable_raw_embedding_streaming=True)
+    train(modules, 2)
+    assert_same_state(*modules)
+    assert modules[0].res_params.res_store_shards == modules[1].res_params.res_store_shards
 
 
 def test_weights_do_not_count_without_pooling():

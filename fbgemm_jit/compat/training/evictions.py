@@ -1,0 +1,43 @@
+"""Has TorchRec's managed collisions reset the rows that they evict, and no others.
+
+They give `reset_embedding_weight_momentum` a table's number, where it takes a feature's. The two
+differ once an earlier table has several features.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fbgemm_jit.embedding.updates import wrap_method
+
+_COLLECTIONS = "torchrec.distributed.mc_embedding_modules"
+
+
+def attach_to_torchrec() -> None:
+    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    if _COLLECTIONS in sys.modules:
+        _wrap_torchrec()
+
+
+@functools.cache
+def _wrap_torchrec() -> None:
+    sharded = sys.modules[_COLLECTIONS].BaseShardedManagedCollisionEmbeddingCollection
+    wrap_method(sharded, "_evict", _evict)
+
+
+def _evict(original: Callable[..., None], collection: Any, evictions: dict[str, Any]) -> None:
+    # Only for this call, since TorchRec's other uses of these numbers do mean tables.
+    by_table = collection._table_to_tbe_and_index
+    collection._table_to_tbe_and_index = by_table | {
+        table.name: (module, by_table[table.name][1].new_tensor([features.index(number)]))
+        for lookup in collection._embedding_module._lookups
+        for kernel in lookup._emb_modules
+        for module, features in [(kernel._emb_module, kernel._feature_table_map)]
+        for number, table in enumerate(kernel._config.embedding_tables)
+        if evictions.get(table.name) is not None
+    }
+    try:
+        original(collection, evictions)
+    finally:
+        collection._table_to_tbe_and_index = by_table
