@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,12 @@ def require(condition: object, message: str, *values: object) -> None:
         raise InputError(message.format(*values))
 
 
+def holds(condition: Any) -> bool:
+    """Tells whether a condition on sizes is true. One on traced data counts as false."""
+    is_unknown = isinstance(condition, torch.SymBool) and not condition.node.has_hint()
+    return not is_unknown and bool(condition)
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -43,12 +50,18 @@ def check_tensor(
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
     if tensor.device != device:
         # No kernel reaches into an empty tensor, and callers leave their unused ones anywhere.
-        require(tensor.numel() == 0, "{} is on {}, but must be on {}", name, tensor.device, device)
+        fits = _only_shapes_matter(tensor, device) or tensor.numel() == 0
+        require(fits, "{} is on {}, but must be on {}", name, tensor.device, device)
     elif type(tensor) is Tensor and plain_address(tensor):
         return True
     elif not (has_no_data(tensor) or (is_passed_on and is_wrapper(tensor))):
         checked_address(tensor, name)
     return False
+
+
+def _only_shapes_matter(tensor: Tensor, device: torch.device) -> bool:
+    """Export mixes meta tensors with others. A real result cannot be made from one, though."""
+    return device.type == "meta" or (tensor.device.type == "meta" and type(tensor) is not Tensor)
 
 
 def check_operand(
@@ -73,6 +86,13 @@ def check_length(name: str, tensor: Tensor, length: int, reason: str) -> None:
     require(size == length, "{} has {} entries, but needs {}: {}", name, size, length, reason)
 
 
+def leading(name: str, tensor: Tensor, length: int, reason: str) -> Tensor:
+    """Gives the first `length` entries of a tensor that may have more, which FBGEMM never reads."""
+    size = tensor.shape[0]
+    require(size >= length, "{} has {} entries, but needs {}: {}", name, size, length, reason)
+    return tensor.narrow(0, 0, length) if holds(size > length) else tensor
+
+
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> None:
     message = "{} has shape {}, but needs {}: {}"
     actual, wanted = list(tensor.shape), list(shape)
@@ -91,13 +111,34 @@ def dense(
     """Checks a tensor, and gives it contiguous and fit for a kernel."""
     if check_tensor(name, tensor, dims, dtypes, device):
         return tensor
-    return tensor.to(device).resolve_conj().resolve_neg().contiguous()
+    return moved(tensor, device).resolve_conj().resolve_neg().contiguous()
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Is `tensor.to(device)`, but gives zeros for a meta tensor, which has nothing to copy."""
+    if tensor.device.type == "meta" and device.type != "meta":
+        return torch.zeros_like(tensor, device=device)
+    return tensor.to(device)
 
 
 def vector(
     name: str, tensor: Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...] = INTEGERS
 ) -> Tensor:
     return dense(name, tensor, device, 1, dtypes)
+
+
+def flat(
+    name: str,
+    tensor: Tensor,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] | None = INTEGERS,
+) -> Tensor:
+    """Is `vector` for an argument that FBGEMM reads element by element, whatever its shape."""
+    return dense(name, tensor, device, None, dtypes).flatten()
+
+
+def flat_offsets(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    return offsets(name, flat(name, tensor, device), device)
 
 
 def offsets(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -128,5 +169,5 @@ def writable(name: str, tensor: Tensor, device: torch.device) -> Iterator[Tensor
         raise InputError(f"{name} is written to, so cannot have strides {tensor.stride()}")
     plain = tensor.to(device).resolve_neg().contiguous() if tensor.numel() else tensor
     yield plain
-    if plain is not tensor:
+    if plain is not tensor and not plain.is_meta:
         tensor.copy_(plain)

@@ -1,4 +1,7 @@
-"""Joins the inputs of several features' lookups into those of one, in int32."""
+"""Joins the inputs of several features' lookups into those of one, in int32.
+
+As in FBGEMM, it is left to the lookup to check that the bags fit the indices.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -17,10 +20,9 @@ Combined = tuple[Tensor, Tensor, Tensor]
 # For `CombineCheck` in csrc/ops/combine.h.
 _MESSAGES = (
     "indices_list[{0}][{1}] is {2}, which does not fit int32",
-    "lengths_list[{0}][{1}] is {2}, but must be at least 0 and fit int32",
-    "the sum of lengths_list[{0}] is {1}, but indices_list[{0}] has {2} entries",
+    "lengths_list[{0}][{1}] is {2}, which does not fit int32",
     "offsets_list[{0}][{1}] is {2}, but must be from 0 to {3}",
-    "offsets_list[{0}][{1}] is {2}, but the offset before it is {3}",
+    "offsets_list[{0}][{1}] is {2}, which does not fit int32 after {3} earlier indices",
     "offsets_list[{0}] has {1} bags, but batch_size is {2}",
     "offsets_list[{0}] is empty, but include_last_offsets[{0}] says that it has a closing entry",
 )
@@ -86,9 +88,8 @@ def _combine_lengths(joined: _Joined, bag_counts: Sequence[int]) -> Combined:
     count = sum(bag_counts)
     lengths = empty(joined.indices, (count,))
     if not has_no_data(lengths):
-        sums = empty(lengths, (count + 1,), torch.int64)
         _table, indices = joined.fields(bag_counts)
-        run(_COMBINE_LENGTHS, lengths, *indices, count, Integers(joined.bags), lengths, sums)
+        run(_COMBINE_LENGTHS, lengths, *indices, count, Integers(joined.bags), lengths)
     return joined.indices, lengths, joined.weights
 
 

@@ -1,5 +1,6 @@
 """One declaration gives an operator its schema, its checks, its kernel and its fake kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -53,7 +54,8 @@ def operator(
     The function then needs that schema's defaults: torch leaves out arguments that equal them.
     It is its own fake kernel, unless it reads a tensor's contents other than by `read_size`.
     Tracers look inside a `composite` operator, as they must if its result is one of its arguments.
-    One whose name starts with _ serves only the others.
+    If that has a keyword-only `ops`, it is given the namespace in which it was called, so that they
+    find FBGEMM's names there. An operator whose name starts with _ serves only the others.
     """
 
     def declare(function: Function) -> Function:
@@ -62,7 +64,7 @@ def operator(
         def register(library: Library) -> str:
             if composite:
                 defined: str = library.define(schema, tags=tags)
-                library.impl(defined, function, "CompositeImplicitAutograd")
+                library.impl(defined, _within(library.ns, function), "CompositeImplicitAutograd")
             else:
                 defined = define(schema, function, fake or function, library, tags)
             if gradient:
@@ -77,6 +79,12 @@ def operator(
         return function
 
     return declare
+
+
+def _within(namespace: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if "ops" not in function.__annotations__:
+        return function
+    return functools.partial(function, ops=getattr(torch.ops, namespace))
 
 
 def register_all(namespace: str) -> None:

@@ -2,19 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fbgemm_jit.ops.checks import holds
 from fbgemm_jit.runtime.dispatch import refuse_tangents
 
 # Takes the result's gradient, in the result's own form, and gives those of arguments by name. Its
-# other parameters say what to keep for it: an argument, `result`, or the shape of an argument or of
-# each in a list, as NAME_shape. One that the operator lacks keeps its default. It may call only
-# operators, so that it can be traced.
+# other parameters say what to keep for it: an argument, `result`, or as NAME_shape or NAME_device
+# that of an argument or of each in a list. One that the operator lacks keeps its default. It may
+# call only operators, so that it can be traced, and takes a size that depends on the data from
+# `result_shape`: torch cannot partition a graph that reads it from the result's gradient.
 Gradient = Callable[..., dict[str, Any]]
 
 _Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
@@ -61,6 +63,14 @@ def no_second_derivative(grad: Any) -> dict[str, Any]:
     raise NotImplementedError("this operator of fbgemm_jit has no second derivative")
 
 
+def fitted(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """Pads a gradient with zeros, or cuts it, for an argument of which only a part was used."""
+    gaps = [wanted - size for size, wanted in zip(grad.shape, shape, strict=True)]
+    if not any(holds(gap != 0) for gap in gaps):
+        return grad
+    return torch.constant_pad_nd(grad, [pad for gap in reversed(gaps) for pad in (0, gap)])
+
+
 def _tensors(value: Any) -> list[Tensor]:
     return [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, Tensor)]
 
@@ -103,10 +113,11 @@ class _Differentiated(torch.autograd.Function):
 def _kept(parameter: inspect.Parameter, known: dict[str, Any]) -> Any:
     if parameter.name in known or parameter.default is not parameter.empty:
         return known.get(parameter.name, parameter.default)
-    value = known[parameter.name.removesuffix("_shape")]
-    if isinstance(value, list):
-        return [tensor.shape for tensor in value]
-    return None if value is None else value.shape
+    name, _, attribute = parameter.name.rpartition("_")
+    value = known[name]
+    if isinstance(value, list | tuple):
+        return [getattr(tensor, attribute, None) for tensor in value]
+    return getattr(value, attribute, None)
 
 
 def _replace_tensors(value: Any, replacement: Callable[[], Any]) -> Any:

@@ -94,21 +94,22 @@ def zero_collision_hash(
         columns = {"identities": identities}
     for name, column in columns.items():
         checks.check_tensor(name, column, 2, INTEGERS, device)
-        require(column.shape[1] == 1, "{} must have 1 column, but has {}", name, column.shape[1])
+        require(column.shape[1] > 0, "{} has no columns, but needs 1", name)
         checks.check_length(name, column, identities.shape[0], "as many as identities")
+        columns[name] = column[:, :1] if checks.holds(column.shape[1] > 1) else column
     written = [] if readonly or has_no_data(ids) else list(columns.values())
 
     def per_id(name: str, tensor: Tensor | None) -> Integers:
         if tensor is not None:
-            tensor = checks.apart_from(written, checks.vector(name, tensor, device))
-            checks.check_length(name, tensor, count, "one for each of input")
+            tensor = checks.apart_from(written, checks.flat(name, tensor, device))
+            tensor = checks.leading(name, tensor, count, "one for each of input")
         return Integers(tensor)
 
     slots = empty(ids, (count,), torch.int64)
     requests = per_id("input", ids), per_id("local_sizes", local_sizes), per_id("offsets", offsets)
     probing = identities.shape[0], max_probe, reserved, not disable_fallback, slots
     if readonly:
-        table = Integers(checks.dense("identities", identities, device))
+        table = Integers(checks.dense("identities", columns["identities"], device))
         run(_LOOK_UP, slots, count, *requests, table, *probing)
         return slots, None
 

@@ -189,19 +189,19 @@ def _batch_gradient(
     # It adds as many elements at a time as divide every table's width, where those are known.
     if isinstance(input_columns, Tensor):
         select = torch.ops.fbgemm_jit.batch_index_select_dim0_tensor
-        unit = 1 if has_no_data(input_columns) else math.gcd(*input_columns.tolist()) or 1
+        unit = 1 if has_no_data(input_columns) else math.gcd(*input_columns.flatten().tolist()) or 1
         widths: list[int] | Tensor = input_columns // unit
     else:
         select = torch.ops.fbgemm_jit.batch_index_select_dim0
         unit = math.gcd(*(n if isinstance(n, int) else 1 for n in input_columns)) or 1
         widths = [n // unit for n in input_columns]
-    units = inputs_shape[0] // unit
+    units = math.prod(inputs_shape) // unit
     numbers = torch.arange(units, device=grad.device)
     sources = select(
         numbers, indices, input_num_indices, input_rows, widths, permute_output_dim_0_1
     )
     parts = grad if unit == 1 else grad.reshape(-1, unit)
-    return {"inputs": add_back(parts, sources, units).flatten()}
+    return {"inputs": add_back(parts, sources, units).view(inputs_shape)}
 
 
 @operator("batch_index_select_dim0", gradient=_batch_gradient)
@@ -215,7 +215,7 @@ def batch_index_select(
 ) -> Tensor:
     """Gives chosen rows of flattened tables, flat, in turn or if permuted side by side."""
     counts, rows, columns = input_num_indices, input_rows, input_columns
-    inputs = checks.dense("inputs", inputs, inputs.device, 1)
+    inputs = checks.flat("inputs", inputs, inputs.device, None)
     indices = checks.vector("indices", indices, inputs.device)
     size = sum(map(mul, counts, columns))
     if has_no_data(inputs):
@@ -263,7 +263,7 @@ def batch_index_select_tensor(
 ) -> Tensor:
     """Is `batch_index_select_dim0` with its lists in tensors, which are best kept on the CPU."""
     counts, rows, columns = (
-        checks.vector(name, sizes, sizes.device).tolist()
+        checks.flat(name, sizes, sizes.device).tolist()
         for name, sizes in zip(_LISTS, (input_num_indices, input_rows, input_columns), strict=True)
     )
     return batch_index_select(inputs, indices, counts, rows, columns, permute_output_dim_0_1)

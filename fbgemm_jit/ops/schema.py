@@ -17,8 +17,9 @@ _NAMES = {None: "()", torch.device: "Device", torch.dtype: "ScalarType"}
 
 
 def signature(function: Callable[..., Any]) -> str:
-    """All of the schema but the name. Every parameter must be positional and annotated."""
+    """All of the schema but the name. Parameters but `ops` must be positional and annotated."""
     hints = dict(function.__annotations__)
+    hints.pop("ops", None)
     result = _spell(hints.pop("return"))
     defaults = dict(zip(reversed(hints), reversed(function.__defaults__ or ()), strict=False))
     arguments = ", ".join(

@@ -67,6 +67,17 @@ def offsets_of(
     return offsets
 
 
+def as_elements(name: str, values: Tensor, lengths_name: str, lengths: Tensor) -> Tensor:
+    """Flattens values whose lengths count elements, as FBGEMM does.
+
+    Lengths that count rows would give nonsense, so where there are rows they must cover them all.
+    """
+    if values.dim() > 1:
+        limit = f"the number of elements in {name}", values.numel()
+        offsets_of(lengths_name, lengths, limit, exact=True)
+    return values.flatten()
+
+
 def checked_offsets(name: str, offsets: Tensor, most: int = _LARGEST[torch.int64]) -> Tensor:
     """A copy in int64. They have to rise from no less than 0 to no more than `most`."""
     safe = torch.empty_like(offsets, dtype=torch.int64)

@@ -67,9 +67,7 @@ def test_a_large_batch(device, backend, set_threads, width, falls):
         ({"rows_per_table": tensor([5, -3])}, r"rows_per_table\[1\] is -3"),
         ({"weights": torch.ones(3)}, "weights has 3 entries, but needs 4"),
         ({"B_offsets": tensor([0, 2, 5])}, r"B_offsets\[2\] is 5"),
-        ({"B_offsets": tensor([0, 1, 4]), "max_B": 2}, "a batch of 3, but max_B is 2"),
         ({"bounds_check_mode": 7}, "bounds_check_mode is 7"),
-        ({"bounds_check_version": 3}, "bounds_check_version is 3"),
         ({"bounds_check_mode": WARNING, "warning": tensor([1])[:0]}, "warning is empty"),
     ],
 )

@@ -51,17 +51,9 @@ def test_many_features_on_several_threads(name, device, set_threads):
         (LENGTHS, "indices_list", t([3, 2**31, 5]), "indices_list[1][1] is 2147483648"),
         (OFFSETS, "indices_list", t([3, 4, -(2**32)]), "indices_list[1][2] is -4294967296"),
         (LENGTHS, "lengths_list", t([1, 2**32]), "lengths_list[1][1] is 4294967296"),
-        (LENGTHS, "lengths_list", t([-1, 2]), "lengths_list[1][0] is -1"),
-        (LENGTHS, "lengths_list", t([2, 2]), "the sum of lengths_list[1] is 4"),
         (LENGTHS, "per_sample_weights", t([1.0]), "per_sample_weights[1] has 1 entries"),
         (OFFSETS, "offsets_list", t([0, 1, 4]), "offsets_list[1][2] is 4, but must be from 0 to 3"),
-        (OFFSETS, "offsets_list", t([0, 3, 2]), "offsets_list[1][1] is 3, but must be from 0 to 2"),
-        (
-            OFFSETS,
-            "offsets_list",
-            t([0, 2, 1, 3]),
-            "offsets_list[1][2] is 1, but the offset before",
-        ),
+        (OFFSETS, "offsets_list", t([0, 2**31 - 2, 3]), "is 2147483646, which does not fit int32"),
         (OFFSETS, "offsets_list", NONE.long(), "offsets_list[1] is empty"),
     ],
 )

@@ -104,7 +104,7 @@ REFUSALS = {
     "x_offsets[2] is 1, but the offset before it is 2": (
         ("jagged_jagged_bmm", ROWS, ROWS, tensor([0, 2, 1]), 3)
     ),
-    "y_values has 4 rows, but x_values has 5": ("jagged_jagged_bmm", ROWS, ROWS[:4], OFFSETS, 3),
+    "from 0 to 4, the length of y_values": ("jagged_jagged_bmm", ROWS, ROWS[:4], OFFSETS, 3),
     "v has 3 rows": (VECTORS, ROWS[:3], ROWS, OFFSETS),
     "a_values has 1 columns, which the 2 heads": (VECTORS, ROWS[:4], ROWS[:, :1], OFFSETS),
     "a_offsets[2] is 5, but must be from 0 to 4, the length of a_values": (

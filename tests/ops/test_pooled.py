@@ -179,7 +179,7 @@ VALID = {
 FAULTS = {
     "permute_pooled_embs": [
         ("permute_list", t([2, 0]), "permute_list[0] is 2, but must be at least 0 and below 2"),
-        ("permute_list", t([1, 1]), "permute_list have 4 columns, but pooled_embs has 3"),
+        ("offset_dim_list", t([0, 1, 2]), "permute_list have 2 columns, but pooled_embs has 3"),
         ("offset_dim_list", t([0, 1, 4]), "offset_dim_list[2] is 4, but must be from 0 to 3"),
         ("offset_dim_list", t([0, 2, 1]), "offset_dim_list[2] is 1, but the offset before it is 2"),
     ],
@@ -199,8 +199,6 @@ FAULTS = {
     "permute_multi_embedding": [
         ("permutes", t([[0, 2, 0, 0, 1, 0]]), "permutes[0, 1] is 2, but must be at least 0"),
         ("permutes", t([[0, 0, 2, 0, 2, 0]]), "permutes[0, 2] is 2 and its width is 2"),
-        ("in_shapes", t([3, 5]), "in_shapes[1] is 5, but that matrix has 4 columns"),
-        ("out_lengths", [5, 6], "out_shapes[1] is 5, but that matrix has 6 columns"),
         ("out_lengths", [5, -5], "out_lengths[1] is -5"),
     ],
     "recat_embedding_grad_output_mixed_D": [
@@ -212,11 +210,13 @@ FAULTS = {
         ("cumsum_dim_sum_per_rank", t([0, 2]), "cumsum_dim_sum_per_rank[1] is 2"),
     ],
     "merge_pooled_embeddings": [
-        ("uncat_dim_size", 3, "uncat_dim_size is 3"),
         ("cat_dim", 2, "cat_dim is 2"),
         ("cat_dim", 0, "axis 1 of pooled_embeddings[1] is 4"),
     ],
-    "sum_reduce_to_one": [("input_tensors", [X, X[:1]], "axis 0 of input_tensors[1] is 1")],
+    "sum_reduce_to_one": [
+        ("input_tensors", [X[:1], X], "input_tensors[1] is [2, 3], which cannot be added"),
+        ("input_tensors", [X.long(), X], "input_tensors[1] is torch.float32, which cannot"),
+    ],
     "permute102_baddbmm_permute102": [("bias", X[:1], "bias has shape [1, 3], but needs [2, 3]")],
 }
 

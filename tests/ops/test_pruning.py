@@ -240,7 +240,7 @@ def test_a_row_too_large_for_the_result_is_refused(device, name):
     ("name", "key", "change", "message"),
     [
         (ARRAY, "indices", torch.Tensor.float, "indices must be .* but is torch.float32"),
-        (ARRAY, "indices", lambda t: t[None], "indices must be 1-D"),
+        (ARRAY, "indices", lambda t: t.float(), "indices must be torch.int32 or"),
         (ARRAY, "offsets", lambda t: t[1:], "offsets has 24 bags .* 5 tables"),
         (ARRAY, "offsets", lambda t: t[:0], "offsets has 0 entries"),
         (ARRAY, "index_remappings_offsets", lambda t: t[:1], "among 0 tables"),

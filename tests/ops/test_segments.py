@@ -151,7 +151,7 @@ def test_selecting_many_segments(device, many):
         ({"lengths": [1, 3]}, "the sum of lengths is 4, but the length of values is 3"),
         ({"permuted_lengths_sum": 4}, "permuted_lengths_sum is 4, but the data make it 3"),
         ({"permuted_lengths_sum": -1}, "permuted_lengths_sum is -1, but cannot be negative"),
-        ({"weights": [1.0]}, "weights has 1 entries, but needs 3"),
+        ({"weights": [1.0]}, "the sum of lengths is 3, but the length of weights is 1"),
     ],
 )
 def test_a_bad_selection(device, changes, message):

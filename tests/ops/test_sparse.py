@@ -136,7 +136,8 @@ FAULTS = {
         ({"lengths": int32([1, 1], [1, 1])}, "the sum of lengths is 4, but the length of values"),
         ({"permute": int32(0, 2)}, "permute[1] is 2"),
         ({"permuted_lengths_sum": 2}, "permuted_lengths_sum is 2, but the data make it 3"),
-        ({"weights": torch.ones(2)}, "weights has 2 entries, but needs 3"),
+        ({"weights": torch.ones(2)}, "the sum of lengths is 3, but the length of weights is 2"),
+        ({"values": torch.ones(3, 2)}, "is 3, but the number of elements in values is 6"),
     ],
     "permute_2D_sparse_data_input1D": [
         ({"stride": 3}, "stride is 3"),
@@ -159,12 +160,11 @@ FAULTS = {
         ({"total_num_blocks": int32(3)}, "total_num_blocks[0] is 3, but must be a multiple"),
         ({"block_bucketize_pos": [int32(1, 2, 3)]}, "block_bucketize_pos[0][0] is 1"),
         ({"block_bucketize_pos": [int32(0, 4, 3)]}, "block_bucketize_pos[0][2] is 3"),
-        ({"block_bucketize_pos": [int32(0, 4)]}, "block_bucketize_pos[0] has 2 entries"),
+        ({"block_bucketize_pos": [int32(0, 1, 2, 4)]}, "block_bucketize_pos[0] has 4 entries"),
         ({"batch_size_per_feature": int32(1)}, "the sum of batch_size_per_feature is 1"),
-        ({"batch_size_per_feature": int32(2), "max_B": 1}, "[0] is 2, but max_B is 1"),
     ],
     "block_bucketize_sparse_features_2d_weights": [
-        ({"weights": torch.ones(5, 2)}, "weights_dim is 1, but weights has 2 columns")
+        ({"weights": torch.ones(5, 2)}, "weights_dim is 1, but weights has shape [5, 2]")
     ],
     "populate_bucketized_permute": [
         ({"bucket_mapping": int32(0, 2)}, "bucket_mapping[1] is 2"),
@@ -174,6 +174,10 @@ FAULTS = {
         ({"reordered_cat_ad_offsets": int32(0, 2, 3)}, "bag 0 a length of 2, but its source has 1"),
         ({"batch_offsets": int32(1, 1, 2)}, "batch_offsets[0] is 1, but must be 0"),
         ({"batch_offsets": int32(0, 1, 1)}, "num_ads_in_batch is 2, but batch_offsets ends with 1"),
+        (
+            {"cat_ad_indices": torch.ones(3, 2)},
+            "is 3, but the number of elements in cat_ad_indices",
+        ),
         ({"broadcast_indices": True}, "num_indices_after_broadcast is -1"),
     ],
     "reorder_batched_ad_lengths": [

@@ -74,10 +74,13 @@ def test_worked_examples(device, name, changes, expected):
         (INFOS, {"T": 0}, "T is 0"),
         (INFOS, {"B": 2**29}, "B is 536870912"),
         (VBE, {"total_B": 5}, r"B_offsets\[2\] is 4, but must be 5"),
-        (VBE, {"max_B_feature_rank": 1}, "batch of 2 on rank 1, but max_B_feature_rank is 1"),
         (VBE, {"info_B_num_bits": 1}, "feature 0 and sample 2 do not fit"),
         (VBE, {"info_B_num_bits": 32}, "feature 1 and sample 0 do not fit"),
-        (VBE, {"D_offsets": tensor([0, 4, 3])}, "D_offsets gives the columns from 4 to 3"),
+        (
+            VBE,
+            {"D_offsets": tensor([0, 2**63 - 1, 0])},
+            "the place of feature 0 on rank . overflows",
+        ),
         (VBE, {"vbe_output_offsets": tensor([[0, 1]])}, r"has shape \[1, 2\], but needs \[2, 2\]"),
         (
             VBE,

@@ -7,13 +7,12 @@
 
 namespace fj::ops {
 
-enum BoundsCheck { kNegativeRows = kOwnChecks, kTooManySamples, kBadEnd, kBadBag, kBadIndex };
+enum BoundsCheck { kNegativeRows = kOwnChecks, kBadEnd, kBadBag, kBadIndex };
 
 struct Bags {
   int64_t features, bags, batch, ids;
   Integers rows;
   Integers first_bags;  // or null, if each feature has `batch` bags
-  int64_t max_batch;    // or negative
   int64_t is_fatal;
   Integers indices, offsets;
   Integers warning;  // or null
@@ -37,9 +36,7 @@ struct CheckFeatures : Bags {
       const Problem problem = CheckOffsets{0, first_bags, bags, nullptr}(i);
       if (problem.check) return problem;
     }
-    const int64_t size = first_bags[t + 1] - first_bags[t];
-    return uint64_t(size) > uint64_t(max_batch) ? Problem{kTooManySamples, {t, size, max_batch}}
-                                                : Problem{};
+    return {};
   }
 };
 

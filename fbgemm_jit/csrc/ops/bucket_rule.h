@@ -12,7 +12,6 @@ enum BucketCheck {
   kBlocksOverflow,
   kFirstBoundaryNotZero,
   kBoundaryFalls,
-  kBatchTooLarge,
   kBucketOverflows
 };
 
@@ -72,11 +71,9 @@ struct BucketRule {
 
 struct BucketSettings {
   int64_t features, ranks;
-  // Each may be null: no ranges, a block to each rank, even ranges, equal batches.
+  // Each may be null: no ranges, a block to each rank, even ranges.
   Integers block_sizes, total_blocks;
   const int64_t* boundaries;
-  Integers batch_sizes;
-  int64_t max_batch_size;
 };
 
 // For `map`. A rule made of bad settings still gives ranks that exist.
@@ -92,9 +89,6 @@ struct MakeRules : BucketSettings {
     BucketRule& rule = rules[t] = {0, {}, Divisor::of(ranks), Divisor::of(1), nullptr, size == 0};
     if (size < 0) return {kNegativeBlockSize, {t, size}};
     if (blocks <= 0) return {kNoBlocks, {t, blocks}};
-    if (batch_sizes.data && max_batch_size > 0 && batch_sizes[t] > max_batch_size) {
-      return {kBatchTooLarge, {t, batch_sizes[t], max_batch_size}};
-    }
     if (boundaries) {
       const int64_t* own = boundaries + t * (ranks + 1);
       if (own[0]) return {kFirstBoundaryNotZero, {t, own[0]}};

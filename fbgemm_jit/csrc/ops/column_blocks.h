@@ -8,7 +8,7 @@
 
 namespace fj::ops {
 
-enum BlockCheck { kNoMemory = kOwnChecks, kWrongWidth, kNoSuchMatrix, kNoSuchColumns, kWrongShape };
+enum BlockCheck { kNoMemory = kOwnChecks, kWrongWidth, kNoSuchMatrix, kNoSuchColumns };
 
 struct Matrix {
   int64_t width, stride;  // in elements
@@ -89,7 +89,7 @@ struct PooledWidth : PooledTable {
 // Rows of six, which start as an `Entry` does. The links that end them are not needed.
 struct ListedTable {
   int64_t count;
-  Integers rows, shapes[2];  // the shapes may be null
+  Integers rows;
 
   FJ_INLINE int64_t term(int64_t) const { return 0; }
 
@@ -109,15 +109,7 @@ struct ListedTable {
     return entry = given, Problem{};
   }
 
-  FJ_INLINE Problem check(int64_t, const Matrices* sides) const {
-    for (int64_t side = 0; side < 2; ++side) {
-      for (int64_t i = 0; shapes[side].data && i < sides[side].count; ++i) {
-        const int64_t width = sides[side].each[i].width;
-        if (shapes[side][i] != width) return {kWrongShape + side, {i, shapes[side][i], width}};
-      }
-    }
-    return {};
-  }
+  FJ_INLINE Problem check(int64_t, const Matrices*) const { return {}; }
 };
 
 // For `scan`. Turns each entry into a block, and a bad one into an empty block.

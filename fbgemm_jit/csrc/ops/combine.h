@@ -5,15 +5,7 @@
 
 namespace fj::ops {
 
-enum CombineCheck {
-  kWideIndex = 1,
-  kBadLength,
-  kLongBags,
-  kStrayOffset,
-  kFallingOffset,
-  kManyBags,
-  kNoEnd
-};
+enum CombineCheck { kWideIndex = 1, kWideLength, kStrayEnd, kWideOffset, kManyBags, kNoEnd };
 
 // Where each feature's part of a joined tensor starts, and then where the last ends.
 struct Parts {
@@ -61,24 +53,8 @@ struct PadLengths {
   FJ_INLINE Problem operator()(int64_t i) const {
     const int64_t f = features.owner(features.new_bags, i), bag = i - features.new_bags[f];
     const int64_t length = bag < features.bags.size(f) ? lengths[features.bags[f] + bag] : 0;
-    const bool fits = uint64_t(length) <= INT32_MAX;
-    new_lengths[i] = fits ? int32_t(length) : 0;
-    return fits ? Problem{} : Problem{kBadLength, {f, bag, length}};
-  }
-};
-
-// For `map`.
-struct CheckFeatureSums {
-  int64_t count;
-  Features features;
-  const int64_t* sums;
-
-  FJ_INLINE int64_t work() const { return count; }
-
-  FJ_INLINE Problem operator()(int64_t f) const {
-    const int64_t sum = sums[features.new_bags[f + 1]] - sums[features.new_bags[f]];
-    const int64_t most = features.indices.size(f);
-    return sum <= most ? Problem{} : Problem{kLongBags, {f, sum, most}};
+    return (new_lengths[i] = int32_t(length)) == length ? Problem{}
+                                                        : Problem{kWideLength, {f, bag, length}};
   }
 };
 
@@ -87,14 +63,11 @@ struct CombineLengths {
   int64_t bag_count;
   Integers lengths;
   int32_t* new_lengths;
-  int64_t* sums;
 
   template <class Steps>
   void operator()(Steps& steps) const {
     steps.map(indices);
     steps.map(PadLengths{bag_count, indices.features, lengths, new_lengths});
-    steps.scan(OffsetsOf{bag_count, {new_lengths, false}, {sums, true}, 0, INT64_MAX});
-    steps.map(CheckFeatureSums{indices.features.count, indices.features, sums});
   }
 };
 
@@ -126,7 +99,7 @@ struct UsedIndices : GivenOffsets {
     const int64_t bags = bag_count(f), room = features.new_bags.size(f);
     if (bags < 0) return {kNoEnd, {f}};
     if (bags > room) return {kManyBags, {f, bags, room}};
-    if (term != end(f)) return {kStrayOffset, {f, bags, end(f), features.indices.size(f)}};
+    if (term != end(f)) return {kStrayEnd, {f, bags, end(f), features.indices.size(f)}};
     return {};
   }
 
@@ -143,13 +116,10 @@ struct ShiftOffsets : GivenOffsets {
   FJ_INLINE Problem operator()(int64_t i) const {
     if (i == count - 1) return new_offsets[i] = i ? int32_t(used[features.count]) : 0, Problem{};
     const int64_t f = features.owner(features.new_bags, i), bag = i - features.new_bags[f];
-    const int64_t most = used[f + 1] - used[f];
-    const int64_t given = bag < bag_count(f) ? offset(f, bag) : most;
-    new_offsets[i] = int32_t(used[f] + (bag ? lesser(greater(given, 0), most) : 0));
-    if (uint64_t(given) > uint64_t(most)) return {kStrayOffset, {f, bag, given, most}};
-    const int64_t previous = bag && bag < bag_count(f) ? offset(f, bag - 1) : 0;
-    if (given < previous && previous <= most) return {kFallingOffset, {f, bag, given, previous}};
-    return {};
+    const int64_t given = !bag ? 0 : bag < bag_count(f) ? offset(f, bag) : used[f + 1] - used[f];
+    const int64_t shifted = wrapping_add(used[f], given);
+    if ((new_offsets[i] = int32_t(shifted)) == shifted) return {};
+    return {kWideOffset, {f, bag, given, used[f]}};
   }
 };
 

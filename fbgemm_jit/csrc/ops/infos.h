@@ -11,7 +11,6 @@ enum InfoCheck {
   kWrongPartitionEnd = kOwnChecks,
   kInfoOverflows,
   kBadRankOffset,
-  kRankTooLarge,
   kOutputOverflows,
   kNoSuchFeature,
   kBadKey,
@@ -43,7 +42,7 @@ struct VariableBatches {
   int64_t features, ranks, bags;
   Integers first_bags, rank_offsets, output_offsets;
   Integers column_offsets;  // or null, if each feature has `width` columns
-  int64_t width, max_batch;
+  int64_t width;
   InfoWords words;
   int64_t* row_offsets;
   int32_t* infos;
@@ -66,9 +65,6 @@ struct CheckRanks : VariableBatches {
     const int64_t previous = r ? greater(rank_offsets[i - 1], 0) : 0;
     const int64_t least = r == ranks ? batch : previous, most = r ? batch : 0;
     if (offset < least || offset > most) return {kBadRankOffset, {t, r, offset, least, most}};
-    if (offset > previous && offset - previous > max_batch) {
-      return {kRankTooLarge, {t, r - 1, offset - previous, max_batch}};
-    }
     return {};
   }
 };
@@ -87,9 +83,9 @@ struct DescribeBags : VariableBatches {
     const int64_t from = column_offsets.data ? column_offsets[t] : 0;
     const int64_t to = column_offsets.data ? column_offsets[t + 1] : width;
     const int64_t start = output_offsets[r * features + t];
-    const bool fits =
-        from >= 0 && from <= to && start >= 0 && (!row || to - from <= (INT64_MAX - start) / row);
-    row_offsets[bag] = fits ? start + row * (to - from) : 0;
+    // A caller that wants only the info words gives any numbers, such as widths of -1.
+    const __int128 place = start + row * (__int128(to) - from);
+    const bool fits = (row_offsets[bag] = int64_t(place)) == place;
     infos[bag] = words.pack(t, b);
     return fits ? words.check(t, b) : Problem{kOutputOverflows, {t, r, start, from, to}};
   }

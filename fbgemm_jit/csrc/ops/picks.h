@@ -53,39 +53,48 @@ struct Picks {
   }
 };
 
-// Checks the target's offsets, which the caller has worked out.
+// Checks the target's offsets, which the caller has worked out. They may cut a segment short.
 struct CheckPicks : Picks {
   int64_t hint;  // or -1
 
-  // Only the first wrong end is reported, since it makes all that follow wrong, and the total.
-  FJ_INLINE Problem put(int64_t i, int64_t before, int64_t term) const {
-    const int64_t end = wrapping_add(before, term);
-    return to[i] != before || to[i + 1] == end ? Problem{}
-                                               : Problem{kWrongEnd, {i, to[i + 1], end}};
-  }
+  FJ_INLINE int64_t work() const { return 4 * count; }
 
-  FJ_INLINE Problem finish(int64_t total) const {
-    const bool is_wrong = hint >= 0 && hint != total && to[count] == total;
-    return is_wrong ? Problem{kWrongHint, {hint, total}} : Problem{};
+  // The item after the last segment is the total.
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const int64_t first = to[i];
+    if (i == keys * index_count) {
+      return hint < 0 || hint == first ? Problem{} : Problem{kWrongHint, {hint, first}};
+    }
+    const int64_t end = to[i + 1];
+    const bool fits = end >= first && uint64_t(end) - uint64_t(first) <= uint64_t(term(i));
+    return fits ? Problem{} : Problem{kWrongEnd, {i, end, term(i), first}};
   }
 
   template <class Steps>
   void operator()(Steps& steps) const {
     check_source(steps);
-    steps.scan(*this);
+    CheckPicks with_total = *this;
+    ++with_total.count;
+    steps.map(with_total);
   }
 };
 
-// Works out the target's offsets and lengths.
+// Works out the target's offsets and lengths. `lengths` may cut a segment short.
 struct PlanPicks : Picks {
   Integers lengths, new_lengths;
   int64_t hint;  // or -1
+
+  FJ_INLINE int64_t term(int64_t i) const {
+    const int64_t j = segment(i);
+    return j < 0 ? 0 : lesser(greater(lengths[j], 0), Picks::term(i));
+  }
 
   FJ_INLINE Problem put(int64_t i, int64_t before, int64_t term) const {
     to.values.set(i, before);
     new_lengths.set(i, term);
     const int64_t j = segment(i);
-    return j < 0 || lengths[j] == term ? Problem{} : Problem{kWrongLength, {j, lengths[j], term}};
+    if (j < 0 || lengths[j] == term) return {};
+    return {kWrongLength, {j, lengths[j], Picks::term(i)}};
   }
 
   FJ_INLINE Problem finish(int64_t total) const {

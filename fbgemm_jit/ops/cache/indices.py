@@ -59,7 +59,7 @@ def linearize_cache_indices_from_row_idx(
     first_rows, features = _first_rows(cache_hash_size_cumsum, device)
     ids = vector("update_row_indices", update_row_indices, device)
     tables = vector("update_table_indices", update_table_indices, device)
-    check_length("update_table_indices", tables, ids.numel(), "one for each row index")
+    tables = checks.leading("update_table_indices", tables, ids.numel(), "one for each row index")
     tables, rows = checked_indices("update_table_indices", tables, features), torch.empty_like(ids)
     fields = Integers(ids), first_rows, features, tables, None, 0, Integers(rows)
     run(_LINEARIZE, rows, ids.numel(), *fields, ids="update_row_indices")

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fbgemm_jit.ops.cache.tables import FLOATS, FORMATS, check_cache, check_table, store, written
-from fbgemm_jit.ops.checks import check_length, dense, require, vector
+from fbgemm_jit.ops.checks import check_length, dense, leading, require, vector
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, has_no_data, run
 from fbgemm_jit.ops.schema import Written
@@ -45,9 +45,8 @@ def reset_weight_momentum(
     device, count = pruned_indices.device, weights_offsets.numel()
 
     def per_feature(name: str, tensor: Tensor, extra: int = 0) -> Integers:
-        tensor = vector(name, tensor, device)
-        check_length(name, tensor, count + extra, f"{extra} more than weights_offsets")
-        return Integers(tensor)
+        reason = f"{extra} more than weights_offsets"
+        return Integers(leading(name, vector(name, tensor, device), count + extra, reason))
 
     changed: dict[str, Tensor | None] = {}
     for name, tensor, dtypes in (

@@ -10,7 +10,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.cache.policy import WAYS
-from fbgemm_jit.ops.checks import INTEGERS, check_length, check_operand, require, vector
+from fbgemm_jit.ops.checks import INTEGERS, check_length, check_operand, leading, require, vector
 from fbgemm_jit.ops.launch import Field, Integers, has_no_data
 from fbgemm_jit.runtime import host_memory
 from fbgemm_jit.runtime.memory import count_write
@@ -53,8 +53,7 @@ def wanted_stats(is_wanted: bool, stats: Tensor | None, device: torch.device) ->
     if stats is None:
         raise InputError("gather_cache_stats needs uvm_cache_stats")
     check_operand("uvm_cache_stats", stats, 1, INTEGERS, device)
-    check_length("uvm_cache_stats", stats, STATS, "one for each statistic")
-    return stats
+    return leading("uvm_cache_stats", stats, STATS, "one for each statistic")
 
 
 def check_table(
@@ -102,16 +101,18 @@ def describe(
 ) -> tuple[Field, ...]:
     """The fields of `CachedTables` from `total_rows` on."""
     features = vector("cache_index_table_map", features, device)
-    check_length("cache_index_table_map", features, total_rows, "one for each cached row")
+    require(total_rows >= 0, "total_cache_hash_size is {}, but cannot be negative", total_rows)
+    features = leading("cache_index_table_map", features, total_rows, "one for each cached row")
     starts = vector("weights_offsets", starts, device)
     first_rows = vector("cache_hash_size_cumsum", first_rows, device)
     dim_offsets = vector("D_offsets", dim_offsets, device)
     count = starts.numel()
-    check_length("cache_hash_size_cumsum", first_rows, count + 1, "one more than weights_offsets")
-    check_length("D_offsets", dim_offsets, count + 1, "one more than weights_offsets")
+    reason = "one more than weights_offsets"
+    first_rows = leading("cache_hash_size_cumsum", first_rows, count + 1, reason)
+    dim_offsets = leading("D_offsets", dim_offsets, count + 1, reason)
     if types is not None:
         types = vector("weights_tys", types, device, BYTES + INTEGERS).long()
-        check_length("weights_tys", types, count, "as many as weights_offsets")
+        types = leading("weights_tys", types, count, "as many as weights_offsets")
     fits = (row_alignment > 0) & (row_alignment < 2**31)
     require(fits, "row_alignment must be from 1 to 2^31 - 1, but is {}", row_alignment)
     arrays = map(Integers, (features, first_rows, starts, dim_offsets, types))

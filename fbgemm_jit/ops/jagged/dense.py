@@ -33,11 +33,12 @@ def _padded_like(grad: Tensor, offsets: list[Tensor], shape: torch.Size) -> Any:
     return torch.ops.fbgemm_jit.jagged_to_padded_dense(grad, offsets, shape[1 : len(offsets) + 1])
 
 
+@operator("jagged_to_padded_dense", gradient=_padding_gradient)
 @operator("jagged_to_padded_dense_forward", gradient=_padding_gradient)
-def jagged_to_padded_dense_forward(
+def jagged_to_padded_dense(
     values: Tensor, offsets: list[Tensor], max_lengths: list[SymInt], padding_value: float = 0.0
 ) -> Tensor:
-    """Gives the same as `jagged_to_padded_dense`."""
+    """Gives the dense form of a jagged tensor, each level cut or padded to its `max_lengths`."""
     if len(offsets) == len(max_lengths) == 1 and (
         (result := padded_quickly(values, offsets[0], max_lengths[0], padding_value)) is not None
     ):
@@ -50,16 +51,6 @@ def jagged_to_padded_dense_forward(
         require(length >= 0, "max_lengths has {}, but a length cannot be negative", length)
     values = checks.rows("values", values, device)
     return padded("values", values, levels, max_lengths, padding_value)
-
-
-# As a composite it reaches the kernel sooner, where no gradient is wanted.
-@operator("jagged_to_padded_dense", composite=True)
-def jagged_to_padded_dense(
-    values: Tensor, offsets: list[Tensor], max_lengths: list[SymInt], padding_value: float = 0.0
-) -> Tensor:
-    """Gives the dense form of a jagged tensor, each level cut or padded to its `max_lengths`."""
-    forward = forward_for(jagged_to_padded_dense_forward, values, *offsets)
-    return forward(values, offsets, max_lengths, padding_value)
 
 
 @operator(
@@ -97,7 +88,7 @@ def jagged_1d_to_dense(
 @operator("jagged_2d_to_dense", gradient=_padding_gradient)
 def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: SymInt) -> Tensor:
     """Gives a matrix for each segment of rows, cut or zero-padded to `max_sequence_length`."""
-    return _pad_one_level(2, values, offsets, max_sequence_length, 0)
+    return _pad_one_level(1 if values.dim() == 1 else 2, values, offsets, max_sequence_length, 0)
 
 
 @operator(
@@ -126,8 +117,8 @@ def dense_to_jagged_forward(
 
 @operator("dense_to_jagged", composite=True)
 def dense_to_jagged(
-    dense: Tensor, x_offsets: list[Tensor], total_L: SymInt | None = None
+    dense: Tensor, x_offsets: list[Tensor], total_L: SymInt | None = None, *, ops: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Gives the jagged rows that `dense` holds, with zeros for any it lacks, and the offsets."""
-    forward = forward_for(dense_to_jagged_forward, dense, *x_offsets)
+    forward = forward_for(ops, dense_to_jagged_forward, dense, *x_offsets)
     return forward(dense, x_offsets, total_L), x_offsets

@@ -1,97 +1,155 @@
 """Sums and products of a jagged tensor `x` and dense ones. Nothing broadcasts, but dtypes mix.
 
-They are torch's own arithmetic on copies, and so are their gradients.
+They are torch's own arithmetic on copies.
 """
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import checks
-from fbgemm_jit.ops.checks import check_shape, require
+from fbgemm_jit.ops.checks import check_shape
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.jagged.levels import check_dense_form, check_levels, levels_of
+from fbgemm_jit.ops.gradients import no_second_derivative
+from fbgemm_jit.ops.jagged.levels import (
+    check_dense_form,
+    forward_for,
+    levels_of,
+    padded,
+    unpadded,
+)
 
 Jagged = tuple[Tensor, list[Tensor]]
 
 _ops = torch.ops.fbgemm_jit
 
 
-def _lengths(x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) -> list[int]:
-    """Those that `y` cuts each level to, once it is known to fit `x`."""
-    device, shape = x_values.device, list(y.shape)
-    require(x_values.dim() > 0, "x_values must have at least 1 dimension, but has 0")
-    checks.check_operand("x_values", x_values, None, None, device)
-    checks.check_operand(name, y, None, None, device)
-    # The operators that follow check all this too, but under other names.
-    if not any(map(checks.is_wrapper, x_offsets)):
-        levels = levels_of("x_offsets", x_offsets, device)
-        check_dense_form(name, shape, levels)
-        check_levels(levels, ("the length of x_values", x_values.shape[0]))
-    outer = shape[: len(x_offsets) + 1]
-    check_shape(name, y, (*outer, *x_values.shape[1:]), "rows like those of x_values")
-    return outer[1:]
+def _rows_shape(x_shape: torch.Size, depth: int, y_shape: torch.Size) -> tuple[int, ...]:
+    """If `y` has rows of one axis, FBGEMM takes all the other axes of `x` for its rows."""
+    if len(y_shape) == depth + 2 and len(x_shape) > 2:
+        return math.prod(x_shape[:-1]), x_shape[-1]
+    return tuple(x_shape)
 
 
-def _rows_of(y: Tensor, x_values: Tensor, x_offsets: list[Tensor]) -> Tensor:
-    rows: Tensor = _ops.dense_to_jagged_forward(y.to(x_values.device), x_offsets, x_values.shape[0])
-    return rows
+class _Operands:
+    """`x` and a dense `y` that fits it, each of which can take the other's form."""
+
+    def __init__(self, x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) -> None:
+        device, depth = x_values.device, len(x_offsets)
+        x = checks.rows("x_values", x_values, device)
+        self.name, self.y = name, checks.dense(name, y, device)
+        self.x = x.view(_rows_shape(x.shape, depth, y.shape))
+        self.levels = levels_of("x_offsets", x_offsets, device)
+        check_dense_form(name, y.shape, self.levels)
+        self.lengths = y.shape[1 : depth + 1]
+        shape = *y.shape[: depth + 1], *self.x.shape[1:]
+        check_shape(name, y, shape, "rows like those of x_values")
+
+    def dense(self, rows: Tensor) -> Tensor:
+        return padded("x_values", rows, self.levels, self.lengths, 0)
+
+    def rows(self, dense: Tensor) -> Tensor:
+        return unpadded(self.name, dense, self.levels, ("the length of x_values", self.x.shape[0]))
 
 
-@operator("jagged_dense_elementwise_add", composite=True)
+def _dense_like(rows: Tensor, x_offsets: list[Tensor], y_shape: torch.Size) -> Any:
+    depth = len(x_offsets)
+    rows = rows.reshape(_rows_shape(rows.shape, depth, y_shape))
+    return _ops.jagged_to_padded_dense(rows, x_offsets, y_shape[1 : depth + 1])
+
+
+def _dense_sum_gradient(
+    grad: Tensor, x_offsets: list[Tensor], x_values_shape: torch.Size
+) -> dict[str, Any]:
+    rows = _rows_shape(x_values_shape, len(x_offsets), grad.shape)[0]
+    x_grad = _ops.jagged_to_padded_dense_backward(grad, x_offsets, rows)
+    return {"x_values": x_grad.view(x_values_shape), "y": grad}
+
+
+@operator("jagged_dense_elementwise_add", gradient=_dense_sum_gradient)
 def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the dense sum of `y` and `x`, which is cut or padded with zeros to its shape."""
-    lengths = _lengths(x_values, x_offsets, "y", y)
-    x: Tensor = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
-    check_shape("y", y, x.shape, "that of the dense form of x")
-    return x + y.to(x.device)
+    both = _Operands(x_values, x_offsets, "y", y)
+    return both.dense(both.x) + both.y
 
 
-@operator("jagged_dense_elementwise_add_jagged_output", composite=True)
+def _sum_gradient(grads: Jagged, x_offsets: list[Tensor], y_shape: torch.Size) -> dict[str, Any]:
+    return {"x_values": grads[0], "y": _dense_like(grads[0], x_offsets, y_shape)}
+
+
+@operator("jagged_dense_elementwise_add_jagged_output", gradient=_sum_gradient)
 def add_to_jagged(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     """Gives the jagged sum of `x` and `y`, in which rows that `y` lacks stay as they are."""
-    _lengths(x_values, x_offsets, "y", y)
-    return _rows_of(y, x_values, x_offsets) + x_values, x_offsets
+    both = _Operands(x_values, x_offsets, "y", y)
+    total = (both.rows(both.y) + both.x).view(x_values.shape)
+    # Copies, since a compiled graph takes an operator's results for its own to overwrite.
+    return total, [offsets.clone() for _, offsets, _ in both.levels]
 
 
-@operator("jagged_dense_dense_elementwise_add_jagged_output_forward", composite=True)
-def add_two_forward(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Tensor:
+def _two_sums_gradient(
+    grad: Tensor, x_offsets: list[Tensor], y_0_shape: torch.Size
+) -> dict[str, Any]:
+    y_grad = _dense_like(grad, x_offsets, y_0_shape)
+    return {"x_values": grad, "y_0": y_grad, "y_1": y_grad}
+
+
+@operator("jagged_dense_dense_elementwise_add_jagged_output_forward", gradient=_two_sums_gradient)
+def jagged_dense_dense_elementwise_add_jagged_output_forward(
+    x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor
+) -> Tensor:
     """Gives the values of the jagged sum of `x`, `y_0` and `y_1`, without the offsets."""
-    _lengths(x_values, x_offsets, "y_0", y_0)
-    _lengths(x_values, x_offsets, "y_1", y_1)
+    first = _Operands(x_values, x_offsets, "y_0", y_0)
+    second = _Operands(x_values, x_offsets, "y_1", y_1)
     check_shape("y_1", y_1, y_0.shape, "that of y_0")
-    total = _rows_of(y_0, x_values, x_offsets) + x_values
-    return total + _rows_of(y_1, x_values, x_offsets)
+    return (first.rows(first.y) + first.x + second.rows(second.y)).view(x_values.shape)
 
 
 @operator("jagged_dense_dense_elementwise_add_jagged_output", composite=True)
-def add_two(x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor) -> Jagged:
+def add_two(
+    x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor, *, ops: Any
+) -> Jagged:
     """Gives the jagged sum of `x`, `y_0` and `y_1`, in which rows they lack stay as they are."""
-    return add_two_forward(x_values, x_offsets, y_0, y_1), x_offsets
+    function = jagged_dense_dense_elementwise_add_jagged_output_forward
+    forward = forward_for(ops, function, x_values, *x_offsets, y_0, y_1)
+    return forward(x_values, x_offsets, y_0, y_1), x_offsets
 
 
-@operator("jagged_dense_elementwise_mul_forward", composite=True)
-def multiply_forward(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+def _product_gradient(
+    grad: Tensor, x_values: Tensor, x_offsets: list[Tensor], y: Tensor
+) -> dict[str, Any]:
+    return {
+        "x_values": _ops.jagged_dense_elementwise_mul_forward(grad, x_offsets, y),
+        "y": _dense_like(grad * x_values, x_offsets, y.shape),
+    }
+
+
+@operator("jagged_dense_elementwise_mul_forward", gradient=_product_gradient)
+def jagged_dense_elementwise_mul_forward(
+    x_values: Tensor, x_offsets: list[Tensor], y: Tensor
+) -> Tensor:
     """Gives the values of the jagged product of `x` and `y`, without the offsets."""
-    lengths = _lengths(x_values, x_offsets, "y", y)
+    both = _Operands(x_values, x_offsets, "y", y)
     # In the dense form, so that a row which is cut gives 0 even if it is infinite.
-    x = _ops.jagged_to_padded_dense(x_values, x_offsets, lengths)
-    check_shape("y", y, x.shape, "that of the dense form of x")
-    return _rows_of(x * y.to(x.device), x_values, x_offsets)
+    return both.rows(both.dense(both.x) * both.y).view(x_values.shape)
 
 
 @operator("jagged_dense_elementwise_mul", composite=True)
-def multiply(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
+def multiply(x_values: Tensor, x_offsets: list[Tensor], y: Tensor, *, ops: Any) -> Jagged:
     """Gives the jagged product of `x` and `y`, in which rows that `y` lacks are zero."""
-    return multiply_forward(x_values, x_offsets, y), x_offsets
+    forward = forward_for(ops, jagged_dense_elementwise_mul_forward, x_values, *x_offsets, y)
+    return forward(x_values, x_offsets, y), x_offsets
 
 
-@operator("jagged_dense_elementwise_mul_backward", composite=True)
+@operator("jagged_dense_elementwise_mul_backward", gradient=no_second_derivative)
 def multiply_backward(
     grad_output: Tensor, x_offsets: list[Tensor], y: Tensor, x_values: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Gives the gradients of `x_values` and `y` in `jagged_dense_elementwise_mul`."""
-    lengths = _lengths(x_values, x_offsets, "y", y)
-    checks.check_operand("grad_output", grad_output, None, None, x_values.device)
-    check_shape("grad_output", grad_output, x_values.shape, "that of x_values")
-    y_grad = _ops.jagged_to_padded_dense(grad_output * x_values, x_offsets, lengths)
-    return multiply_forward(grad_output, x_offsets, y).to(x_values.dtype), y_grad.to(y.dtype)
+    both = _Operands(x_values, x_offsets, "y", y)
+    grad = checks.dense("grad_output", grad_output, x_values.device)
+    check_shape("grad_output", grad, x_values.shape, "that of x_values")
+    y_grad = both.dense(grad.view(both.x.shape) * both.x)
+    x_grad = jagged_dense_elementwise_mul_forward(grad, x_offsets, y)
+    return x_grad.to(x_values.dtype), y_grad.to(y.dtype)

@@ -66,11 +66,12 @@ def _gradient(
     indices: Tensor,
     batch_size: int,
     values_shape: torch.Size,
+    result_shape: list[torch.Size],
 ) -> dict[str, Any]:
     rows = values_shape[0]
     numbers = torch.arange(rows, device=grads[0].device)
     sources, _ = torch.ops.fbgemm_jit.keyed_jagged_index_select_dim1(
-        numbers, lengths, offsets, indices, batch_size, None, grads[0].shape[0]
+        numbers, lengths, offsets, indices, batch_size, None, result_shape[0][0]
     )
     return {
         name: add_back(grad, sources, rows)

@@ -6,6 +6,7 @@ form has an axis for the outermost segments and one for each level, which may cu
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,6 @@ from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
 # The shared ones, but that an offset's bound is named.
 OFFSET_MESSAGES = (*SHARED_MESSAGES[:3], SHARED_MESSAGES[3] + ", {limit}", *SHARED_MESSAGES[4:])
 _COPY_LEVEL = Operation("steps", "padding", "CopyLevel", OFFSET_MESSAGES)
-_CHECK_LEVEL = Operation("map", "checks", "CheckOffsets", OFFSET_MESSAGES)
 
 # The name of some offsets, those, and how many segments they bound.
 Level = tuple[str, Tensor, int]
@@ -35,14 +35,6 @@ def level(name: str, offsets: Tensor, device: torch.device) -> Level:
 def levels_of(name: str, offsets: list[Tensor], device: torch.device) -> list[Level]:
     require(len(offsets) > 0, "{} is an empty list, but needs a tensor for each level", name)
     return [level(f"{name}[{i}]", tensor, device) for i, tensor in enumerate(offsets)]
-
-
-def check_levels(levels: list[Level], limit: tuple[str, int]) -> None:
-    """For an operator that hands its offsets to another, whose messages have other names."""
-    limits = [_limit_of(inner) for inner in levels[1:]] + [limit]
-    for (name, offsets, segments), (limit_name, most) in zip(levels, limits, strict=True):
-        fields = segments + 1, Integers(offsets), most, None
-        run(_CHECK_LEVEL, offsets, *fields, offsets=name, limit=limit_name)
 
 
 def _limit_of(inner: Level) -> tuple[str, int]:
@@ -60,12 +52,14 @@ def check_dense_form(name: str, shape: Sequence[int], levels: list[Level]) -> No
     require(shape[0] == segments, message, name, shape[0], offsets_name, segments)
 
 
-def forward_for(function: Callable[..., Tensor], *tensors: Tensor) -> Callable[..., Tensor]:
+def forward_for(
+    ops: Any, function: Callable[..., Tensor], *tensors: Tensor
+) -> Callable[..., Tensor]:
     """Gives the function, or the operator of its name if torch has a stake in these tensors."""
     is_direct = may_skip_dispatcher(*tensors) and not any_requires_grad(*tensors)
     if is_direct and not tensors[0].is_conj():
         return function
-    return getattr(torch.ops.fbgemm_jit, function.__name__)  # type: ignore[no-any-return]
+    return getattr(ops, function.__name__)  # type: ignore[no-any-return]
 
 
 def padded(

@@ -11,8 +11,8 @@ from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, checked_hint, tra
 
 _MESSAGES = (
     *SHARED_MESSAGES,
-    "{ends}[{0}] is {1}, but the chosen segment makes it {2}",
-    "lengths[{0}] is {1}, but offsets make it {2}",
+    "{ends}[{0}] is {1}, but the chosen segment has only {2} rows to follow {3}",
+    "lengths[{0}] is {1}, but offsets allow it from 0 to {2}",
     "the chosen lengths add up to {0}, which overflows the int32 of offsets",
 )
 _CHECK = Operation("steps", "picks", "CheckPicks", _MESSAGES)

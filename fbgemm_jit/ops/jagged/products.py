@@ -8,7 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.checks import check_shape, require
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.gradients import no_second_derivative
+from fbgemm_jit.ops.gradients import fitted, no_second_derivative
 from fbgemm_jit.ops.jagged.arithmetic import by_dtype, jagged_fields
 from fbgemm_jit.ops.jagged.levels import Level, forward_for, level, padded, unpadded
 from fbgemm_jit.ops.launch import empty, run
@@ -55,7 +55,7 @@ def _dense_gradient(
 ) -> dict[str, Any]:
     return {
         "x_values": _ops.jagged_dense_bmm_forward(grad, x_offsets, y.mT, max_L),
-        "y": _ops.jagged_jagged_bmm(x_values, grad, x_offsets, max_L),
+        "y": fitted(_ops.jagged_jagged_bmm(x_values, grad, x_offsets, max_L), y.shape),
     }
 
 
@@ -70,34 +70,32 @@ def jagged_dense_bmm_forward(x_values: Tensor, x_offsets: Tensor, y: Tensor, max
     segments = level("x_offsets", x_offsets, device)
     (rows, x_width), (count, depth, width) = x.shape, y.shape
     message = "y has shape [{}, {}, {}], but x_offsets has {} segments and x_values {} columns"
-    fits = (count == segments[2]) & (depth == x_width)
+    fits = (count >= segments[2]) & (depth == x_width)
     require(fits, message, count, depth, width, segments[2], x_width)
     return _multiply(x, y, (rows, width), segments, max_L, (0, 1, x_width, width))
 
 
 @operator("jagged_dense_bmm", composite=True)
 def jagged_dense_bmm(
-    x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int
+    x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int, *, ops: Any
 ) -> tuple[Tensor, Tensor]:
     """Gives each segment's first `max_L` rows times its own matrix of `y`, and the offsets."""
-    forward = forward_for(jagged_dense_bmm_forward, x_values, x_offsets, y)
+    forward = forward_for(ops, jagged_dense_bmm_forward, x_values, x_offsets, y)
     return forward(x_values, x_offsets, y, max_L), x_offsets
 
 
 def _jagged_gradient(
     grad: Tensor, x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int
 ) -> dict[str, Any]:
-    return {
-        "x_values": _ops.jagged_dense_bmm_forward(y_values, x_offsets, grad.mT, max_L),
-        "y_values": _ops.jagged_dense_bmm_forward(x_values, x_offsets, grad, max_L),
-    }
+    x_grad = _ops.jagged_dense_bmm_forward(y_values, x_offsets, grad.mT, max_L)
+    y_grad = _ops.jagged_dense_bmm_forward(x_values, x_offsets, grad, max_L)
+    return {"x_values": fitted(x_grad, x_values.shape), "y_values": fitted(y_grad, y_values.shape)}
 
 
+@operator("jagged_jagged_bmm", gradient=_jagged_gradient)
 @operator("jagged_jagged_bmm_forward", gradient=_jagged_gradient)
-def jagged_jagged_bmm_forward(
-    x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int
-) -> Tensor:
-    """Gives the same as `jagged_jagged_bmm`."""
+def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
+    """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
     if (result := _multiply_quickly(True, x_values, y_values, x_offsets, max_L)) is not None:
         return result
     device = x_values.device
@@ -105,15 +103,9 @@ def jagged_jagged_bmm_forward(
     y = checks.dense("y_values", y_values, device, 2, (x.dtype,))
     segments = level("x_offsets", x_offsets, device)
     (rows, x_width), (y_rows, width) = x.shape, y.shape
-    require(y_rows == rows, "y_values has {} rows, but x_values has {}", y_rows, rows)
-    return _multiply(x, y, (segments[2], x_width, width), segments, max_L, (1, 1, x_width, width))
-
-
-@operator("jagged_jagged_bmm", composite=True)
-def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
-    """Gives for each segment its first `max_L` rows of `x`, transposed, times those of `y`."""
-    forward = forward_for(jagged_jagged_bmm_forward, x_values, y_values, x_offsets)
-    return forward(x_values, y_values, x_offsets, max_L)
+    x, shorter = (x[:y_rows], "y_values") if checks.holds(y_rows < rows) else (x, "x_values")
+    shape, sizes = (segments[2], x_width, width), (1, 1, x_width, width)
+    return _multiply(x, y, shape, segments, max_L, sizes, shorter)
 
 
 def _by_head(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[Tensor, Tensor, Level, int]:

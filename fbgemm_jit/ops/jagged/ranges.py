@@ -16,7 +16,8 @@ def repeat_arange(lengths: Tensor) -> Tensor:
     """Counts from 0 to below each of `lengths`, end to end."""
     lengths = checks.vector("lengths", lengths, lengths.device)
     offsets = offsets_of("lengths", lengths)
-    total = read_size(offsets)
+    # Like FBGEMM's, which gives meta tensors a placeholder.
+    total = 0 if lengths.device.type == "meta" else read_size(offsets)
     source = numbers(total, lengths.device, lengths.dtype)
     return copy_segments(source, 0, (total,), offsets, lengths.shape[0])
 
@@ -25,8 +26,8 @@ def repeat_arange(lengths: Tensor) -> Tensor:
 def get_source_mask(num_sources: Tensor, num_targets: Tensor, output_size: SymInt) -> Tensor:
     """Gives `num_sources[b]` trues and then `num_targets[b]` falses for each b, end to end."""
     device, limit = num_sources.device, ("output_size", output_size)
-    sources = checks.vector("num_sources", num_sources, device)
-    targets = checks.vector("num_targets", num_targets, device)
+    sources = checks.flat("num_sources", num_sources, device)
+    targets = checks.flat("num_targets", num_targets, device)
     checks.check_length("num_targets", targets, sources.shape[0], "one for each of num_sources")
     source_offsets = offsets_of("num_sources", sources, limit)
     offsets_of("num_targets", targets, limit)

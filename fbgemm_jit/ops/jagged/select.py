@@ -20,17 +20,26 @@ _NAMES = {
     "limit": "the length of values",
 }
 _SELECT_NAMES = {"offsets": "input_offsets", "ends": "output_offsets", "hint": _NAMES["hint"]}
-_ADD_NAMES = {"offsets": "output_offsets", "ends": "input_offsets", "hint": "num_dense_input_rows"}
+_ADD_NAMES = {"offsets": "output_offsets", "ends": "input_offsets", "hint": "the length of values"}
+_NARROW = torch.int16, torch.int8, torch.uint8, torch.bool
+
+
+def _widened(lengths: Tensor) -> Tensor:
+    return lengths.int() if lengths.dtype in _NARROW else lengths
 
 
 def _gradient(
-    grads: list[Tensor], lengths: Tensor, indices: Tensor, values_shape: torch.Size
+    grads: list[Tensor],
+    lengths: Tensor,
+    indices: Tensor,
+    values_shape: torch.Size,
+    result_shape: list[torch.Size],
 ) -> dict[str, Any]:
     grad, rows = grads[0], values_shape[0]
     numbers = torch.arange(rows, device=grad.device)
     # The same copy, by an operator whose hint may be symbolic.
     permute = torch.ops.fbgemm_jit.permute_1D_sparse_data
-    _, sources, _ = permute(indices, lengths, numbers, None, grad.shape[0])
+    _, sources, _ = permute(indices, _widened(lengths), numbers, None, result_shape[0][0])
     return {"values": add_back(grad, sources, rows)}
 
 
@@ -44,10 +53,10 @@ def index_select(
         return [selected[1], selected[0]]
     device = values.device
     values = checks.rows("values", values, device)
-    lengths = checks.vector("lengths", lengths, device)
+    lengths = checks.vector("lengths", lengths, device, checks.INTEGERS + _NARROW)
     indices = checks.vector("indices", indices, device)
-    new_lengths, new_values, _ = select_segments(_NAMES, indices, lengths, values, None, hint)
-    return [new_values, new_lengths]
+    selected = select_segments(_NAMES, indices, _widened(lengths), values, None, hint)
+    return [selected[1], selected[0].to(lengths.dtype)]
 
 
 def _checked_picks(
@@ -98,9 +107,9 @@ def index_add(
     num_output_rows: int,
 ) -> Tensor:
     """Adds segment j to segment `indices[j]` of zeros, from offsets that lack their leading 0."""
-    device, hint, rows = values.device, num_dense_input_rows, num_output_rows
+    device, rows = values.device, num_output_rows
     values = checks.rows("values", values, device)
-    checks.check_length("values", values, hint, "num_dense_input_rows says so")
+    hint = values.shape[0]
     checks.require(rows >= 0, "num_output_rows is {}, but cannot be negative", rows)
     picks = _checked_picks(_ADD_NAMES, device, indices, output_offsets, input_offsets, rows, hint)
     return picks.add_back(values)

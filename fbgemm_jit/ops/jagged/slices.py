@@ -30,8 +30,7 @@ def _jagged(prefix: str, values: Tensor, lengths: Tensor) -> tuple[Tensor, Tenso
 
 def _one_each(name: str, tensor: Tensor, lengths: Tensor) -> Tensor:
     tensor = checks.vector(name, tensor, lengths.device)
-    checks.check_length(name, tensor, lengths.shape[0], "one for each of x_lengths")
-    return tensor
+    return checks.leading(name, tensor, lengths.shape[0], "one for each of x_lengths")
 
 
 def _slice(
@@ -51,15 +50,17 @@ def _gradient(
     start: Tensor,
     slice_length: int,
     x_values_shape: torch.Size,
+    result_shape: list[torch.Size],
 ) -> dict[str, Any]:
     grad, rows = grads[0], x_values_shape[0]
+    start = checks.leading("start", start, x_lengths.shape[0], "one for each of x_lengths")
     tails = x_lengths.long() - start
     kept = tails.clamp(max=slice_length)
     # Each segment is three, of which the slice is the second.
     thirds = torch.stack([start.long(), kept, tails - kept], 1).flatten()
     chosen = 3 * torch.arange(start.shape[0], device=grad.device) + 1
     _, sources, _ = torch.ops.fbgemm_jit.permute_1D_sparse_data(
-        chosen, thirds, torch.arange(rows, device=grad.device), None, grad.shape[0]
+        chosen, thirds, torch.arange(rows, device=grad.device), None, result_shape[0][0]
     )
     return {"x_values": add_back(grad, sources, rows)}
 

@@ -44,9 +44,11 @@ def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Ten
 
 
 @operator("jagged_softmax", composite=True)
-def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tensor, Tensor]:
+def jagged_softmax(
+    values: Tensor, x_offsets: Tensor, max_L: int, *, ops: Any
+) -> tuple[Tensor, Tensor]:
     """Gives the softmax down each column of each segment's first `max_L` rows, and the offsets."""
-    forward = forward_for(jagged_softmax_forward, values, x_offsets)
+    forward = forward_for(ops, jagged_softmax_forward, values, x_offsets)
     return forward(values, x_offsets, max_L), x_offsets
 
 

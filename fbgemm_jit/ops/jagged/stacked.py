@@ -14,7 +14,8 @@ from fbgemm_jit.ops.segments import concatenate, offsets_of
 
 def _spans(offset_per_key: list[int], keys: int, rows: int) -> list[tuple[int, int]]:
     message = "offset_per_key is {}, but needs one entry more than the {} keys"
-    require(len(offset_per_key) == keys + 1, message, offset_per_key, keys)
+    require(len(offset_per_key) > keys, message, offset_per_key, keys)
+    offset_per_key = offset_per_key[: keys + 1]
     message = "offset_per_key is {}, but must rise from no less than 0 to no more than {}"
     for first, end in zip([0, *offset_per_key], [*offset_per_key, rows], strict=True):
         require(first <= end, message, offset_per_key, rows)
@@ -29,10 +30,11 @@ def _pad_keys(
     max_lengths: list[int],
     fill: int,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    device, keys = values.device, len(max_lengths)
+    device = values.device
     values = checks.dense("values", values, device, dims)
     lengths = checks.dense("lengths", lengths, device, 2, checks.INTEGERS)
-    checks.check_length("lengths", lengths, keys, "a row for each of max_lengths_per_key")
+    keys, message = len(lengths), "max_lengths_per_key has {} entries, but lengths has {} rows"
+    require(len(max_lengths) >= keys, message, len(max_lengths), keys)
     results, all_offsets = [], []
     for key, (first, end) in enumerate(_spans(offset_per_key, keys, values.shape[0])):
         name, length = f"lengths[{key}]", max_lengths[key]
@@ -51,7 +53,7 @@ def _joined(parts: list[Tensor], offset_per_key: list[int], rows: int) -> Tensor
     """With zeros for the rows that belong to no key."""
     like = parts[0]
     before = like.new_zeros(offset_per_key[0], *like.shape[1:])
-    after = like.new_zeros(rows - offset_per_key[-1], *like.shape[1:])
+    after = like.new_zeros(rows - offset_per_key[len(parts)], *like.shape[1:])
     return concatenate([before, *parts, after])
 
 

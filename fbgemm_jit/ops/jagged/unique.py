@@ -77,7 +77,7 @@ def acc_weights_and_counts(
     device, size = weights.device, num_unique_indices
     weights = checks.vector("weights", weights, device, checks.REALS)
     places = checks.vector("reverse_indices", reverse_indices, device)
-    checks.check_length("reverse_indices", places, weights.shape[0], "one for each of weights")
+    places = checks.leading("reverse_indices", places, weights.shape[0], "one for each of weights")
     checks.require(size >= 0, "num_unique_indices is {}, but cannot be negative", size)
     places = checked_indices("reverse_indices", places, size)
     # In float32 a count would stop at 2**24.

@@ -28,8 +28,6 @@ _MESSAGES = (
     "the blocks in permute_list have {0} columns, but pooled_embs has {1}",
     "permutes[{0}, {1}] is {2}, but must be at least 0 and below {3}",
     "permutes[{0}, {1}] is {2} and its width is {3}, which do not fit a matrix of {4} columns",
-    "{input_shapes}[{0}] is {1}, but that matrix has {2} columns",
-    "{output_shapes}[{0}] is {1}, but that matrix has {2} columns",
 )
 COPY_POOLED = Operation("column_blocks", "column_blocks", "CopyBlocks<ops::PooledTable>", _MESSAGES)
 COPY_LISTED = Operation("column_blocks", "column_blocks", "CopyBlocks<ops::ListedTable>", _MESSAGES)

@@ -1,5 +1,7 @@
 """Brings tensors from several devices to one, and multiplies each feature by its own matrix."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,17 +12,23 @@ from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import concatenate
 
 
-def _check_alike(name: str, tensors: list[Tensor], free_axis: int | None = None) -> None:
-    first = tensors[0]
+def _check_list(name: str, tensors: list[Tensor]) -> None:
+    checks.require(len(tensors) > 0, "{} is empty, but needs at least one tensor", name)
     for i, tensor in enumerate(tensors):
-        checks.check_operand(f"{name}[{i}]", tensor, first.dim(), None, tensor.device)
-        for axis, (size, needed) in enumerate(zip(tensor.shape, first.shape, strict=True)):
-            message = "axis {0} of {1}[{2}] is {3}, but that of {1}[0] is {4}"
-            if axis != free_axis:
-                checks.require(size == needed, message, axis, name, i, size, needed)
+        checks.check_tensor(f"{name}[{i}]", tensor, None, None, tensor.device)
 
 
-@operator("merge_pooled_embeddings", composite=True)
+def _merge_gradient(
+    grad: Tensor,
+    cat_dim: int,
+    pooled_embeddings_shape: list[torch.Size],
+    pooled_embeddings_device: list[torch.device],
+) -> dict[str, Any]:
+    parts = grad.split([shape[cat_dim] for shape in pooled_embeddings_shape], cat_dim)
+    return {"pooled_embeddings": list(map(checks.moved, parts, pooled_embeddings_device))}
+
+
+@operator("merge_pooled_embeddings", gradient=_merge_gradient)
 def merge(
     pooled_embeddings: list[Tensor],
     uncat_dim_size: SymInt,
@@ -28,37 +36,49 @@ def merge(
     cat_dim: SymInt = 1,
 ) -> Tensor:
     """Concatenates tensors from any devices along `cat_dim`, on `target_device`."""
-    if not pooled_embeddings:
-        raise InputError("pooled_embeddings is empty, but needs at least one tensor")
-    dims = pooled_embeddings[0].dim()
-    if not -dims <= cat_dim < dims:
-        raise InputError(f"cat_dim is {cat_dim}, but pooled_embeddings[0] is {dims}-D")
-    axis = int(cat_dim) % dims
-    _check_alike("pooled_embeddings", pooled_embeddings, axis)
-    if dims == 2:
-        size = pooled_embeddings[0].shape[1 - axis]
-        message = "uncat_dim_size is {}, but axis {} of pooled_embeddings is {}"
-        checks.require(uncat_dim_size == size, message, uncat_dim_size, 1 - axis, size)
-    return concatenate(all_to_one(pooled_embeddings, target_device), axis)
+    name = "pooled_embeddings"
+    _check_list(name, pooled_embeddings)
+    first = pooled_embeddings[0].shape
+    if not -len(first) <= cat_dim < len(first):
+        raise InputError(f"cat_dim is {cat_dim}, but {name}[0] is {len(first)}-D")
+    axis = int(cat_dim) % len(first)
+    for i, tensor in enumerate(pooled_embeddings):
+        checks.check_tensor(f"{name}[{i}]", tensor, len(first), None, tensor.device)
+        for other, (size, needed) in enumerate(zip(tensor.shape, first, strict=True)):
+            message = "axis {0} of {1}[{2}] is {3}, but that of {1}[0] is {4}"
+            checks.require(other == axis or size == needed, message, other, name, i, size, needed)
+    parts = [checks.moved(tensor, target_device) for tensor in pooled_embeddings]
+    return concatenate(parts, axis).contiguous()
 
 
 @operator("all_to_one_device", composite=True)
 def all_to_one(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
     """Gives each tensor on `target_device`, and copies only those that are elsewhere."""
-    return [tensor.to(target_device) for tensor in input_tensors]
+    return [t if t.device.type == "meta" else t.to(target_device) for t in input_tensors]
 
 
-@operator("sum_reduce_to_one", composite=True)
+def _sum_gradient(
+    grad: Tensor, input_tensors_shape: list[torch.Size], input_tensors_device: list[torch.device]
+) -> dict[str, Any]:
+    sums = map(grad.sum_to_size, input_tensors_shape)
+    return {"input_tensors": list(map(checks.moved, sums, input_tensors_device))}
+
+
+@operator("sum_reduce_to_one", gradient=_sum_gradient)
 def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tensor:
-    """Adds up tensors from any devices, in order, into a new one on `target_device`."""
-    if not input_tensors:
-        raise InputError("input_tensors is empty, but needs at least one tensor")
-    _check_alike("input_tensors", input_tensors)
-    first, *rest = input_tensors
-    total = first.to(target_device, copy=True)
-    for i, tensor in enumerate(rest, 1):
-        checks.check_operand(f"input_tensors[{i}]", tensor, None, (first.dtype,), tensor.device)
-        total = total + tensor.to(target_device)
+    """Adds tensors from any devices, in order, to a copy of the first on `target_device`."""
+    _check_list("input_tensors", input_tensors)
+    if any(tensor.device.type == "meta" for tensor in input_tensors):
+        target_device = torch.device("meta")
+    total = input_tensors[0].to(target_device, copy=True)
+    for i, term in enumerate(input_tensors[1:], 1):
+        message = "input_tensors[{}] is {}, which cannot be added to input_tensors[0], of {}"
+        checks.require(torch.can_cast(term.dtype, total.dtype), message, i, term.dtype, total.dtype)
+        fits = term.dim() <= total.dim()
+        for size, needed in zip(reversed(term.shape), reversed(total.shape), strict=False):
+            fits &= (size == needed) | (size == 1)
+        checks.require(fits, message, i, list(term.shape), list(total.shape))
+        total += term.to(target_device)
     return total
 
 

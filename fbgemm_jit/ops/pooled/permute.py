@@ -29,8 +29,8 @@ _NAMES = {"indices": "permute_list", "offsets": "offset_dim_list"}
 
 
 def _table(offsets: Tensor, permute: Tensor, device: torch.device) -> tuple[int, Field, Field, int]:
-    offsets = checks.offsets("offset_dim_list", offsets, device)
-    permute = checks.vector("permute_list", permute, device)
+    offsets = checks.flat_offsets("offset_dim_list", offsets, device)
+    permute = checks.flat("permute_list", permute, device)
     return permute.numel(), Integers(permute), Integers(offsets), offsets.numel() - 1
 
 
@@ -95,7 +95,19 @@ def permute(
     shape = pooled_embs.shape
     if _has_no_columns(shape):
         return pooled_embs.new_empty(shape)
+    if _spans_on_cpu(pooled_embs, offset_dim_list):
+        # There FBGEMM's also takes a list with repeats, though its shape function does not.
+        return duplicate(
+            pooled_embs, offset_dim_list, permute_list, inv_offset_dim_list, inv_permute_list
+        )
     return _copy(pooled_embs, offset_dim_list, permute_list, shape[-1] if shape else 0, False)
+
+
+def _spans_on_cpu(pooled: Tensor, offsets: Tensor) -> bool:
+    if not (shortcut.takes(pooled) and pooled.ndim == 2):
+        return False
+    bounds = checks.flat_offsets("offset_dim_list", offsets, pooled.device)
+    return (int(bounds[0]), int(bounds[-1])) == (0, pooled.shape[1])
 
 
 def duplicate(

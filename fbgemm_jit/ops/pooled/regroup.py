@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.gradients import fitted
 from fbgemm_jit.ops.launch import Integers
 from fbgemm_jit.ops.pooled import blocks
 from fbgemm_jit.ops.schema import SymInt
@@ -35,6 +36,7 @@ def _cached_plan(
     lengths: tuple[tuple[int, ...], ...],
     groups: tuple[tuple[str, ...], ...],
 ) -> _Plan:
+    lengths = lengths[: len(keys)]
     counts, needed = [*map(len, lengths)], [*map(len, keys)]
     checks.require(counts == needed, "lengths has lists of {}, but keys of {}", counts, needed)
     places: dict[str, tuple[int, int, int]] = {}
@@ -80,9 +82,12 @@ def _regroup_gradient(
     keys: list[list[str]],
     lengths: list[list[int]],
     groups: list[list[str]],
+    pooled_embs_shape: list[torch.Size],
     reverse: bool = False,
 ) -> dict[str, Any]:
-    return {"pooled_embs": torch.ops.fbgemm_jit._regroup(grads, keys, lengths, groups, not reverse)}
+    found = torch.ops.fbgemm_jit._regroup(grads, keys, lengths, groups, not reverse)
+    unused = [None] * (len(pooled_embs_shape) - len(found))
+    return {"pooled_embs": [*map(fitted, found, pooled_embs_shape), *unused]}
 
 
 @operator("_regroup", gradient=_regroup_gradient)
@@ -97,18 +102,16 @@ def _regroup(
     if reverse:
         widths, new_widths = new_widths, widths
     sources = blocks.matrices("pooled_embs", pooled_embs, blocks.ADDABLE if reverse else None)
-    if len(sources) != len(widths):
+    if len(sources) < len(widths):
         raise InputError(f"pooled_embs has {len(sources)} tensors, but keys {len(widths)} lists")
     message = "pooled_embs[{0}] has {1} columns, but the sum of lengths[{0}] is {2}"
-    for i, source in enumerate(sources):
-        checks.require(source.shape[1] == widths[i], message, i, source.shape[1], widths[i])
+    for i, (source, width) in enumerate(zip(sources, widths, strict=False)):
+        checks.require(source.shape[1] >= width, message, i, source.shape[1], width)
     table: tuple[Any, ...] = permutes.buffer_info()[0], True
     if backend_of(sources[0]).is_gpu:
         table = (Integers(blocks.upload(sources[0], permutes)),)
     count = len(permutes) // 6
-    return blocks.copy_blocks(
-        blocks.COPY_LISTED, sources, new_widths, reverse, count, *table, 0, 0, 0, 0
-    )
+    return blocks.copy_blocks(blocks.COPY_LISTED, sources, new_widths, reverse, count, *table)
 
 
 @operator("regroup_keyed_tensor", gradient=_regroup_gradient)
@@ -149,19 +152,10 @@ def permute_multi_either_way(
     device = sources[0].device
     permutes = checks.dense("permutes", permutes, device, 2, checks.INTEGERS)
     count, fields = permutes.shape
-    checks.require(fields == 6, "permutes has {} columns, but needs 6", fields)
+    checks.require(fields >= 6, "permutes has {} columns, but needs 6", fields)
+    table = Integers(permutes[:, :6].contiguous() if checks.holds(fields > 6) else permutes)
     blocks.check_sizes("out_lengths", out_lengths)
-    in_shapes = checks.vector("in_shapes", in_shapes, device)
-    out_shapes = checks.vector("out_shapes", out_shapes, device)
-    checks.check_length("in_shapes", in_shapes, len(sources), "one for each of pooled_embs")
-    checks.check_length("out_shapes", out_shapes, len(out_lengths), "one for each of out_lengths")
-    order = -1 if reverse else 1
-    tables = map(Integers, (permutes, *(in_shapes, out_shapes)[::order]))
-    inputs, outputs = ("in_shapes", "out_shapes")[::order]
-    names = {"input_shapes": inputs, "output_shapes": outputs}
-    return blocks.copy_blocks(
-        blocks.COPY_LISTED, sources, out_lengths, reverse, count, *tables, **names
-    )
+    return blocks.copy_blocks(blocks.COPY_LISTED, sources, out_lengths, reverse, count, table)
 
 
 @operator("permute_multi_embedding", gradient=_multi_gradient)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
-from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
+from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_tensor, flat, vector, writable
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
 from fbgemm_jit.ops.schema import Written
@@ -44,8 +44,8 @@ def pruned_array_lookup(
     indices: Tensor, offsets: Tensor, index_remappings: Tensor, index_remappings_offsets: Tensor
 ) -> Tensor:
     """Gives each index's stored row from its table's array, or -1 if the row is pruned."""
-    entries = vector("index_remappings", index_remappings, indices.device)
-    map_offsets = checks.offsets(
+    entries = flat("index_remappings", index_remappings, indices.device)
+    map_offsets = checks.flat_offsets(
         "index_remappings_offsets", index_remappings_offsets, indices.device
     )
     return _look_up_bags(ARRAY_LOOKUP, indices, offsets, entries, map_offsets)
@@ -62,7 +62,7 @@ def pruned_array_lookup_from_row_idx(
     device = update_row_indices.device
     ids = vector("update_row_indices", update_row_indices, device)
     tables = vector("update_table_indices", update_table_indices, device)
-    check_length("update_table_indices", tables, ids.numel(), "one for each row index")
+    tables = checks.leading("update_table_indices", tables, ids.numel(), "one for each row index")
     entries = vector("index_remappings", index_remappings, device)
     map_offsets = checks.offsets("index_remappings_offsets", index_remappings_offsets, device)
     return _look_up(ARRAY_LOOKUP_BY_TABLE, ids, entries, map_offsets, tables)
@@ -88,10 +88,10 @@ def pruned_hashmap_insert(
 ) -> None:
     """Stores each index with its dense index, unless that is -1, in tables that start as all -1."""
     device = indices.device
-    ids = vector("indices", indices, device)
-    rows = vector("dense_indices", dense_indices, device)
-    check_length("dense_indices", rows, ids.numel(), "one for each index")
-    offsets = checks.offsets("offsets", offsets, device)
+    ids = flat("indices", indices, device)
+    rows = flat("dense_indices", dense_indices, device)
+    rows = checks.leading("dense_indices", rows, ids.numel(), "one for each index")
+    offsets = checks.flat_offsets("offsets", offsets, device)
     _check_hash_table(hash_table, device)
     map_offsets = checks.offsets("hash_table_offsets", hash_table_offsets, device)
     bags_per_table = _bags_per_table(ids, offsets, map_offsets)
@@ -111,8 +111,8 @@ def pruned_hashmap_insert(
 def _look_up_bags(
     operation: Operation, indices: Tensor, offsets: Tensor, entries: Tensor, map_offsets: Tensor
 ) -> Tensor:
-    ids = vector("indices", indices, indices.device)
-    offsets = checks.offsets("offsets", offsets, ids.device)
+    ids = checks.dense("indices", indices, indices.device, None, INTEGERS)
+    offsets = checks.flat_offsets("offsets", offsets, ids.device)
     bags_per_table = _bags_per_table(ids, offsets, map_offsets)
     return _look_up(operation, ids, entries, map_offsets, offsets, bags_per_table)
 
@@ -128,7 +128,7 @@ def _look_up(
     """`owners` has the offsets of the bags, or with no bags each id's table."""
     count, rows, maps = ids.numel(), torch.empty_like(ids), _ranges(map_offsets, entries)
     offset_count = map_offsets.numel() + (0 if bags_per_table is None else owners.numel())
-    check = offset_count, *maps, *_ranges(owners, ids)
+    check = offset_count, *maps, *_ranges(owners, ids.flatten())
     span = 1 if backend_of(ids).is_gpu else _CPU_SPAN
     items = (count + span - 1) // span, span, count
     arrays = map(Integers, (entries, ids, rows, owners))

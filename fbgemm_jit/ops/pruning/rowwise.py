@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.ops.checks import INTEGERS, check_length, check_tensor
+from fbgemm_jit.ops.checks import INTEGERS, check_length, check_tensor, flat
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import has_no_data, read_size
 from fbgemm_jit.ops.schema import SymInt
@@ -23,7 +23,7 @@ def embedding_bag_rowwise_prune(
     """Gives the rows whose indicator is above the threshold, and each row's new number or -1."""
     dtype, row_count = compressed_indices_dtype, indicator.numel()
     check_tensor("weight", weight, 2, (weight.dtype,), indicator.device)
-    check_tensor("indicator", indicator, 1, (torch.float32,), indicator.device)
+    indicator = flat("indicator", indicator, indicator.device, (torch.float32,))
     check_length("indicator", indicator, weight.shape[0], "one for each row of weight")
     if not threshold >= 0:
         raise InputError(f"threshold must be at least 0, but is {threshold}")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_length, check_tensor, vector, writable
+from fbgemm_jit.ops.checks import INTEGERS, apart_from, check_tensor, leading, vector, writable
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
 from fbgemm_jit.ops.schema import Written
@@ -64,23 +64,22 @@ def emb_inplace_update(
     types = vector("weights_tys", weights_tys, device, _BYTES + INTEGERS).long()
     dim_offsets = vector("D_offsets", D_offsets, device)
     table_count = offsets.numel()
-    check_length("weights_placements", placements, table_count, "one for each table")
-    check_length("weights_tys", types, table_count, "one for each table")
-    check_length("D_offsets", dim_offsets, table_count + 1, "one more than there are tables")
+    placements = leading("weights_placements", placements, table_count, "one for each table")
+    types = leading("weights_tys", types, table_count, "one for each table")
+    dim_offsets = leading("D_offsets", dim_offsets, table_count + 1, "one more than the tables")
 
     rows = vector("update_row_indices", update_row_indices, device)
     tables = vector("update_table_indices", update_table_indices, device)
     starts = vector("update_offsets", update_offsets, device)
     source = vector("update_weights", update_weights, device, _BYTES)
     count = rows.numel()
-    check_length("update_table_indices", tables, count, "one for each row index")
-    if starts.numel() != count + 1:
-        check_length("update_offsets", starts, count, "one for each row index, or one more")
+    tables = leading("update_table_indices", tables, count, "one for each row index")
+    starts = leading("update_offsets", starts, count, "one for each row index")
     slots = rows.new_empty(0) if lxu_cache_locations is None else lxu_cache_locations
     copies = 2 if cache.numel() or slots.numel() else 1
     if copies == 2:
         slots = vector("lxu_cache_locations", slots, device)
-        check_length("lxu_cache_locations", slots, count, "one for each row index")
+        slots = leading("lxu_cache_locations", slots, count, "one for each row index")
     if not count:
         return
 

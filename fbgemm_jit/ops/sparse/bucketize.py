@@ -25,7 +25,6 @@ _MESSAGES = (
     "block_sizes[{0}] is {1}, and {2} such blocks overflow 64 bits",
     "block_bucketize_pos[{0}][0] is {1}, but must be 0",
     "block_bucketize_pos[{0}][{1}] is {2}, but the boundary before it is {3}",
-    "batch_size_per_feature[{0}] is {1}, but max_B is {2}",
     "bucketized_lengths[{0}] is {1}, but bucket_mapping sends more ids there",
 )
 _UNSIGNED = {torch.int32: "uint32_t", torch.int64: "uint64_t"}
@@ -60,19 +59,22 @@ def _per_feature(
     device: torch.device,
     dtypes: tuple[torch.dtype, ...] = checks.INTEGERS,
 ) -> Tensor:
-    tensor = checks.vector(name, tensor, device, dtypes)
-    checks.check_length(name, tensor, features, "one for each of block_sizes")
-    return tensor
+    tensor = checks.flat(name, tensor, device, dtypes)
+    return checks.leading(name, tensor, features, "one for each of block_sizes")
 
 
 def _boundaries(tensors: list[Tensor], features: int, ranks: int, device: torch.device) -> Tensor:
-    name = "block_bucketize_pos"
+    name, parts = "block_bucketize_pos", []
     message = "{} has {} tensors, but needs {}: one for each of block_sizes"
-    require(len(tensors) == features, message, name, len(tensors), features)
-    tensors = [checks.vector(name, tensor, device) for tensor in tensors]
-    for t, tensor in enumerate(tensors):
-        checks.check_length(f"{name}[{t}]", tensor, ranks + 1, "one more than my_size")
-    return torch.cat(tensors).long()
+    require(len(tensors) >= features, message, name, len(tensors), features)
+    for t, tensor in enumerate(tensors[:features]):
+        tensor, size = checks.flat(name, tensor, device), tensor.numel()
+        message = "{}[{}] has {} entries, but needs from 2 to {}: one more than its ranks"
+        require((size >= 2) & (size <= ranks + 1), message, name, t, size, ranks + 1)
+        parts.append(tensor)
+        if checks.holds(size <= ranks):  # the last ranks hold no rows
+            parts.append(tensor[-1:].expand(ranks + 1 - size))
+    return torch.cat(parts).long()
 
 
 def _tile(ids: Tensor, bags: int) -> int:
@@ -108,7 +110,7 @@ def _bucketize_quickly(
     _owner, scratch = shortcut.scratch(lengths, _scratch_words(features, bags, ranks, _CPU_TILE))
     succeeds = shortcut.succeeds(
         operation,
-        *(features, ranks, sizes, wide_sizes, 0, 0, 0, 0, 0, 0, 0, bags, count, _CPU_TILE),
+        *(features, ranks, sizes, wide_sizes, 0, 0, 0, 0, bags, count, _CPU_TILE),
         *(counts, new_lengths.data_ptr(), scratch, ids, new_ids.data_ptr(), 0, 0),
         0 if positions is None else positions.data_ptr(),
         *(0 if places is None else places.data_ptr(), 0, 0, 0, 0),
@@ -125,7 +127,7 @@ def _bucketize(
     ranks: int,
     weights: Tensor | None = None,
     batch_sizes: Tensor | None = None,
-    max_batch_size: int = -1,
+    unused_max_B: int = -1,
     boundary_list: list[Tensor] | None = None,
     keeps_ids: bool = False,
     total_blocks: Tensor | None = None,
@@ -134,7 +136,7 @@ def _bucketize(
 ) -> Bucketized:
     device = indices.device
     lengths = checks.dense("lengths", lengths, device, None, checks.INTEGERS)
-    indices = checks.vector("indices", indices, device)
+    indices = checks.dense("indices", indices, device, None, checks.INTEGERS)
     bags, count, features = lengths.numel(), indices.numel(), 1
     if block_sizes is not None:
         # TorchRec's pools may give one feature's as a scalar.
@@ -155,7 +157,7 @@ def _bucketize(
     elif type(features) is int:
         message = "lengths has {} entries, which the {} features of block_sizes cannot share evenly"
         require((bags % features if features else bags) == 0, message, bags, features)
-    if boundary_list:
+    if boundary_list and checks.holds(features > 0):
         boundaries = _boundaries(boundary_list, features, ranks, device)
     if total_blocks is not None:
         total_blocks = _per_feature("total_num_blocks", total_blocks, features, device)
@@ -164,13 +166,15 @@ def _bucketize(
         feature_keeps_ids = _per_feature(name, feature_keeps_ids, features, device, (torch.bool,))
     weight_bytes = 0
     if weights is not None:
-        weights = checks.rows("weights", weights, device)
-        checks.check_length("weights", weights, count, "one for each of indices")
-        new_weights = empty(weights, weights.shape)
-        weight_bytes = math.prod(weights.shape[1:]) * weights.itemsize
+        weights = checks.dense("weights", weights, device)
+        new_weights, weight_bytes = empty(weights, weights.shape), weights.itemsize
+        if not checks.holds(weights.numel() == count):
+            weights = checks.rows("weights", weights, device)
+            checks.check_length("weights", weights, count, "one for each of indices")
+            weight_bytes *= math.prod(weights.shape[1:])
 
-    new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
-    positions = empty(indices, (count,)) if with_positions else None
+    new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, indices.shape)
+    positions = empty(indices, indices.shape) if with_positions else None
     places = empty(indices, (count,)) if with_places else None
     id_ranks = empty(indices, (count,)) if with_places and with_ranks else None
     tile = _tile(indices, bags)
@@ -179,7 +183,7 @@ def _bucketize(
         _BUCKETIZE[indices.dtype, lengths.dtype],
         new_ids,
         *(features, ranks, Integers(block_sizes), Integers(total_blocks), boundaries),
-        *(Integers(batch_sizes), max_batch_size, first_bags, bags, count, tile),
+        *(first_bags, bags, count, tile),
         *(lengths, new_lengths, empty(lengths, (words,), torch.int64)),
         *(indices, new_ids, int(keeps_ids), feature_keeps_ids, positions, places, id_ranks),
         *(weights, new_weights, weight_bytes),
@@ -228,10 +232,15 @@ def block_bucketize_inference(*arguments: Any) -> Bucketized:
 def block_bucketize_2d_weights(*arguments: Any) -> tuple[Tensor | None, ...]:
     """Is `block_bucketize_sparse_features` with a row of `weights_dim` weights for each id."""
     weights, weights_dim, *_ = *arguments[6:], 1
-    checks.check_tensor("weights", weights, 2, None, weights.device)
-    message = "weights_dim is {}, but weights has {} columns"
-    require(weights_dim == weights.shape[1], message, weights_dim, weights.shape[1])
-    return _bucketize(*arguments[:7], *arguments[8:])[:5]
+    weights, count = checks.dense("weights", weights, weights.device), arguments[1].numel()
+    if weights.dim() == 2 and not checks.holds(weights.shape[1] != weights_dim):
+        weights = checks.leading("weights", weights, count, "one for each of indices")
+    else:
+        fits = (weights_dim >= 0) & (weights.numel() == count * weights_dim)
+        message = "weights_dim is {}, but weights has shape {} and there are {} indices"
+        require(fits, message, weights_dim, list(weights.shape), count)
+        weights = weights.view(count, weights_dim)
+    return _bucketize(*arguments[:6], weights, *arguments[8:])[:5]
 
 
 @operator("populate_bucketized_permute")
@@ -242,7 +251,7 @@ def populate_bucketized_permute(
     device, name = bucket_mapping.device, "bucketized_lengths"
     lengths = checks.dense("lengths", lengths, device, None, checks.INTEGERS)
     new_lengths = checks.dense(name, bucketized_lengths, device, None, checks.INTEGERS)
-    mapping = checks.vector("bucket_mapping", bucket_mapping, device)
+    mapping = checks.dense("bucket_mapping", bucket_mapping, device, None, checks.INTEGERS)
     bags, buckets, count = lengths.numel(), new_lengths.numel(), mapping.numel()
     ranks = buckets // torch.sym_max(bags, 1)
     message = "{} has {} entries, but needs {} for each rank, as many as lengths"
@@ -251,7 +260,7 @@ def populate_bucketized_permute(
     limit = "the length of bucket_mapping", count
     offsets = offsets_of("lengths", lengths, limit, exact=True)
     new_offsets = offsets_of(name, new_lengths, limit, exact=True)
-    places = empty(mapping, (count,))
+    places = empty(mapping, mapping.shape)
     fields = bags, count, offsets, bags, ranks, _tile(mapping, bags)
     tensors = Integers(mapping), Integers(places), new_offsets, new_offsets.clone()
     run(_FIND_PLACES, places, *fields, *tensors, indices="bucket_mapping")

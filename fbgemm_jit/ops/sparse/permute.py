@@ -1,5 +1,7 @@
 """Reorders jagged features. `permute` is a gather, which may repeat or leave out items."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import has_no_data
 from fbgemm_jit.ops.schema import SymInt
-from fbgemm_jit.ops.segments import add_back, offsets_of, select_quickly, select_segments
+from fbgemm_jit.ops.segments import add_back, as_elements, select_quickly, select_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -26,41 +28,62 @@ def _permute(
     hint: int | None,
     values_name: str = "values",
 ) -> Permuted:
-    if permuted := select_quickly(dims, permute, lengths, values, weights, hint):
-        return permuted
+    if values.ndim == 1 and (
+        quick := select_quickly(dims, permute, lengths, values, weights, hint)
+    ):
+        return quick
     device = values.device
-    permute = checks.vector("permute", permute, device)
+    permute = checks.flat("permute", permute, device)
     lengths = checks.dense("lengths", lengths, device, 2 if dims == 2 else None, checks.INTEGERS)
     lengths = lengths if dims == 2 else lengths.flatten()
-    values = checks.rows(values_name, values, device)
+    values = as_elements(values_name, checks.rows(values_name, values, device), "lengths", lengths)
+    shorter = values_name
     if weights is not None:
-        weights = checks.rows("weights", weights, device)
-        checks.check_length("weights", weights, values.shape[0], f"one for each of {values_name}")
-    names = {**_NAMES, "limit": f"the length of {values_name}"}
+        weights, count = checks.rows("weights", weights, device), values.shape[0]
+        if checks.holds((weights.shape[0] < count) & (weights.numel() == count)):
+            weights = weights.flatten()
+        elif checks.holds(weights.shape[0] < count):
+            values, shorter = values[: weights.shape[0]], "weights"
+    names = {**_NAMES, "limit": f"the length of {shorter}"}
     return select_segments(names, permute, lengths, values, weights, hint)
 
 
 def _gradient(
-    grads: Permuted, permute: Tensor, lengths: Tensor, values_shape: torch.Size
+    grads: Permuted,
+    permute: Tensor,
+    lengths: Tensor,
+    values_shape: torch.Size,
+    weights_shape: torch.Size | None,
+    result_shape: list[torch.Size],
 ) -> dict[str, Any]:
     _, values, weights = grads
-    rows = values_shape[0]
-    numbers = torch.arange(rows, device=values.device)
+    given = {"values": (values, values_shape)}
+    if weights is not None and weights_shape is not None:
+        given["weights"] = weights, weights_shape
+    rows = {n: math.prod(shape) if g.dim() == 1 else shape[0] for n, (g, shape) in given.items()}
+    numbers = torch.arange(functools.reduce(torch.sym_min, rows.values()), device=values.device)
     copy = torch.ops.fbgemm_jit.permute_2D_sparse_data
-    _, sources, _ = copy(permute, lengths, numbers, None, values.shape[0])
+    _, sources, _ = copy(permute, lengths, numbers, None, result_shape[1][0])
     return {
-        name: add_back(grad, sources, rows)
-        for name, grad in (("values", values), ("weights", weights))
-        if grad is not None and grad.is_floating_point()
+        name: add_back(grad, sources, rows[name]).view(shape)
+        for name, (grad, shape) in given.items()
+        if grad.is_floating_point()
     }
 
 
 def _flat_gradient(
-    grads: Permuted, permute: Tensor, lengths: Tensor, values_shape: torch.Size, stride: int = 1
+    grads: Permuted,
+    permute: Tensor,
+    lengths: Tensor,
+    values_shape: torch.Size,
+    weights_shape: torch.Size | None,
+    result_shape: list[torch.Size],
+    stride: int = 1,
 ) -> dict[str, Any]:
     if stride == 0:
-        permute, stride = permute[:0], 1
-    return _gradient(grads, permute, lengths.reshape(-1, stride), values_shape)
+        permute, stride = permute.new_empty(0), 1
+    shapes = values_shape, weights_shape, result_shape
+    return _gradient(grads, permute, lengths.reshape(-1, stride), *shapes)
 
 
 @operator("permute_1D_sparse_data", gradient=_flat_gradient)
@@ -106,7 +129,7 @@ def permute_2d_input_1d(
     permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
     """Is `permute_2D_sparse_data` for flat lengths, of which each feature has `stride`."""
-    lengths = checks.vector("lengths", lengths, values.device)
+    lengths = checks.flat("lengths", lengths, values.device)
     bags = lengths.shape[0]
     features = bags // torch.sym_max(stride, 1)
     fits = (stride >= 0) & (features * stride == bags)
@@ -126,13 +149,7 @@ def permute_sequence_embeddings(
     permute: Tensor, lengths: Tensor, embeddings: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Is `permute_2D_sparse_data` on flattened embeddings, whose numbers the lengths count."""
-    embeddings = checks.rows("embeddings", embeddings, embeddings.device)
-    if embeddings.dim() > 1:
-        # Lengths that count rows would otherwise give nonsense, and no error.
-        lengths = checks.dense("lengths", lengths, embeddings.device, 2, checks.INTEGERS)
-        limit = "the number of elements in embeddings", embeddings.numel()
-        offsets_of("lengths", lengths, limit, exact=True)
-    return _permute(2, permute, lengths, embeddings.flatten(), None, None, "embeddings")[:2]
+    return _permute(2, permute, lengths, embeddings, None, None, "embeddings")[:2]
 
 
 def _fill_from_start(name: str, out: Tensor | None, result: Tensor) -> Tensor:

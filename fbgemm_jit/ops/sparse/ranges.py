@@ -73,9 +73,9 @@ def lengths_range_out(output: Tensor, t_in: Tensor, shape: list[int] | None = No
 @operator("invert_permute")
 def invert_permute(permute: Tensor) -> Tensor:
     """Gives the permutation that undoes `permute`."""
-    permute = checks.vector("permute", permute, permute.device)
+    permute = checks.dense("permute", permute, permute.device, None, checks.INTEGERS)
     inverse = torch.zeros_like(permute)
-    fields = permute.shape[0], Integers(permute), Integers(inverse), 0
+    fields = permute.numel(), Integers(permute), Integers(inverse), 0
     run(_INVERT, inverse, *fields, indices="permute")
     return inverse
 
@@ -86,9 +86,9 @@ def expand_into_jagged_permute(
 ) -> Tensor:
     """Turns a permutation of segments into the permutation of their elements."""
     device = permute.device
-    permute = checks.vector("permute", permute, device)
-    input_offset = checks.offsets("input_offset", input_offset, device)
-    output_offset = checks.vector("output_offset", output_offset, device)
+    permute = checks.flat("permute", permute, device)
+    input_offset = checks.flat_offsets("input_offset", input_offset, device)
+    output_offset = checks.flat("output_offset", output_offset, device)
     count, segments = permute.shape[0], input_offset.shape[0] - 1
     checks.check_length("output_offset", output_offset, count + 1, "one more than permute")
     sources = checked_offsets("input_offset", input_offset)

@@ -10,7 +10,7 @@ from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
-from fbgemm_jit.ops.segments import checked_offsets, closed_offsets, concatenate
+from fbgemm_jit.ops.segments import as_elements, checked_offsets, closed_offsets, concatenate
 
 _MESSAGES = ("{offsets} gives bag {0} a length of {1}, but its source has {2}",)
 _REORDER = Operation("steps", "reorder_ads", "ReorderAds", _MESSAGES)
@@ -32,7 +32,7 @@ def _batch(
     max_batch_size: int = 0,
     ads_name: str = "num_ads_in_batch",
 ) -> _Batch:
-    offsets = checks.offsets("batch_offsets", offsets, device)
+    offsets = checks.flat_offsets("batch_offsets", offsets, device)
     # With no features, no tensor's size bounds these, and the kernel rounds them up.
     for name, count in ((ads_name, ads), ("max_batch_size", max_batch_size)):
         checks.require(count < 2**62, "{} is {}, but must be below 2**62", name, count)
@@ -79,8 +79,8 @@ def _reorder_bags(
 ) -> Tensor:
     """`total` is the name and value of the result's length, if that is not the input's."""
     new_name, (rows, *row_shape) = f"reordered_{name}", values.shape
-    offsets = checks.offsets(name, offsets, values.device)
-    new_offsets = checks.offsets(new_name, new_offsets, values.device)
+    offsets = checks.flat_offsets(name, offsets, values.device)
+    new_offsets = checks.flat_offsets(new_name, new_offsets, values.device)
     features = _features(new_name, new_offsets.shape[0] - 1, batch.slots)
     # With no ads, nothing tells how many features there are.
     fits = (offsets.shape[0] == features * batch.bags + 1) | (batch.slots == 0)
@@ -127,11 +127,17 @@ def reorder_indices(
     num_indices_after_broadcast: SymInt = -1,
 ) -> Tensor:
     """Regroups several requests' bags by feature, copying a request's bag to each ad if asked."""
-    values = checks.rows("cat_ad_indices", cat_ad_indices, cat_ad_indices.device)
-    batch = _batch(batch_offsets, values.device, num_ads_in_batch, broadcast_indices)
+    device, name = cat_ad_indices.device, "cat_ad_offsets"
+    values = checks.rows("cat_ad_indices", cat_ad_indices, device)
+    if values.dim() > 1:
+        last = checks.flat_offsets(name, cat_ad_offsets, device)[-1:]
+        values = as_elements("cat_ad_indices", values, f"the lengths of {name}", last)
+    batch = _batch(batch_offsets, device, num_ads_in_batch, broadcast_indices)
+    offsets = name, cat_ad_offsets, reordered_cat_ad_offsets
+    if not broadcast_indices:
+        return _reorder_bags(batch, *offsets, values, None).view(cat_ad_indices.shape)
     hint = "num_indices_after_broadcast", num_indices_after_broadcast
-    offsets = "cat_ad_offsets", cat_ad_offsets, reordered_cat_ad_offsets
-    return _reorder_bags(batch, *offsets, values, hint if broadcast_indices else None)
+    return _reorder_bags(batch, *offsets, values, hint)
 
 
 @operator("cat_reorder_batched_ad_indices")
@@ -150,11 +156,11 @@ def cat_reorder_indices(
     checks.require(len(cat_ad_indices) > 0, "cat_ad_indices has 0 tensors, but needs at least 1")
     device, dtype = cat_ad_offsets.device, cat_ad_indices[0].dtype
     dtypes = checks.INTEGERS if dtype in checks.INTEGERS else (dtype,)
-    parts = [checks.vector("cat_ad_indices", part, device, dtypes) for part in cat_ad_indices]
+    parts = [checks.flat("cat_ad_indices", part, device, dtypes) for part in cat_ad_indices]
     values = concatenate(parts)
     batch = _batch(batch_offsets, device, num_ads_in_batch, broadcast_indices, max_batch_size)
     reason = "one more than cat_ad_indices has tensors"
-    checks.check_length("batch_offsets", batch_offsets, len(cat_ad_indices) + 1, reason)
+    checks.check_length("batch_offsets", batch.first_ads, len(cat_ad_indices) + 1, reason)
     offsets = "cat_ad_offsets", cat_ad_offsets, reordered_cat_ad_offsets
     result = _reorder_bags(batch, *offsets, values, ("total_num_indices", total_num_indices))
     pins = pinned_memory and result.is_cpu and not has_no_data(result) and torch.cuda.is_available()

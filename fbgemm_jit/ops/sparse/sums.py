@@ -84,7 +84,7 @@ def exclusive_cumsum(t_in: Tensor) -> Tensor:
 def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tensor:
     """Sums `values` between neighbouring offsets, which `csr_seg` gives in whole batches."""
     values = checks.dense("values", values, values.device, None, _NUMBERS).flatten()
-    csr_seg = checks.offsets("csr_seg", csr_seg, values.device)
+    csr_seg = checks.flat_offsets("csr_seg", csr_seg, values.device)
     checks.require(batch_size >= 0, "batch_size is {}, but cannot be negative", batch_size)
     count = csr_seg.shape[0] - 1
     if has_no_data(values) or not count:

@@ -20,7 +20,6 @@ _MODES = (_FATAL, _WARNING, _IGNORE, _NONE, _IGNORE, _WARNING, _FATAL)
 _MESSAGES = (
     *(message.replace("{offsets}", "B_offsets") for message in SHARED_MESSAGES),
     "rows_per_table[{0}] is {1}, but cannot be negative",
-    "B_offsets gives feature {0} a batch of {1}, but max_B is {2}",
     "the last of offsets is {0}, but indices has {1} entries",
     "offsets[{0}] is {1} and the next is {2}, but they must rise within 0 to {3}",
     "indices[{0}] is {1}, but rows_per_table[{2}] is {3}",
@@ -47,8 +46,6 @@ def bounds_check_indices(
     """Raises on offsets or indices out of range, or else repairs them in place and counts them."""
     if not 0 <= bounds_check_mode < len(_MODES):
         raise InputError(f"bounds_check_mode is {bounds_check_mode}, but must be from 0 to 6")
-    if bounds_check_version not in (1, 2):
-        raise InputError(f"bounds_check_version is {bounds_check_version}, but must be 1 or 2")
     mode = _MODES[bounds_check_mode]
     if mode == _NONE or has_no_data(offsets):
         return
@@ -79,7 +76,7 @@ def bounds_check_indices(
         if not counter.numel():
             raise InputError("warning is empty, but has to hold the count of faults")
 
-    fields = features, bags, batch, ids, Integers(rows), Integers(B_offsets), max_B, mode == _FATAL
+    fields = features, bags, batch, ids, Integers(rows), Integers(B_offsets), mode == _FATAL
     if is_plain:
         run(CHECK_BOUNDS, offsets, *fields, Integers(indices), Integers(offsets), Integers(counter))
     else:
@@ -103,7 +100,7 @@ def _went_quickly(
         return False
     if mode != _WARNING:
         words[6] = 0
-    words[2:2] = 0, 0, -1, mode == _FATAL
+    words[2:2] = 0, 0, mode == _FATAL
     return shortcut.succeeds(CHECK_BOUNDS, features, bags, bags // features, ids, *words)
 
 

@@ -19,8 +19,7 @@ _MESSAGES = (
     "{offsets}[{0}] is {1}, but must be {2}",
     "feature {0} and sample {1} do not fit 32 bits when info_B_num_bits is {2}",
     "B_offsets_rank_per_feature[{0}, {1}] is {2}, but must be from {3} to {4}",
-    "feature {0} has a batch of {2} on rank {1}, but max_B_feature_rank is {3}",
-    "feature {0} has no place in the output on rank {1}: {starts} gives {2}, "
+    "the place of feature {0} on rank {1} overflows int64: {starts} gives {2}, "
     "and {columns} gives the columns from {3} to {4}",
     "vbe_b_t_map[{0}] names feature {1}, but there are {2}",
     "indices[{0}] is {1} and hash_size_cumsum[{2}] is {3}, but they must be at least -1 and 0, "
@@ -91,7 +90,7 @@ def generate_vbe_metadata(
         infos,
         *(features, ranks, total_B),
         *map(Integers, (first_bags, rank_offsets, starts, columns)),
-        *(D, max_B_feature_rank, info_B_num_bits, row_offsets, infos),
+        *(D, info_B_num_bits, row_offsets, infos),
         offsets="B_offsets",
         starts=name,
         columns="D" if nobag else "D_offsets",

@@ -1,5 +1,6 @@
 """Tables of one column, with a copy of each for every task."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ def _gradient(
     grad: Tensor, weight_shape: torch.Size, table_offsets: Tensor, offsets: Tensor, indices: Tensor
 ) -> dict[str, Any]:
     (tasks, batch, _), rows = grad.shape, weight_shape[1]
+    table_offsets, offsets, indices = table_offsets.flatten(), offsets.flatten(), indices.flatten()
     # A bag of zeros at each end takes the indices that are in no bag.
     positions = torch.arange(indices.shape[0], device=grad.device)
     bags = torch.searchsorted(offsets.contiguous(), positions, right=True)
@@ -39,11 +41,11 @@ def batched_unary_embeddings(
     """Sums each bag's rows in tables of one column, giving [tasks, batch, tables]."""
     device = weight.device
     weight = checks.dense("weight", weight, device, None, REALS)
-    fits = weight.shape[2] == 1 if weight.dim() == 3 else weight.dim() == 2
+    fits = (weight.dim() >= 2) & (math.prod(weight.shape[2:]) == 1)
     require(fits, "weight has shape {}, but needs [tasks, rows, 1]", list(weight.shape))
-    first_rows = checks.vector("table_offsets", table_offsets, device)
-    offsets = checks.vector("offsets", offsets, device)
-    indices = checks.vector("indices", indices, device)
+    first_rows = checks.flat("table_offsets", table_offsets, device)
+    offsets = checks.flat("offsets", offsets, device)
+    indices = checks.flat("indices", indices, device)
     (tasks, rows, *_), tables, bags = weight.shape, first_rows.numel() - 1, offsets.numel() - 1
     require(tables > 0, "table_offsets has {} entries, but needs at least 2", tables + 1)
     message = "offsets has {} entries, but needs one more than a multiple of the {} tables"
