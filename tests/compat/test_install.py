@@ -86,7 +86,7 @@ def test_install_refuses_and_changes_nothing_once_the_wheel_is_imported():
 
 
 @needs("torchrec")
-def test_every_operator_that_torchrec_names_and_the_wheel_defines_exists():
+def test_every_operator_that_torchrec_names_exists():
     folder = Path(importlib.util.find_spec("torchrec").origin).parent
     named = {
         name
@@ -97,8 +97,8 @@ def test_every_operator_that_torchrec_names_and_the_wheel_defines_exists():
     script = "import sys, torch, fbgemm_jit; fbgemm_jit.install()\n"
     script += "print(*(name for name in sys.argv[1:] if not hasattr(torch.ops.fbgemm, name)))"
     absent = python("-c", script, *sorted(named)).stdout.split()
-    # For pruning in training. The wheel lacks them too.
-    assert absent == ["init_address_lookup", "prune_embedding_tables", "remap_indices_update_utils"]
+    assert named
+    assert absent == []
 
 
 @pytest.fixture(scope="module")

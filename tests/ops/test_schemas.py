@@ -17,6 +17,9 @@ from tests.ops.pruning_support import wheel_operator
 ALIASING = re.compile(r"\([a-z]!?( -> \*)?\)")
 # The CPU wheel does not register these.
 GPU_BUILD_ONLY = {
+    "init_address_lookup",
+    "prune_embedding_tables",
+    "remap_indices_update_utils",
     "uvm_to_device",
     "cuda_mem_advise",
     "cuda_mem_prefetch_async",

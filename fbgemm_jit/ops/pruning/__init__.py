@@ -1,1 +1,1 @@
-"""Pruning of quantized tables, and their update in place."""
+"""Pruning of tables, during training and after it, and the update of quantized rows in place."""
