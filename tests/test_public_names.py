@@ -23,16 +23,16 @@ PUBLIC = {
         f"stochastic_rounding max_gradient bad_ids seed device {HOST} file_buffer_bytes "
         "accept_torn_files",
         f"{ACCESSORS} as_optimizer close flush freeze from_modules hyperparameters "
-        "reset_parameters table_hyperparameters table_state update warm_start",
+        "reset_parameters table_hyperparameters table_state take_delta update warm_start",
     ),
     "QuantizedTableBatchedEmbedding": (
         "tables features pooling output_dtype remapping row_alignment fp8_exponent_bits "
         f"fp8_exponent_bias bad_ids device {HOST}",
-        f"{ACCESSORS} save_table set_remapping tables update_rows",
+        f"{ACCESSORS} apply_delta evict save_table set_remapping table_keys tables update_rows",
     ),
     "fuse": ("model optimizer modules follow_schedule stochastic_rounding max_gradient", ""),
     "to_torch": ("model", ""),
-    "quantize": ("model format modules formats keep paths options", ""),
+    "quantize": ("model format modules formats keep paths deltas options", ""),
     "prebuild": ("model targets jobs", ""),
     "install": ("", ""),
 }

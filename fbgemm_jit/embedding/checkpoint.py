@@ -23,6 +23,8 @@ _REGIONS: tuple[Region, ...] = "device", "host", "file"
 # What tells which table each row belongs to.
 IDENTITY_KEYS = frozenset({"table_shapes", "table_names"})
 FP8_KEY = "fp8_exponent"
+# Begins the keys that only a module which gives or takes deltas has.
+DELTA = "delta_"
 
 
 def is_about_placement(key: str) -> bool:
@@ -31,7 +33,7 @@ def is_about_placement(key: str) -> bool:
 
 
 def is_optional(key: str) -> bool:
-    return key == meaning.KEY or is_about_placement(key)
+    return key == meaning.KEY or key.startswith(DELTA) or is_about_placement(key)
 
 
 def describe(store: Store) -> dict[str, Any]:

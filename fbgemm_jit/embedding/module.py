@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.embedding import convert, limits, operators, row_values, rules, version1
-from fbgemm_jit.embedding.checkpoint import HOST
+from fbgemm_jit.embedding.checkpoint import DELTA, HOST
 from fbgemm_jit.embedding.checks import check_ids
+from fbgemm_jit.embedding.deltas.ledger import Ledger
 from fbgemm_jit.embedding.feature import Features, direct_plan
 from fbgemm_jit.embedding.hyperparameters import (
     OWN_CONSTRUCTOR,
@@ -257,6 +258,14 @@ class TableBatchedEmbedding(NativeModule):
         with sharding.gathered(self):
             return warm_start(self, state_dict, prefix, sources)
 
+    def take_delta(self) -> dict[str, Tensor]:
+        """Gives the rows that have changed and the keys that have gone since the last delta.
+
+        It is for `apply_delta` of the modules that `quantize(..., deltas=True)` has made from this
+        one. Its tensors are copies, on the CPU, and `torch.save` or safetensors can store them.
+        """
+        return self._ledger.take(self)
+
     def flush(self) -> None:
         """Writes changed rows from the cache to their tables, and from memory to their files."""
         self._store.flush_cache(self)
@@ -290,6 +299,15 @@ class TableBatchedEmbedding(NativeModule):
             stochastic_rounding=not plan.stochastic_rounding and "False",
             max_gradient=bound < math.inf and bound,
         )
+
+    @property
+    def _ledger(self) -> Ledger:
+        ledger: Ledger = self._store.prepared.setdefault(Ledger, Ledger())
+        return ledger
+
+    def _table_as_read(self, table: int) -> Any:
+        """Gives a table with the options that its lookups have."""
+        return self._tables[table]
 
     def _describe_rule(self, rule: Rule, table: int | None = None) -> str:
         numbers = Hyperparameters(self, table)
@@ -385,13 +403,19 @@ class TableBatchedEmbedding(NativeModule):
         check_entries(self._store, entries, prefix, scalars, assign=False, is_on_meta=True)
         numbers = self._checked_numbers(given)
         entries.update(ours)
+        ledger = {key: entries.pop(key) for key in given if key.startswith(DELTA)}
 
         def finish() -> None:
             if finish_tables:
                 finish_tables()
             self._write_numbers(numbers)
+            self._ledger.load(self, ledger)
 
         return finish
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + key: each for key, each in self._ledger.entries().items()})
 
     def _upgrade(self) -> None:
         version1.upgrade(self, Table)
@@ -404,11 +428,13 @@ class TableBatchedEmbedding(NativeModule):
     def __getstate__(self) -> dict[str, Any]:
         pairs = zip(self._tables, self._store.plan.tables, strict=True)
         return super().__getstate__() | {
-            "_tables": tuple(rules.for_pickle(*each) for each in pairs)
+            "_tables": tuple(rules.for_pickle(*each) for each in pairs),
+            "_saved_ledger": self._ledger.entries(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._ledger.load(self, vars(self).pop("_saved_ledger", {}))
         try:
             self._checked_numbers({k: self._buffers[k] for k in ("step", *self._number_keys)})
         except InputError:  # It opens, so that nothing is lost. Each use checks it again.

@@ -27,6 +27,17 @@ def read(module: Any, table: int, rows: Tensor | slice) -> Tensor:
     return values if scale is None else values * scale.to(values.device)
 
 
+def within_max_norm(values: Tensor, table: Any) -> Tensor:
+    """Scales rows as their first lookup will."""
+    return values if table.max_norm is None else values.renorm(table.norm_type, 0, table.max_norm)
+
+
+def is_scaled(module: Any) -> bool:
+    """Whether rows owe a decay, and so change while nothing writes to them."""
+    rule = module._store.plan.rule
+    return rule is not None and rule.lookup_scale is not None
+
+
 def with_scales(module: Any, table: int, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Divides a matrix of a table's rows into parts, and gives each with its factors."""
     for chunk in row_chunks(len(rows), 8):
@@ -37,7 +48,7 @@ def with_scales(module: Any, table: int, rows: Tensor) -> Iterator[tuple[Tensor,
 def _scale(module: Any, table: int, rows: Tensor | slice) -> Tensor | None:
     """Gives a column of the factors that lookups put on these rows, if the rule has any."""
     store, rule = module._store, module._store.plan.rule
-    if rule is None or rule.lookup_scale is None:
+    if not is_scaled(module):
         return None
     numbers = [module.hyperparameters[name] for name in rule.hyperparameters]
 

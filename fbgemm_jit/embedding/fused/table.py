@@ -14,6 +14,7 @@ from fbgemm_jit.embedding.store import DTYPE_NAMES, NOT_PLACED, Inputs, make_inp
 from fbgemm_jit.embedding.store.plan import Pooling
 from fbgemm_jit.embedding.store.tensors import is_plain
 from fbgemm_jit.embedding.table import Table
+from fbgemm_jit.embedding.torch_modules import table_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 from fbgemm_jit.runtime.memory import prefer_huge_pages
@@ -107,6 +108,18 @@ class FusedTable(TableBatchedEmbedding):
     def _position(self, table: int | str) -> int:
         self._follow_weight()
         return super()._position(table)
+
+    def _table_as_read(self, table: int) -> Table:
+        """Each module that has the weight reads it with its own options."""
+        weight = self._weight
+        users = [user for user in self._live_users if user._parameters.get("weight") is weight]
+        found = [] if weight is None else [table_of(user, weight) for user in users]
+        if len({(each.max_norm, each.norm_type) for each in found}) != 1:
+            raise InputError(
+                "a fused weight has deltas only while it is its modules' plain parameter, and they "
+                "agree on max_norm and norm_type"
+            )
+        return found[0]
 
     def _adopt(self) -> None:
         if self._store.updater is None:

@@ -46,6 +46,7 @@ def quantize(
     formats: Mapping[Any, str] | None = None,
     keep: Mapping[Any, Tensor] | None = None,
     paths: Mapping[Any, str | os.PathLike[str]] | None = None,
+    deltas: bool = False,
     **options: Any,
 ) -> Any:
     """Gives a copy of `model` in which each `TableBatchedEmbedding`, `nn.Embedding` and
@@ -59,6 +60,8 @@ def quantize(
         keep: for each table that is to be pruned, by the same keys, which rows stay: bool `[rows]`.
         paths: for each table that is to be served from a file, by the same keys, where to write
             it. The rows never lie in memory all at once. Only a quantized table is replaced.
+        deltas: whether the trained modules start to keep track of their rows, for `take_delta`.
+            Once they do, every copy that is quantized from them takes their later deltas.
         options: for `QuantizedTableBatchedEmbedding`. By default, features, pooling, output dtype,
             bad ids, device and cache follow the trained module, as each table's placement does.
             Unless it is given, the bias of the fp8 exponent is chosen from each module's rows.
@@ -66,6 +69,8 @@ def quantize(
     sources = [_read(*found) for found in choose_modules(model, modules, _KINDS).items()]
     if not sources:
         raise InputError("the model has no TableBatchedEmbedding, nn.Embedding or nn.EmbeddingBag")
+    if deltas and not any(source.trainer for source in sources):
+        raise InputError("deltas come from a TableBatchedEmbedding, or from what fuse() has made")
     chosen_formats = _by_table(sources, formats, "formats")
     chosen_masks = _by_table(sources, keep, "keep")
     chosen_paths = _by_table(sources, paths, "paths")
@@ -87,7 +92,10 @@ def quantize(
         ):
             names = [format if name is None else name for name in names]
             try:
-                memo[id(source.module)] = _convert(source, names, masks, places, options)
+                trainer, position = source.trainer, None
+                if trainer and (deltas or trainer._ledger.position):
+                    position = stack.enter_context(trainer._ledger.joining(trainer))
+                memo[id(source.module)] = _convert(source, names, masks, places, options, position)
             except InputError as error:
                 raise InputError(f"in {source.path!r}, {error}" if source.path else error) from None
         for source in sources:
@@ -120,6 +128,8 @@ class _Source:
     options: dict[str, Any]
     # Gives some rows of a table as floats.
     read: Callable[[int, slice], Tensor]
+    # The module that can give their deltas.
+    trainer: TableBatchedEmbedding | None
 
 
 def _read(path: str, module: nn.Module) -> _Source:
@@ -157,28 +167,30 @@ def _read_tables(path: str, module: TableBatchedEmbedding) -> _Source:
         options[name] = getattr(store.options, name)
 
     def read(table: int, rows: slice) -> Tensor:
-        return _within_max_norm(row_values.read(module, table, rows), module.tables[table])
+        return row_values.within_max_norm(
+            row_values.read(module, table, rows), module.tables[table]
+        )
 
-    return _Source(path, module, module.tables, options, read)
+    return _Source(path, module, module.tables, options, read, module)
 
 
 def _read_torchs(path: str, bag: nn.Module) -> _Source:
     weight = hooks.current_weight(bag)
     table = table_of(bag, weight)
+    is_fused = isinstance(bag, _FUSED_KINDS) and bag._is_fused_now()
+    trainer: Any = bag.tables if is_fused else None
 
     def read(_: int, rows: slice) -> Tensor:
-        return _within_max_norm(weight[rows], table)
+        # A delta scales its rows in float32.
+        values = weight[rows].float() if is_fused and table.max_norm is not None else weight[rows]
+        return row_values.within_max_norm(values, table)
 
     options = {
         "pooling": pooling_of(bag),
         "output_dtype": weight.dtype if weight.dtype in DTYPE_NAMES else torch.float32,
         "device": weight.device,
     }
-    return _Source(path, bag, (table,), options, read)
-
-
-def _within_max_norm(values: Tensor, table: Table) -> Tensor:
-    return values if table.max_norm is None else values.renorm(table.norm_type, 0, table.max_norm)
+    return _Source(path, bag, (table,), options, read, trainer)
 
 
 def _by_table(
@@ -211,6 +223,7 @@ def _convert(
     masks: list[Tensor | None],
     paths: list[Any],
     options: dict[str, Any],
+    delta_position: Tensor | None,
 ) -> nn.Module:
     specs = [
         _spec(*each) for each in zip(range(len(masks)), source.tables, formats, masks, strict=True)
@@ -253,6 +266,8 @@ def _convert(
         for part in _encoded(source, plan, position, mask, served.weights.device):
             rest[: len(part), : part.shape[1]] = part
             rest = rest[len(part) :]
+    if delta_position is not None:
+        served.delta_position.copy_(delta_position)
     result: nn.Module = served
     if isinstance(source.module, nn.EmbeddingBag):
         result = QuantizedEmbeddingBag(served, source.module)

@@ -13,7 +13,7 @@ from fbgemm_jit.embedding.checkpoint import FP8_KEY, checked_alignment, takes_fp
 from fbgemm_jit.embedding.checks import check_ids, checked_vector
 from fbgemm_jit.embedding.feature import Features
 from fbgemm_jit.embedding.native import NativeModule
-from fbgemm_jit.embedding.quantized import keyed, rows, writes
+from fbgemm_jit.embedding.quantized import deltas, keyed, rows, writes
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
 from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, row_chunks, served_file
 from fbgemm_jit.embedding.store.loading import check_entries
@@ -181,6 +181,14 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         no_rows = keys.new_empty(0, plan.tables[position].row_bytes, dtype=torch.uint8)
         writes.commit(self, plan, [writes.Write(position, keys[:0], no_rows, keys)])
 
+    def apply_delta(self, delta: Mapping[str, Tensor]) -> None:
+        """Takes the trainer's next `take_delta()`. A lookup on another thread sees all, or none.
+
+        The rows are then those that `quantize` would give. A delta that is out of turn, damaged or
+        from another model is refused, and changes nothing.
+        """
+        deltas.apply(self, delta)
+
     def set_remapping(self, table: int | str, remapping: Tensor) -> None:
         """Gives a pruned table the stored row of each of its ids, or -1 for one that is pruned."""
         position, layout = self._writable_table(table), self._store.layout(torch.uint8)
@@ -267,10 +275,9 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         return store.prepared[key]  # type: ignore[no-any-return]
 
     def _check_keys(self, state_dict: Mapping[str, Any], *others: object) -> None:
-        """The entries that are no buffers are checked as they are read."""
+        """The entries of keyed tables are no buffers, and are checked as they are read."""
         has_keys = self._store.plan.has_keys
         rest = {k: v for k, v in state_dict.items() if not (has_keys and keyed.is_entry(k))}
-        rest.pop(writes.POSITION, None)
         super()._check_keys(rest, *others)
 
     def _read_checkpoint(

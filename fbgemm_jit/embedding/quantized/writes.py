@@ -61,7 +61,7 @@ def prepare(
 
 
 def check_magnitudes(
-    module: Any, plan: Plan, table: int, seen: Magnitudes, without: Tensor | None = None
+    module: Any, plan: Plan, table: int, seen: Magnitudes, without: Sequence[Tensor] = ()
 ) -> None:
     """Rows that are too small by themselves are fine in a table of larger ones.
 
@@ -74,8 +74,8 @@ def check_magnitudes(
     counts = torch.ones(len(stored) + 1, dtype=torch.bool, device=stored.device)
     if plan.tables[table].keys:
         counts.zero_()[keyed.of(module, table).entries()[1]] = True
-    if without is not None:
-        counts[rows_of(module, table, without).to(stored.device)] = False
+    for ids in without:
+        counts[rows_of(module, table, ids).to(stored.device)] = False
     for chunk in rows.float_chunks(len(stored), plan.tables[table].dim):
         seen.add(peaks_of(rows.decode(plan, table, stored[chunk]))[counts[chunk]])
         if seen.typical >= least:

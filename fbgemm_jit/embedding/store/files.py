@@ -186,6 +186,7 @@ class TrainedFiles:
         tables, committer, buffer = self._tables.values(), self.committer, self._buffer
         with self._lock:
             self._settle()
+            self._note_touched(inputs)
             try:
                 with self._updating:
                     if not has_room and any(t.may_lack_room(len(inputs.indices)) for t in tables):
@@ -281,6 +282,13 @@ class TrainedFiles:
                 record(step)
             if step != before or not self._updating.locked():
                 self._due = None
+
+    def _note_touched(self, inputs: Inputs) -> None:
+        marks = {t: file.touched for t, file in self._tables.items() if file.touched is not None}
+        for t, start, end in (
+            file_batches.find_spans(inputs, self._plan_of(inputs), marks) if marks else ()
+        ):
+            marks[t][inputs.indices[start:end].long().clamp(0, len(marks[t]) - 1)] = True
 
     def _claim(self, spans: Spans, ids: Tensor) -> None:
         for table, start, end in spans:

@@ -100,11 +100,14 @@ class TrainedFile:
         self._count_missing()
         # Whether a view of it has been given out, through which anything may have been written.
         self.was_lent = False
+        # The rows that updates have named since `watch_updates`, if nothing else has changed any.
+        self.touched: Tensor | None = None
         self._may_have_been_read = True
         self._forget_reads()
 
     def read_again(self) -> None:
         """Catches up with a copy that was written over the file."""
+        self.touched = None
         self.file.read_description()
         self.file.expect(**self._description)
         self.progress.read()
@@ -135,7 +138,7 @@ class TrainedFile:
     def view(self, key: str) -> Tensor:
         """Fills the table in, and gives a whole section, which the user may keep and write to."""
         self.begin_changes()
-        self.was_lent = True
+        self.was_lent, self.touched = True, None
         if self._missing:
             self._check_room(self._missing)
             for chunk in row_chunks(self._blocks, 8):
@@ -174,6 +177,11 @@ class TrainedFile:
             rows[chunk] = torch.frombuffer(data, dtype=torch.uint8).view(len(ids), size)
             self._put_first_values(key, ids, are_unfilled, rows[chunk])
         return rows.view(self._rows[key].dtype)
+
+    def watch_updates(self) -> None:
+        """Starts `touched` anew, unless a view of the rows is still alive."""
+        is_lent = bool(self.file.loans)
+        self.touched = None if is_lent else torch.zeros(self.rows, dtype=torch.bool, device="cpu")
 
     def fill(self, ids: Tensor) -> None:
         if self._missing:

@@ -1,0 +1,130 @@
+"""What a training module remembers of the modules that serve it, and the deltas that it gives."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding import row_values
+from fbgemm_jit.embedding.checkpoint import DELTA
+from fbgemm_jit.embedding.deltas import changes
+from fbgemm_jit.embedding.deltas.chain import new_mark, vector
+from fbgemm_jit.embedding.deltas.changes import Seen
+from fbgemm_jit.embedding.store import row_chunks
+from fbgemm_jit.embedding.store.tensors import is_plain
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.runtime.memory import checked_address
+
+
+class Ledger:
+    """Is empty until a module is asked for deltas. chain.py explains positions and marks."""
+
+    def __init__(self) -> None:
+        self.position: list[int] = []
+        # The marks that served modules may have. The next delta fits all of them.
+        self.marks: list[int] = []
+        self.tables: dict[int, Seen] = {}
+
+    @contextlib.contextmanager
+    def joining(self, module: Any) -> Iterator[Tensor]:
+        """Gives the position of a served module that is to be made from the present rows."""
+        is_first = not self.position
+        try:
+            with _looking(module):
+                position = self._start(module) if is_first else self._join(module)
+            yield vector(position)
+        except BaseException:
+            if is_first:
+                self.position, self.marks, self.tables = [], [], {}
+            raise
+
+    def take(self, module: Any) -> dict[str, Tensor]:
+        if not self.position:
+            raise InputError(
+                "no served module follows these tables; make one with quantize(..., deltas=True)"
+            )
+        with _looking(module):
+            trainer, number, _ = self.position
+            position = [trainer, number + 1, new_mark()]
+            delta = {"position": vector(position), "follows": vector(self.marks)}
+            self._look(module)
+            for t, seen in self.tables.items():
+                ids = seen.owed.clone()
+                delta |= {f"ids_{t}": ids, f"rows_{t}": _read(module, t, ids)}
+            paid = {t: seen._replace(owed=vector([])) for t, seen in self.tables.items()}
+            self.position, self.marks, self.tables = position, position[2:], paid
+            return delta
+
+    def entries(self) -> dict[str, Tensor]:
+        """Copies the ledger for a checkpoint. It is right for any rows that it is loaded with."""
+        if not self.position:
+            return {}
+        saved = {"position": vector(self.position), "marks": vector(self.marks)}
+        for t, seen in self.tables.items():
+            saved |= {f"{name}_{t}": each.clone() for name, each in seen._asdict().items()}
+        return {DELTA + name: each for name, each in saved.items()}
+
+    @torch.inference_mode(False)
+    def load(self, module: Any, entries: Mapping[str, Any]) -> None:
+        """Takes on the served modules of a checkpoint, and keeps its own.
+
+        A ledger that is not whole is passed over, so those modules will refuse its deltas.
+        """
+        saved = {
+            name.removeprefix(DELTA): each.to("cpu", copy=True)
+            for name, each in entries.items()
+            if is_plain(each) and (each.dtype, each.ndim) == (torch.int64, 1)
+        }
+        try:
+            position, marks = saved["position"].tolist(), saved["marks"].tolist()
+            tables = {
+                t: Seen(*(saved[f"{name}_{t}"] for name in Seen._fields))
+                for t in range(len(module.tables))
+            }
+        except KeyError:
+            return
+        if len(position) != 3 or not all(changes.fits(module, *each) for each in tables.items()):
+            return
+        for t, own in self.tables.items():
+            tables[t] = changes.owing(own, tables[t].owed, changes.differences(own, tables[t]))
+        marks = [*dict.fromkeys(self.marks + marks)]
+        self.position, self.marks, self.tables = self.position or position, marks, tables
+
+    def _start(self, module: Any) -> list[int]:
+        self.tables = {t: changes.first_look(module, t) for t in range(len(module.tables))}
+        self.marks = [new_mark()]
+        self.position = [new_mark(), 0, *self.marks]
+        return self.position
+
+    def _join(self, module: Any) -> list[int]:
+        """What has changed so far stays owed, since it may change back before the next delta."""
+        self._look(module)
+        if not any(len(seen.owed) for seen in self.tables.values()):
+            return self.position
+        self.marks.append(new_mark())
+        return [*self.position[:2], self.marks[-1]]
+
+    def _look(self, module: Any) -> None:
+        for t in self.tables:
+            changes.look(module, t, self.tables)
+
+
+@contextlib.contextmanager
+def _looking(module: Any) -> Iterator[None]:
+    module._position(0)  # which catches up with tensors that have been replaced
+    checked_address(module.weights, "the tables' weights")
+    with module._store.version.lock, torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _read(module: Any, table: int, ids: Tensor) -> Tensor:
+    """Gives what `quantize` would read, in 16 bits if that loses nothing."""
+    spec, stored = module._table_as_read(table), module.weights.dtype
+    is_exact = stored.itemsize == 2 and spec.max_norm is None and not row_values.is_scaled(module)
+    dtype = stored if is_exact else torch.float32
+    rows = torch.empty(len(ids), spec.dim, dtype=dtype, device="cpu")
+    for chunk in row_chunks(len(ids), 4 * spec.dim + 32):
+        rows[chunk] = row_values.within_max_norm(row_values.read(module, table, ids[chunk]), spec)
+    return rows
