@@ -9,6 +9,7 @@ import fbgemm_jit as fj
 from tests.batches import Batch, random_batch
 from tests.embedding import support, torch_twin
 from tests.embedding.quantized import support as quantized
+from tests.embedding.quantized import test_keyed as served_keys
 from tests.fuzz.damage import damaged, other_fresh_memory
 from tests.ops.cases import Draw
 
@@ -143,4 +144,43 @@ def test_the_quantized_module(remapping, backend, seeds):
         batch = Batch(batch.ids, batch.lengths)
         refusals += check_damaged(module, batch, draw)
         quantized.check_lookup(module, batch)
+    assert refusals
+
+
+def test_served_keyed_tables(backend, seeds):
+    refusals = 0
+    for seed in seeds:
+        draw, known = Draw("served keys", seed), {}
+        tables = [served_keys.USERS, fj.QuantizedTable(draw.size(300, least=1), 3)]
+        module = fj.QuantizedTableBatchedEmbedding(tables, row_alignment=draw.choice([1, 16]))
+        for _ in range(draw.size(3)):
+            module.evict(0, gone := served_keys.draw_keys(draw, draw.size(99)))
+            known = {key: row for key, row in known.items() if key not in gone.tolist()}
+            served_keys.write(module, 0, known, served_keys.draw_keys(draw, draw.size(300)))
+        served_keys.check_lookup(module, {0: known}, draw)
+        # As in a damaged file, the index may name any row.
+        slots = module.keyed_buckets_0.view(torch.int32)[:, 10:]
+        slots[torch.rand(slots.shape) < draw.random()] = draw.choice([-1, -(2**31), 2**20, 400])
+        batch = draw_batch(draw, [fj.Table(150, 3), tables[1]], "sum")
+        refusals += check_damaged(module, Batch(batch.ids, batch.lengths), draw)
+    assert refusals
+
+
+def test_deltas(backend, seeds):
+    refusals = 0
+    for seed in seeds:
+        draw = Draw("deltas", seed)
+        tables = [fj.Table(draw.size(99, least=1), draw.size(40, least=1)) for _ in range(2)]
+        trainer = support.make("cpu", support.SGD, tables, dtype=torch.float16)
+        served = fj.quantize(trainer, "fp32", deltas=True)
+        trainer.weights.data[torch.rand(trainer.weights.shape) < draw.random() ** 4] += 1
+        delta, twin = trainer.take_delta(), copy.deepcopy(served)
+        try:
+            twin.apply_delta(damaged(delta, draw))
+        except fj.InputError:
+            support.assert_same_bits(twin.state_dict(), served.state_dict())
+            refusals += 1
+        served.apply_delta(delta)
+        for t in range(2):
+            support.assert_same_bits(served.table_values(t), trainer.table_values(t))
     assert refusals
