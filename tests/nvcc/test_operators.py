@@ -7,6 +7,7 @@ import pytest
 
 import fbgemm_jit as fj
 from fbgemm_jit import jit
+from fbgemm_jit.embedding.deltas.changes import FINGERPRINT
 from fbgemm_jit.embedding.store import cache as row_cache
 from fbgemm_jit.jit.target import cuda_target
 from fbgemm_jit.ops import launch
@@ -54,6 +55,10 @@ def test_it_builds_with_no_spill_or_warning(case, cache, monkeypatch):
 
 def test_the_row_cache_builds(cache, monkeypatch):
     check_builds(row_cache.OPERATIONS, cache, monkeypatch)
+
+
+def test_the_fingerprints_build(cache, monkeypatch):
+    check_builds([FINGERPRINT], cache, monkeypatch)
 
 
 def check_builds(operations, cache, monkeypatch):

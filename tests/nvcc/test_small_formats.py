@@ -63,6 +63,12 @@ def test_the_remapping(check_build, remapping, rows, major):
     check_build(plan, Usage("remap", int64 if rows > 2**31 else int32, int64, False, False), major)
 
 
+def test_the_remapping_of_keys(check_build):
+    check_build(
+        plan_of([fj.QuantizedTable(None, 8)]), Usage("remap", int32, int64, False, False), 9
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "optimizer", "dim", "options", "major"),
     [

@@ -16,16 +16,25 @@ struct FingerprintRows {
 
   FJ_INLINE int64_t work() const { return count * (row_bytes + 16); }
 
-  // Each word has its own term, so the loop becomes vectors. A fingerprint is never 0.
+  // It is a sum with a term for each word, and is never 0.
   FJ_INLINE Problem operator()(int64_t i) const {
     const uint8_t* const row = rows + i * row_bytes;
     const int64_t words = row_bytes / 8;
-    uint64_t sum = 0, rest = 0;
-    for (int64_t w = 0; w < words; ++w) {
+    const auto term = [=](int64_t w) {
       uint64_t word;
       memcpy(&word, row + 8 * w, 8);
-      sum += mix(word, w);
+      return mix(word, w);
+    };
+    uint64_t sum = 0, rest = 0, lanes[8] = {};
+    int64_t w = 0;
+    for (; w + 8 <= words; w += 8) {  // a fixed size, which compilers turn into vectors
+#ifndef __CUDACC__
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(row) + 8 * w + 2048));
+#endif
+      for (int lane = 0; lane < 8; ++lane) lanes[lane] += term(w + lane);
     }
+    for (const uint64_t lane : lanes) sum += lane;
+    for (; w < words; ++w) sum += term(w);
     for (int64_t at = 8 * words; at < row_bytes; ++at) rest = rest << 8 | row[at];
     sum += mix(rest, words) + mix(keys ? keys[i] : 0, words + 1);
     fingerprints[i] = int64_t(mix(sum, salt) | 1);

@@ -42,7 +42,7 @@ class Version:
         # Processes that share their tables share these too.
         self._words = torch.tensor([0, secrets.randbits(63)], device="cpu")
         self.count: Any = ctypes.c_int64.from_address(self._words.data_ptr())
-        self.lock, self._depth = threading.RLock(), 0
+        self.lock, self._depth, self._is_writing = threading.RLock(), 0, False
         _versions[id(self)] = self
 
     def lend(self, words: Tensor | None = None) -> Tensor:
@@ -70,14 +70,16 @@ class Version:
     def writing(self, weights: Tensor) -> Iterator[None]:
         """Marks a write. No lookup returns what it read meanwhile, on whichever stream it runs."""
         with self.without_writes():
-            backend = backend_of(weights)
+            backend, is_inner = backend_of(weights), self._is_writing
             self.count.value |= 1
             try:
+                self._is_writing = True
                 backend.wait(weights.device)
                 yield
                 backend.wait(weights.device)
             finally:
-                self.count.value += 1 if self._depth == 1 else 2
+                self._is_writing = is_inner
+                self.count.value += 2 if is_inner else 1
 
 
 def _lock_all() -> None:

@@ -1,8 +1,10 @@
 """Served keyed tables, held to a dict."""
 
 import copy
+import json
 import pickle
 import random
+import struct
 import threading
 
 import pytest
@@ -10,6 +12,7 @@ import safetensors.torch
 import torch
 
 import fbgemm_jit as fj
+from fbgemm_jit.embedding import launch
 from fbgemm_jit.embedding.store import served_keys
 from tests.batches import Batch, reference_lookup
 from tests.embedding.quantized import support
@@ -184,6 +187,40 @@ def test_lookups_see_all_of_a_write_while_the_table_grows():
         done.set()
         reader.join()
     assert len(seen) > 1 and all(len(each) == 1 for each in seen) and seen == sorted(seen)
+
+
+def test_a_call_follows_a_table_that_grows_under_it(monkeypatch):
+    served, known = filled("cpu")
+    keys, runs, look_up = torch.arange(990, 999), [], launch._look_up
+    inputs = served._inputs(keys, torch.arange(10), None, None, None)
+    for size in (500, 1000):
+        write(served, 0, known, torch.arange(size))
+    monkeypatch.setattr(launch, "_look_up", lambda *args: runs.append(1) or look_up(*args))
+    assert_rounded(launch.lookup(served._store, inputs), values_of(known, USERS, keys))
+    assert len(runs) == 1  # since no write is under way
+
+
+def test_a_file_has_the_index_that_the_manual_describes(tmp_path):
+    served, known = filled("cpu")
+    served.save_table(0, tmp_path / "user")
+    data = (tmp_path / "user").read_bytes()
+    header = json.loads(data[32:][: int.from_bytes(data[12:16], "little")])
+    rows, index = (data[at:][:size] for at, size in header["sections"].values())
+    buckets = list(struct.iter_unpack("<5q5I4B", index))
+    assert (header["keys"], len(buckets)) == (len(known), -(-len(known) // 4))
+
+    def holds(bucket, slot, key):
+        return bucket[slot] == key and bucket[5 + slot]
+
+    for key, row in known.items():
+        h = key % 2**64
+        for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+            h = (h ^ h >> 33) * factor % 2**64
+        b = (h >> 32) * len(buckets) >> 32
+        while not (found := [buckets[b][5 + i] for i in range(5) if holds(buckets[b], i, key)]):
+            assert buckets[b][10 + (h >> 30) % 4]
+            b = (b + 1) % len(buckets)
+        assert rows[7 * (found[0] - 1) :][:7] == bytes(row.tolist())
 
 
 @pytest.mark.parametrize("count", [0, 200])
