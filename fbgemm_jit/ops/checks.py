@@ -114,6 +114,11 @@ def dense(
     return moved(tensor, device).resolve_conj().resolve_neg().contiguous()
 
 
+def device_of(first: Tensor, *others: Tensor) -> torch.device:
+    """That of the first, unless another is a meta tensor, which makes the result one too."""
+    return next((t.device for t in others if t.device.type == "meta"), first.device)
+
+
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Is `tensor.to(device)`, but gives zeros for a meta tensor, which has nothing to copy."""
     if tensor.device.type == "meta" and device.type != "meta":

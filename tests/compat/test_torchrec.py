@@ -68,7 +68,7 @@ class Programs:
                 stdout=output,
                 stderr=output,
             )
-            for rank in (RANKS if program in ("ranks", "stepped") else [0])
+            for rank in (RANKS if program in ("ranks", "stepped", "remapped") else [0])
         ]
         try:
             codes = [process.wait(timeout=1200) for process in processes]

@@ -91,6 +91,7 @@ LENGTHS = [each(lambda t: t + 9, "lengths_list"), each(lambda t: -t, "lengths_li
 OFFSETS = each(lambda t: torch.cat([7 - 5 * t[:-1], t[-1:]]), "offsets_list")
 SHAPES = "in_shapes out_shapes"
 MULTI = [each(torch.zeros_like, SHAPES), each(lambda t: t[:0], SHAPES), wider("permutes")]
+IN_DEPTH = each(lambda t: torch.stack([t, -t], 2), "pooled_embs")
 ODD_CALLS = {
     "bucketize_sparse_features": [as_row("indices weights")],
     "block_bucketize_sparse_features": BLOCKS,
@@ -133,7 +134,10 @@ ODD_CALLS = {
     "permute_pooled_embs": [
         as_column("permute_list offset_dim_list"),
         each(torch.ones_like, "permute_list"),
+        IN_DEPTH,
     ],
+    "permute_duplicate_pooled_embs": [IN_DEPTH],
+    "repeat_arange": [as_column("lengths")],
     "regroup_keyed_tensor": [more("pooled_embs", "lengths"), wider("pooled_embs")],
     "permute_multi_embedding": [*MULTI, more("pooled_embs"), wider("pooled_embs")],
     "merge_pooled_embeddings": [given(uncat_dim_size=-1)],
@@ -231,6 +235,15 @@ def described(results):
         ("sum_reduce_to_one", ([META, torch.ones(2, 3)], CPU)),
         ("pack_segments", (META, torch.tensor([1, 1]), 4)),
         ("repeat_arange", (torch.empty(3, dtype=torch.int32, device="meta"),)),
+        ("jagged_dense_elementwise_add", (torch.ones(2, 3), [torch.tensor([0, 2])], META[None])),
+        ("batched_dense_vec_jagged_2d_mul", (META[:1], torch.ones(2, 3), torch.tensor([0, 2]))),
+        ("jagged_softmax_backward", (META, torch.ones(2, 3), torch.tensor([0, 2]), 2)),
+        ("get_source_mask", (torch.tensor([1, 2, 0]), META[0].long(), 5)),
+        ("expand_into_jagged_permute", (torch.arange(2), META[0].long(), torch.arange(3), 2)),
+        (
+            "bounds_check_indices",
+            (META[0].long(), torch.arange(3), torch.arange(4), 0, META.long()),
+        ),
         ("jagged_to_padded_dense", (META, [torch.tensor([0, 2])], [4])),
         (
             "permute_2D_sparse_data",

@@ -37,7 +37,7 @@ class _Operands:
     """`x` and a dense `y` that fits it, each of which can take the other's form."""
 
     def __init__(self, x_values: Tensor, x_offsets: list[Tensor], name: str, y: Tensor) -> None:
-        device, depth = x_values.device, len(x_offsets)
+        device, depth = checks.device_of(x_values, y), len(x_offsets)
         x = checks.rows("x_values", x_values, device)
         self.name, self.y = name, checks.dense(name, y, device)
         self.x = x.view(_rows_shape(x.shape, depth, y.shape))
@@ -100,6 +100,7 @@ def jagged_dense_dense_elementwise_add_jagged_output_forward(
     x_values: Tensor, x_offsets: list[Tensor], y_0: Tensor, y_1: Tensor
 ) -> Tensor:
     """Gives the values of the jagged sum of `x`, `y_0` and `y_1`, without the offsets."""
+    x_values = checks.rows("x_values", x_values, checks.device_of(x_values, y_0, y_1))
     first = _Operands(x_values, x_offsets, "y_0", y_0)
     second = _Operands(x_values, x_offsets, "y_1", y_1)
     check_shape("y_1", y_1, y_0.shape, "that of y_0")
@@ -148,7 +149,7 @@ def multiply_backward(
 ) -> tuple[Tensor, Tensor]:
     """Gives the gradients of `x_values` and `y` in `jagged_dense_elementwise_mul`."""
     both = _Operands(x_values, x_offsets, "y", y)
-    grad = checks.dense("grad_output", grad_output, x_values.device)
+    grad = checks.dense("grad_output", grad_output, both.x.device)
     check_shape("grad_output", grad, x_values.shape, "that of x_values")
     y_grad = both.dense(grad.view(both.x.shape) * both.x)
     x_grad = jagged_dense_elementwise_mul_forward(grad, x_offsets, y)

@@ -110,7 +110,7 @@ def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max
 
 def _by_head(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[Tensor, Tensor, Level, int]:
     """Gives `v` as a weight for each row and head, `a`, its segments, and the width of a head."""
-    device = a_values.device
+    device = checks.device_of(a_values, v)
     a = checks.dense("a_values", a_values, device, 2, checks.REALS)
     v = checks.dense("v", v, device, 2, (a.dtype,))
     segments = level("a_offsets", a_offsets, device)

@@ -14,7 +14,7 @@ from fbgemm_jit.ops.segments import copy_segments, offsets_of
 @operator("repeat_arange")
 def repeat_arange(lengths: Tensor) -> Tensor:
     """Counts from 0 to below each of `lengths`, end to end."""
-    lengths = checks.vector("lengths", lengths, lengths.device)
+    lengths = checks.flat("lengths", lengths, lengths.device)
     offsets = offsets_of("lengths", lengths)
     # Like FBGEMM's, which gives meta tensors a placeholder.
     total = 0 if lengths.device.type == "meta" else read_size(offsets)
@@ -25,7 +25,7 @@ def repeat_arange(lengths: Tensor) -> Tensor:
 @operator("get_source_mask")
 def get_source_mask(num_sources: Tensor, num_targets: Tensor, output_size: SymInt) -> Tensor:
     """Gives `num_sources[b]` trues and then `num_targets[b]` falses for each b, end to end."""
-    device, limit = num_sources.device, ("output_size", output_size)
+    device, limit = checks.device_of(num_sources, num_targets), ("output_size", output_size)
     sources = checks.flat("num_sources", num_sources, device)
     targets = checks.flat("num_targets", num_targets, device)
     checks.check_length("num_targets", targets, sources.shape[0], "one for each of num_sources")

@@ -57,6 +57,7 @@ def jagged_softmax_backward(
     grad_output: Tensor, output: Tensor, x_offsets: Tensor, max_L: int
 ) -> Tensor:
     """Gives the gradient of the values from which `jagged_softmax` made `output`."""
+    output = checks.dense("output", output, checks.device_of(output, grad_output))
     grad = checks.dense("grad_output", grad_output, output.device, 2, (output.dtype,))
     check_shape("grad_output", grad, output.shape, "that of output")
     return _softmax("output", output, grad, x_offsets, max_L)

@@ -68,8 +68,8 @@ def _sum_gradient(
 def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tensor:
     """Adds tensors from any devices, in order, to a copy of the first on `target_device`."""
     _check_list("input_tensors", input_tensors)
-    if any(tensor.device.type == "meta" for tensor in input_tensors):
-        target_device = torch.device("meta")
+    if (device := checks.device_of(*input_tensors)).type == "meta":
+        target_device = device
     total = input_tensors[0].to(target_device, copy=True)
     for i, term in enumerate(input_tensors[1:], 1):
         message = "input_tensors[{}] is {}, which cannot be added to input_tensors[0], of {}"

@@ -4,6 +4,7 @@ The two `inv_*` arguments follow from the others, and so are never read.
 """
 
 import array
+import math
 from typing import Any
 
 import torch
@@ -53,6 +54,13 @@ def _copy(
     pooled_embs: Tensor, offset_dim_list: Tensor, permute_list: Tensor, width: SymInt, reverse: bool
 ) -> Tensor:
     device = pooled_embs.device
+    if pooled_embs.dim() > 2:  # each column is then a block of further axes
+        pooled = checks.dense("pooled_embs", pooled_embs, device)
+        rows, _, *further = pooled.shape
+        size = math.prod(further)
+        offsets = checks.flat_offsets("offset_dim_list", offset_dim_list, device).long() * size
+        copy = _copy(pooled.flatten(1), offsets, permute_list, width * size, reverse)
+        return copy.view(rows, width, *further)
     pooled = matrix("pooled_embs", pooled_embs, device, ADDABLE if reverse else None)
     count, *table = _table(offset_dim_list, permute_list, device)
     table.append(width if reverse else pooled.shape[1])
@@ -100,11 +108,13 @@ def permute(
         return duplicate(
             pooled_embs, offset_dim_list, permute_list, inv_offset_dim_list, inv_permute_list
         )
-    return _copy(pooled_embs, offset_dim_list, permute_list, shape[-1] if shape else 0, False)
+    return _copy(
+        pooled_embs, offset_dim_list, permute_list, shape[1] if len(shape) > 1 else 0, False
+    )
 
 
 def _spans_on_cpu(pooled: Tensor, offsets: Tensor) -> bool:
-    if not (shortcut.takes(pooled) and pooled.ndim == 2):
+    if not (shortcut.takes(pooled) and pooled.ndim >= 2):
         return False
     bounds = checks.flat_offsets("offset_dim_list", offsets, pooled.device)
     return (int(bounds[0]), int(bounds[-1])) == (0, pooled.shape[1])
@@ -120,7 +130,9 @@ def duplicate(
     """Joins the blocks of columns in `permute_list`, which may repeat some and leave out others."""
     if _has_no_columns(pooled_embs.shape):
         return pooled_embs.new_empty(pooled_embs.shape)
-    pooled = matrix("pooled_embs", pooled_embs, pooled_embs.device)
+    pooled = pooled_embs
+    if pooled.dim() <= 2:
+        pooled = matrix("pooled_embs", pooled, pooled.device)
     width = pooled.new_empty(1, dtype=torch.int64)
     table = _table(offset_dim_list, permute_list, pooled.device)
     run(_POOLED_WIDTH, width, *table, pooled.shape[1], width, **_NAMES)

@@ -85,7 +85,7 @@ def expand_into_jagged_permute(
     permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: SymInt
 ) -> Tensor:
     """Turns a permutation of segments into the permutation of their elements."""
-    device = permute.device
+    device = checks.device_of(permute, input_offset)
     permute = checks.flat("permute", permute, device)
     input_offset = checks.flat_offsets("input_offset", input_offset, device)
     output_offset = checks.flat("output_offset", output_offset, device)

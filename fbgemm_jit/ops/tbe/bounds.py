@@ -53,7 +53,9 @@ def bounds_check_indices(
         rows_per_table, indices, offsets, mode, warning, weights
     ):
         return
-    device = offsets.device
+    device = checks.device_of(offsets, rows_per_table, indices)
+    if device.type == "meta":
+        return
     rows = checks.dense("rows_per_table", rows_per_table, device, 1, INTEGERS)
     is_plain = check_tensor("offsets", offsets, 1, INTEGERS, device)
     is_plain &= check_tensor("indices", indices, 1, INTEGERS, device)
