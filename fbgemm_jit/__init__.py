@@ -11,11 +11,13 @@ try:
     from fbgemm_jit.compat.install import install
     from fbgemm_jit.embedding import (
         Feature,
+        KeyedTable,
         QuantizedTable,
         QuantizedTableBatchedEmbedding,
         Table,
         TableBatchedEmbedding,
         fuse,
+        hash_keys,
         quantize,
         to_torch,
     )
@@ -30,12 +32,14 @@ __all__ = [
     "Error",
     "Feature",
     "InputError",
+    "KeyedTable",
     "QuantizedTable",
     "QuantizedTableBatchedEmbedding",
     "Table",
     "TableBatchedEmbedding",
     "TraceError",
     "fuse",
+    "hash_keys",
     "install",
     "ops",
     "optim",

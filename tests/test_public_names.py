@@ -16,6 +16,12 @@ TABLE = (
 )
 PUBLIC = {
     "Table": (TABLE, ""),
+    "KeyedTable": (
+        "dim name max_rows min_count max_idle_steps padding_idx eviction init_range counter_bytes "
+        "optimizer frozen",
+        "",
+    ),
+    "hash_keys": ("strings", ""),
     "Feature": ("table pooling", ""),
     "QuantizedTable": (f"{TABLE} format kept_rows", ""),
     "TableBatchedEmbedding": (
@@ -23,7 +29,8 @@ PUBLIC = {
         f"stochastic_rounding max_gradient bad_ids seed device {HOST} file_buffer_bytes "
         "accept_torn_files",
         f"{ACCESSORS} as_optimizer close flush freeze from_modules hyperparameters "
-        "reset_parameters table_hyperparameters table_state take_delta update warm_start",
+        "reset_parameters table_hyperparameters table_state take_delta update warm_start "
+        "evict table_keys table_statistics update_rows",
     ),
     "QuantizedTableBatchedEmbedding": (
         "tables features pooling output_dtype remapping row_alignment fp8_exponent_bits "

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from fbgemm_jit.embedding.store import cache
+from fbgemm_jit.embedding.keyed.in_use import EVICT_IDLE
+from fbgemm_jit.embedding.store import cache, key_index
 from fbgemm_jit.embedding.variants import TableNeed
 from fbgemm_jit.jit.needs import Need
 from fbgemm_jit.ops import codecs
@@ -27,6 +28,8 @@ def with_companions(wanted: Iterable[Need]) -> Iterator[Need]:
         yield CHECK_BOUNDS
         plan = need.plan
         yield from cache.OPERATIONS if plan.has_cache else ()
+        yield from (key_index.USE,) if plan.has_keys else ()
+        yield from (EVICT_IDLE,) if plan.trains_keys else ()
         # Several lookups of one update are made into one batch.
         yield from (UPLOAD, SELECT_SEGMENTS) if plan.rule else ()
         if plan.is_quantized:

@@ -77,6 +77,9 @@ def _needs(layout: Layout) -> Iterator[Need]:
         if plan.is_remapped:
             ids = layout.forms["device"]["remapping"].dtype
             yield TableNeed(plan, Usage("remap", ids, ids, weighted, training))
+        if plan.trains_keys:
+            yield TableNeed(plan, Usage("keys", layout.dtype, ids, weighted, training))
+            ids = torch.int64
         if plan.has_max_norm:
             yield TableNeed(plan, Usage("renorm", layout.dtype, ids, weighted, training))
         if plan.scales_by_frequency:

@@ -40,7 +40,9 @@ def describe(store: Store) -> dict[str, Any]:
     """Gives the entries that are saved only to be checked, as numbers and lists."""
     plan, tables = store.plan, list(zip(store.plan.tables, store.sizes, strict=True))
     entries: dict[str, Any] = {
-        "table_shapes": [[rows, table.dim] for table, (rows, _) in tables],
+        "table_shapes": [
+            [0 if table.region == "keyed" else rows, table.dim] for table, (rows, _) in tables
+        ],
         "table_names": [meaning.code(table.name) for table in plan.tables],
         meaning.KEY: Meaning.of(plan).as_entry(),
     }
@@ -54,7 +56,9 @@ def describe(store: Store) -> dict[str, Any]:
     if plan.rule_groups[1:]:
         entries[meaning.RULES_KEY] = meaning.own_rules(plan)
     if plan.is_placed:
-        entries[REGIONS_KEY] = [_REGIONS.index(table.region) for table in plan.tables]
+        entries[REGIONS_KEY] = [
+            0 if table.region == "keyed" else _REGIONS.index(table.region) for table in plan.tables
+        ]
     # Only a state_dict has the true ones, since they change at each step or take long to find.
     return entries | _unknown_files(store, sum(bool(table.path) for table in plan.tables))
 

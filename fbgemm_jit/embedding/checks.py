@@ -52,6 +52,12 @@ def read_batch(
     return offsets, per_sample_weights, sizes
 
 
+def as_signed(keys: Any) -> Any:
+    """Reads unsigned keys by their bits, and leaves anything else to the checks."""
+    is_unsigned = isinstance(keys, Tensor) and keys.dtype is torch.uint64
+    return keys.view(torch.int64) if is_unsigned else keys
+
+
 def check_indices(indices: object, device: torch.device) -> None:
     if isinstance(indices, Tensor) and (indices.is_nested or indices.dim() > 1):
         found = "is nested" if indices.is_nested else f"has shape {list(indices.shape)}"

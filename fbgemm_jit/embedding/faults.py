@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from fbgemm_jit.embedding.store import Layout
+from fbgemm_jit.embedding.store import Layout, Plan
+from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.mailbox import Mailbox
 from fbgemm_jit.runtime.status import (
@@ -19,6 +20,14 @@ class FileNotReady(Exception):
     """A file lacks rows of a batch, or room in its journal for them. Nothing was changed."""
 
 
+class MustGrow(Exception):
+    """A keyed table lacks room for a batch's keys. Nothing was changed."""
+
+
+# As `Refusal` of csrc/keyed/work.h has them.
+_MUST_GROW, _TOO_MANY_KEYS, _ROWS_IN_USE, _KEPT_OUT = range(16, 20)
+
+
 def describe(status: int, fault: Iterable[int], layout: Layout) -> Exception:
     feature, position, value, previous, ids, bag = fault
     if status == DEVICE_ERROR:
@@ -29,6 +38,8 @@ def describe(status: int, fault: Iterable[int], layout: Layout) -> Exception:
         return stale_rows()
     if status == FILE_NOT_READY:
         return FileNotReady()
+    if status >= _MUST_GROW:
+        return _refusal_of_keys(status, value, layout.plan, layout.plan.features[feature])
     owner = layout.plan.describe_feature(feature)
     # A call by name has no one tensor that `position` would be in.
     is_named = bool(layout.plan.feature_names)
@@ -56,6 +67,29 @@ def describe(status: int, fault: Iterable[int], layout: Layout) -> Exception:
         f"{found}, and is the last, but there are {ids} indices; offsets must end with "
         "len(indices), as with nn.EmbeddingBag's include_last_offset=True"
     )
+
+
+def _refusal_of_keys(status: int, count: int, plan: Plan, table: int) -> Exception:
+    owner, options = plan.describe_table(table), plan.tables[table].keys
+    most = options and options.max_rows
+    if status == _TOO_MANY_KEYS and most:
+        return InputError(
+            f"the batch has {count} distinct keys for {owner}, which holds only max_rows={most}"
+        )
+    if status == _TOO_MANY_KEYS:
+        return InputError(f"{owner} is full, with {MAX_KEYS} keys; give it max_rows")
+    if status == _ROWS_IN_USE:
+        return InputError(
+            f"{owner} lacks {count} rows for new keys, since the rest of its max_rows={most} are "
+            "in use by lookups that wait for their update; raise max_rows, step more often, or "
+            "look up under no_grad() what will have no backward"
+        )
+    if status == _KEPT_OUT:
+        return InputError(
+            f"this gradient reaches keys that {owner} lacks, since it was looked up in eval(), "
+            "which adds none; call train() first, or freeze the table"
+        )
+    return MustGrow()
 
 
 def sender_for(mailbox: Mailbox, layout: Layout) -> int:

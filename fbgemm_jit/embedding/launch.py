@@ -11,6 +11,7 @@ from torch.autograd import profiler
 
 from fbgemm_jit.embedding import faults, shortcut
 from fbgemm_jit.embedding.checks import checked_shape, encoded_shape
+from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.launcher import Launcher, launcher_for
 from fbgemm_jit.embedding.store import Cache, Inputs, Plan, Store
 from fbgemm_jit.embedding.store.plan import SCALING_BYTES
@@ -166,8 +167,15 @@ def update(
     launcher = launcher_for(store, inputs)
     if launcher.plan.rule is None:
         raise InputError("these tables have no fused optimizer")
-    if inputs.indices.numel():
-        launcher.run(store, "update", inputs, grad, None, lookup_step, later=later)
+    if not inputs.indices.numel():
+        return
+    if not store.keyed:
+        return launcher.run(store, "update", inputs, grad, None, lookup_step, later=later)
+    with store.keyed.turn():  # before which another thread may have made them grow
+        launcher_for(store, inputs).run(
+            store, "update", inputs, grad, None, lookup_step, later=later
+        )
+        in_use.end_step(store)
 
 
 @_profiled

@@ -66,6 +66,12 @@ class Launcher:
         self.passes = [self._new_pass(store, format) for format in plan.formats]
         self._remap = self._new_pass(store, None) if plan.is_remapped else None
         self._served = served_keys.Addresses(layout, self.device)
+        # The rows and the states of keyed tables. When those move, the store makes a new launcher.
+        self._keyed = {
+            t: tuple(map(table.address, ("weights", *plan.group_of(t).state_keys)))
+            for t, table in (store.keyed.tables if store.keyed else {}).items()
+            if plan.tables[t].keys
+        }
         # The passes of an update, by the tables that are frozen.
         self._updates: dict[frozenset[int], Sequence[Pass | GroupPasses]] = {}
         self._states = [(key, form) for key, form in forms.items() if key.startswith("state_")]
@@ -256,7 +262,7 @@ class Launcher:
         for t, (first, end) in enumerate(itertools.pairwise(layout.first_cached_rows)):
             serves_keys = self.plan.serves_keys and self.plan.tables[t].keys
             file = next(in_files) if self.plan.tables[t].path or serves_keys else FileAddresses(())
-            starts = file.starts
+            starts = self._keyed.get(t, file.starts)
             if not (serves_keys or (starts and layout.sizes[t][1])):
                 states = self.plan.group_of(t).state_keys if bases.on_device[1:] else ()
                 starts = tuple(start(t, key) for key in ("weights", *states))

@@ -49,7 +49,7 @@ class Meaning(NamedTuple):
             code(rule and rule.options),
             int(rule is not None and rule.lookup_scale is not None),
             _POOLINGS.index(plan.pooling),
-            code([table.padding_idx for table in plan.tables]) if plan.has_padding else 0,
+            code(_paddings(plan)) if plan.has_padding else 0,
             [_feature_code(plan, f) for f in range(len(plan.features))],
         )
 
@@ -96,13 +96,17 @@ class Meaning(NamedTuple):
                     f"{ours._pooling_of(f)!r}"
                 )
         if self.padding != ours.padding:
-            indices = [table.padding_idx for table in plan.tables]
+            indices = _paddings(plan)
             return f"was saved with another padding_idx than this module's {indices!s:.200}"
         return None
 
     def _pooling_of(self, feature: int) -> str:
         own = self.features[feature] % _NAME_UNIT // _POOLING_UNIT
         return dict(enumerate(_POOLINGS)).get(own - 1 if own else self.pooling, "unknown")
+
+
+def _paddings(plan: Plan) -> list[int | None]:
+    return [(table.keys or table).padding_idx for table in plan.tables]
 
 
 def _feature_code(plan: Plan, feature: int) -> int:

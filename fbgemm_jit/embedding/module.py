@@ -21,6 +21,9 @@ from fbgemm_jit.embedding.hyperparameters import (
     OptimizerView,
     check_by_key,
 )
+from fbgemm_jit.embedding.keyed import entries as keyed_entries
+from fbgemm_jit.embedding.keyed.access import KeyedAccess, refuse_while_waiting
+from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.native import NativeModule
 from fbgemm_jit.embedding.store import Inputs, Plan, encode_rows, row_chunks, sharding
 from fbgemm_jit.embedding.store.loading import check_entries
@@ -43,7 +46,7 @@ class TableBatchedEmbedding(NativeModule):
     """Embedding tables that are looked up in one call, and updated by a fused optimizer.
 
     Args:
-        tables: the tables, each a `Table`.
+        tables: the tables, each a `Table` or a `KeyedTable`.
         optimizer: a fused optimizer from `fbgemm_jit.optim`, or your own. With None, `weights` is
             a parameter that gets a gradient, for any optimizer of torch's.
             A table may have its own.
@@ -81,7 +84,7 @@ class TableBatchedEmbedding(NativeModule):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[Table | KeyedTable],
         optimizer: Optimizer | None = None,
         *,
         update: Literal["auto", "step", "backward"] = "auto",
@@ -103,7 +106,7 @@ class TableBatchedEmbedding(NativeModule):
         accept_torn_files: bool = False,
     ) -> None:
         super().__init__()
-        fields = plan_fields(tables, Table, features, pooling, bad_ids)
+        fields = plan_fields(tables, (Table, KeyedTable), features, pooling, bad_ids)
         traced, numbers = rules.trace_all(optimizer, tables, fields["tables"])
         numbers = {"max_gradient": limits.checked_number("max_gradient", max_gradient), **numbers}
         plan = Plan(
@@ -200,10 +203,14 @@ class TableBatchedEmbedding(NativeModule):
         """Gives a table's rows, or only those of `ids`, in float32 and as a lookup reads them.
 
         If they are `differentiable`, their gradient joins that of the lookups, in one update.
+        A keyed table's are in the order of `table_keys`, and a key that it lacks has zeros.
         """
         store, position = self._store, self._position(table)
+        is_keyed = store.plan.tables[position].keys is not None
         if differentiable:
-            if ids is None:
+            if ids is None and is_keyed:
+                ids = self.table_keys(position)
+            elif ids is None:
                 ids = torch.arange(self._tables[position].rows, device=self.weights.device)
             plan, anchor = direct_plan(store.text, position), self._parameters["anchor"]
 
@@ -213,28 +220,61 @@ class TableBatchedEmbedding(NativeModule):
                 return operators.lookup(store, anchor, Inputs(*fields))
 
             return look_up_each(look_up, ids)
+        if is_keyed:
+            return KeyedAccess(self, position).values(ids)
         if ids is None:
             return row_values.read_all(self, position)
         check_ids(ids, store.layout(self.weights.dtype), position)
         return row_values.read(self, position, ids)
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
-        """Gives a table's optimizer states by name, as `[rows, dim]` or `[rows]` views."""
+        """Gives a table's optimizer states by name, as `[rows, dim]` or `[rows]` views.
+
+        A keyed table's are copies, in the order of `table_keys`.
+        """
         position, plan, views = self._position(table), self._store.plan, {}
         group = plan.rule and plan.group_of(position)
         for (name, kind, *_), key in (
             zip(group.rule.states, group.state_keys, strict=True) if group else ()
         ):
             if kind != "shared":
-                view = self._store.view(self, key, position)
+                if plan.tables[position].keys:
+                    view = KeyedAccess(self, position).state(key)
+                else:
+                    view = self._store.view(self, key, position)
                 views[name] = view if kind == "element" else view.squeeze(1)
         return views
 
+    def table_keys(self, table: int | str) -> Tensor:
+        """Gives the keys that have a row in a keyed table."""
+        return KeyedAccess(self, self._position(table)).keys()
+
+    def table_statistics(self, table: int | str) -> dict[str, int]:
+        """Gives a keyed table's "size" in keys, and its "admissions" and "evictions" so far."""
+        return KeyedAccess(self, self._position(table)).statistics()
+
+    def update_rows(self, table: int | str, ids: Tensor, values: Tensor) -> None:
+        """Overwrites the rows of some keys with floats, `[len(ids), dim]`, and adds any it lacks.
+
+        Of a key that is repeated, the last row counts. The optimizer's states stay as they are.
+        """
+        KeyedAccess(self, self._position(table)).write(ids, values)
+
+    def evict(self, table: int | str, keys: Tensor) -> int:
+        """Takes keys out of a keyed table, and counts those that it had."""
+        return KeyedAccess(self, self._position(table)).evict(keys)
+
     def reset_parameters(self) -> None:
-        """Draws rows from the seed, uniformly within ±1/sqrt(rows), and restarts the optimizer."""
+        """Draws rows from the seed, uniformly within ±1/sqrt(rows), and restarts the optimizer.
+
+        Keyed tables lose all their keys.
+        """
         store = self._store
         if store.files and any(store.files.steps):
             raise InputError("this would wipe out what the files have learned; delete them instead")
+        if store.keyed:
+            refuse_while_waiting(store, "reset_parameters")
+            store.keyed.clear()
         store.flush_cache(self, empties=True)
         for name in (*self._state_keys, *list(store.names.host.values())[1:]):
             getattr(self, name).zero_()
@@ -333,6 +373,7 @@ class TableBatchedEmbedding(NativeModule):
         for name, number in numbers.items():
             self.register_buffer(PREFIX + name, weights.new_empty((), dtype=torch.float64))
             store.constants.write(self, PREFIX + name, limits.as_stored(number))
+        keyed_entries.add_placeholders(store, self)
 
     def _start(self) -> None:
         """Draws the first rows. Files keep theirs, and the step follows them."""
@@ -340,7 +381,7 @@ class TableBatchedEmbedding(NativeModule):
         store.constants.write(self, "seed", self._initial_seed)
         self.step.fill_(max(store.files.steps) if store.files else 0)
         for position, table in enumerate(self._tables):
-            if table.path is None and not self.weights.is_meta:
+            if isinstance(table, Table) and table.path is None and not self.weights.is_meta:
                 rows = store.view(self, "weights", position)
                 for chunk in row_chunks(table.rows, (4 if rows.is_cuda else 32) * table.dim):
                     ids = torch.arange(chunk.start, chunk.stop, device=rows.device)
@@ -369,6 +410,7 @@ class TableBatchedEmbedding(NativeModule):
 
     def _check_assigned(self) -> None:
         super()._check_assigned()
+        keyed_entries.take_assigned(self._store, self)
         numbers = self._checked_numbers(self._buffers)
         for key in self._number_keys:  # which the loader may have cast
             self._buffers[key] = getattr(self, key).double()
@@ -404,10 +446,12 @@ class TableBatchedEmbedding(NativeModule):
         numbers = self._checked_numbers(given)
         entries.update(ours)
         ledger = {key: entries.pop(key) for key in given if key.startswith(DELTA)}
+        finish_keyed = keyed_entries.read(self._store, self, entries, prefix)
 
         def finish() -> None:
             if finish_tables:
                 finish_tables()
+            finish_keyed()
             self._write_numbers(numbers)
             self._ledger.load(self, ledger)
 
@@ -416,6 +460,7 @@ class TableBatchedEmbedding(NativeModule):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: each for key, each in self._ledger.entries().items()})
+        keyed_entries.save(self._store, destination, prefix)
 
     def _upgrade(self) -> None:
         version1.upgrade(self, Table)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.checks import check_integers
+from fbgemm_jit.embedding.checks import as_signed, check_integers
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
 from fbgemm_jit.runtime.memory import checked_address, plain_address
@@ -90,6 +90,7 @@ def read(name: str, ids: Any, weights: Any, lengths: Any, offsets: Any, device: 
             raise InputError(
                 f"feature {name!r} has its own bags, so it needs no lengths or offsets"
             )
+    ids = as_signed(ids)
     if lengths is not None and offsets is not None:
         raise InputError(f"feature {name!r} has both lengths and offsets; pass one of them")
     if lengths is not None or offsets is not None:

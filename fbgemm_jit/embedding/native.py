@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import checkpoint, launch, named, operators
-from fbgemm_jit.embedding.checks import check_indices, read_batch
+from fbgemm_jit.embedding.checks import as_signed, check_indices, read_batch
 from fbgemm_jit.embedding.feature import features_of
 from fbgemm_jit.embedding.store import Inputs, Names, Options, Plan, Store, StoredModule, moving
 from fbgemm_jit.embedding.store.inputs import NOT_PLACED, make_inputs
@@ -16,7 +16,7 @@ from fbgemm_jit.embedding.store.magnitudes import check_cast
 from fbgemm_jit.embedding.store.plan import Sizes
 from fbgemm_jit.embedding.store.store import check_device_for_files
 from fbgemm_jit.embedding.store.tensors import is_plain
-from fbgemm_jit.embedding.table import LOOKUP_OPTIONS, Table, find_table
+from fbgemm_jit.embedding.table import find_table
 from fbgemm_jit.errors import InputError
 
 _UNNAMED_ROWS = (
@@ -42,7 +42,7 @@ class NativeModule(StoredModule):
         return Store(plan, sizes, names, options)
 
     def _allocate(
-        self, tables: Sequence[Table], plan: Plan, options: Options, dtype: torch.dtype, device: Any
+        self, tables: Sequence[Any], plan: Plan, options: Options, dtype: torch.dtype, device: Any
     ) -> None:
         # Loaders make a model on the meta device first, where a file's table has no use.
         is_pointless = device is None and plan.has_files and torch.empty(0).is_meta
@@ -122,7 +122,13 @@ class NativeModule(StoredModule):
         Trained uint8 rows end with 8 more bytes, their scale and bias. Quantized rows are bytes,
         with their padding; of a served file they are a copy, which takes memory only if written to.
         """
-        return self._store.view(self, "weights", self._position(table))
+        store, position = self._store, self._position(table)
+        if store.plan.tables[position].keys:
+            raise InputError(
+                f"{store.plan.describe_table(position)} is keyed, so its rows have no order; use "
+                "table_values and update_rows"
+            )
+        return store.view(self, "weights", position)
 
     def cache_statistics(self, reset: bool = False) -> dict[str, float]:
         """Gives the "hit_rate" of the cache, and the counts behind it. It waits for the GPU."""
@@ -194,6 +200,8 @@ class NativeModule(StoredModule):
         is_eager = not torch.compiler.is_compiling()
         if is_eager and buffers["table_shapes"] is not store.watched:
             self._follow_loader()
+        if store.has_keys:
+            indices = as_signed(indices)
         weights = buffers.get("weights")
         weights = self.weights if weights is None else weights
         if (
@@ -304,14 +312,7 @@ class NativeModule(StoredModule):
         """For `extra_repr`, with a note for each table. An option that is false is left out."""
         plan = self._store.plan
         shapes = [
-            f"{table.name + ': ' if table.name else ''}{table.rows} x {table.dim}{note}"
-            + (f" in {table.path!r}" if table.path else "")
-            + "".join(
-                f" {name}={getattr(table, name)}"
-                for name in LOOKUP_OPTIONS
-                if getattr(table, name) != getattr(Table, name)
-            )
-            + (f" ({table.placement})" if table.placement != "device" else "")
+            f"{table.name + ': ' if table.name else ''}{table._describe(note)}"
             for table, note in zip(self._tables, notes, strict=True)
         ]
         if len(shapes) > 8:

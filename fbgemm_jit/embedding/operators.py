@@ -9,6 +9,9 @@ from torch import Tensor
 
 from fbgemm_jit.embedding import faults, launch, loss_scale
 from fbgemm_jit.embedding.checks import check_integers, encoded_shape, output_shape
+from fbgemm_jit.embedding.keyed import in_use
+from fbgemm_jit.embedding.keyed.in_use import Pin
+from fbgemm_jit.embedding.keyed.search import tables_of
 from fbgemm_jit.embedding.launcher import launcher_for
 from fbgemm_jit.embedding.store import Inputs, Plan, Store, make_inputs
 from fbgemm_jit.embedding.store.batch_sizes import feature_sizes, order_by_feature
@@ -27,6 +30,8 @@ def lookup(store: Store, anchor: Tensor | None, inputs: Inputs) -> Tensor:
     indices, offsets, per_sample_weights, _, _, _, weights = inputs[:7]
     if may_skip_dispatcher(indices, offsets, per_sample_weights, weights) and indices is not None:
         if inputs.step is None or not (torch.is_grad_enabled() and _needs_backward(anchor, inputs)):
+            if store.keyed:
+                return _look_up_keys(store, inputs, copies_step=False)[0]
             return launch.lookup(store, inputs)
         return _Lookup.apply(anchor, weights, per_sample_weights, inputs, store)  # type: ignore[no-any-return]
     for name, value in (("indices", indices), ("offsets", offsets)):
@@ -89,11 +94,25 @@ def _look_up_to_train(store: Store, inputs: Inputs, copies_step: bool) -> tuple[
     return launch.lookup(store, inputs), launch.copy_step(inputs) if copies_step else None
 
 
+def _look_up_keys(
+    store: Store, inputs: Inputs, copies_step: bool
+) -> tuple[Tensor, Any, Pin | None]:
+    """Is `_look_up_to_train` for a module with keyed tables. It gives the lookup's pin too."""
+    launch.check(store, inputs)
+    with tables_of(store).turn():
+        rows, pin = in_use.rows_for_lookup(store, inputs)
+        return *_look_up_to_train(store, make_inputs((rows, *inputs[1:])), copies_step), pin
+
+
 def _look_up_in_graph(store: Store, _: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    if launcher_for(store, inputs).plan.has_max_norm:
+    if (plan := launcher_for(store, inputs).plan).has_max_norm:
         # A compiled backward saves the rows in any case, and would refuse them after a write.
         inputs = inputs._replace(weights=inputs.weights.data)
-    return _look_up_to_train(store, inputs, copies_step=True)
+    if not plan.has_keys:
+        return _look_up_to_train(store, inputs, copies_step=True)
+    output, note, pin = _look_up_keys(store, inputs, copies_step=True)
+    in_use.attach(pin, note)
+    return output, note
 
 
 def _fake_lookup_in_graph(_: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -106,7 +125,19 @@ def _loss_scale(store: Store) -> Tensor | None:
     return store.updater.loss_scale() if store.updater else loss_scale.current()
 
 
-def _sample_gradient(store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor:
+def _sample_gradient(
+    store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs, pin: Pin | None = None
+) -> Tensor:
+    if not store.keyed:
+        return _sample_gradient_of_rows(store, grad, lookup_step, inputs)
+    with store.keyed.turn():
+        rows = in_use.rows_as_read(store, inputs, pin or in_use.attached_to(lookup_step))
+        return _sample_gradient_of_rows(store, grad, lookup_step, inputs._replace(indices=rows))
+
+
+def _sample_gradient_of_rows(
+    store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs
+) -> Tensor:
     if launcher_for(store, inputs).plan.takes_changed_rows:
         lookup_step = launch.copy_step(inputs)
     gradient = functools.partial(launch.sample_gradient, store, grad, lookup_step)
@@ -124,6 +155,7 @@ def _update(
     lookup_step: Tensor | None,
     sample_grad: Tensor | None,
     inputs: Inputs,
+    pin: Pin | None = None,
     is_borrowed: bool = False,
 ) -> None:
     """Has the module's updater take a lookup's gradient, or else applies it at once."""
@@ -133,6 +165,10 @@ def _update(
     if store.updater and sizes and len(sizes) > len(dims):  # it joins batches feature by feature
         grad = order_by_feature(grad, sizes, dims) if plan.sums_bags else grad
         inputs = inputs._replace(batch_sizes=feature_sizes(sizes, len(dims)))
+    if store.keyed and (inputs.training or store.updater.trains_in_eval()):
+        with store.keyed.turn():
+            rows = in_use.rows_for_update(store, inputs, pin or in_use.attached_to(lookup_step))
+        inputs = make_inputs((rows, *inputs[1:]))
     inputs = launch.with_frequencies(store, inputs)
     # A GPU cannot raise in time, so the update after a refused gradient has to stop itself.
     step = None if sample_grad is None or plan.takes_changed_rows else lookup_step
@@ -190,7 +226,10 @@ class _Lookup(torch.autograd.Function):
     ) -> Any:
         """With no `store`, it is the gradient of the operator."""
         reads_rows_again = ctx.needs_input_grad[2]
-        if store:
+        ctx.pin = None
+        if store and store.keyed:
+            output, note, ctx.pin = _look_up_keys(store, inputs, reads_rows_again)
+        elif store:
             output, note = _look_up_to_train(store, inputs, reads_rows_again)
         else:
             with torch._C._AutoDispatchBelowAutograd():
@@ -212,7 +251,9 @@ class _Lookup(torch.autograd.Function):
 
 
 def _backward(ctx: Any, grad: Tensor) -> Any:
-    saved, store = ctx.saved_tensors, ctx.store
+    saved, store, pin = ctx.saved_tensors, ctx.store, ctx.pin
+    if pin and not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.pin = None
     inputs = make_inputs(saved + ctx.tables)
     is_direct = store and may_skip_dispatcher(grad)
     if ctx.has_winners:  # in the place of the per-sample weights, which such a lookup cannot have
@@ -221,7 +262,9 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
         grad = launch.gradient_of_winners(grad.to_dense(), winners, inputs.indices.numel(), width)
 
     def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
-        return function(store, *args, inputs) if is_direct else op(*args, *inputs)
+        return (
+            function(store, *args, inputs, *[pin] * bool(pin)) if is_direct else op(*args, *inputs)
+        )
 
     is_fused, wants_weights, wants_samples = ctx.needs_input_grad[:3]
     weights_grad = sample_grad = None

@@ -63,6 +63,7 @@ class Pass:
     """Serves the features of one format, or with the format None remaps the ids of all.
 
     An update may serve only one `group`, and leave out the `frozen` tables. It checks all ids.
+    Trained keyed tables have their rows as ids, except in a pass that `takes_keys` to find those.
     This class runs on the CPU, and raises faults at once.
     """
 
@@ -74,6 +75,7 @@ class Pass:
         device: torch.device,
         group: RuleGroup | None = None,
         frozen: Collection[int] = (),
+        takes_keys: bool = False,
     ) -> None:
         self.layout, self._format, self._device, self._backend = layout, format, device, backend
         self._plan = plan = (
@@ -83,11 +85,15 @@ class Pass:
         others = {*range(len(plan.tables))} - {*group.tables} if group else set()
         rows = [0 if t in others else count for t, count in enumerate(layout.rows)]
         features = _list_features(layout, format, rows, {*others, *frozen})
+        for words, t in zip(features, plan.features, strict=True):
+            if takes_keys and plan.tables[t].keys:
+                words[FEATURE.position("rows")] = -1
         self._features = array = backend.allocate_lasting(
             self, lambda: torch.tensor(features, device=device), device
         )
         # The pass that remaps has checked the ids, and turned the pruned ones into -1.
         skips = plan.skip_bad_ids or (plan.is_remapped and format is not None)
+        skips |= plan.trains_keys and not takes_keys
         # The fields of `BATCH` that come before its ids.
         self.head = array.data_ptr(), len(features), sum(rows), plan.max_dim, skips
         self.kernels: dict[tuple[object, ...], jit.Kernel] = {}
@@ -184,8 +190,9 @@ class CudaPass(Pass):
         device: torch.device,
         group: RuleGroup | None = None,
         frozen: Collection[int] = (),
+        takes_keys: bool = False,
     ) -> None:
-        super().__init__(layout, format, CUDA, device, group, frozen)
+        super().__init__(layout, format, CUDA, device, group, frozen, takes_keys)
         plan, self._mailbox = layout.plan, mailbox
         self._sender = faults.sender_for(mailbox, layout)
         self._total_dim = sum(plan.feature_dims if format is None else columns_read(plan, format))
@@ -194,14 +201,14 @@ class CudaPass(Pass):
     def run(self, call: Call) -> None:
         kind, inputs, device = call.kind, call.inputs, self._device
         weighted = inputs.per_sample_weights is not None
-        is_forward = kind in ("lookup", "remap", "renorm")
+        is_forward = kind in ("lookup", "remap", "renorm", "keys")
         with CUDA.made_current(device):
             if is_forward and self._mailbox.is_due():
                 faults.raise_pending(self._mailbox)
             if kind != "lookup" and not inputs.indices.numel():
                 return
             usage = self._usage(kind, inputs.indices.dtype, weighted, inputs.training)
-            pack = 1 if kind in ("remap", "frequencies") else self._pack_size(inputs, usage)
+            pack = 1 if kind in ("remap", "frequencies", "keys") else self._pack_size(inputs, usage)
             if not is_forward and _first_and_stride(call.matrix) % pack:
                 # Not a narrower pack, which would sum in another order than for a clean gradient.
                 matrix = call.matrix.clone(memory_format=torch.contiguous_format)

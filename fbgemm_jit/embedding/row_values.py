@@ -23,7 +23,7 @@ def read_all(module: Any, table: int) -> Tensor:
 def read(module: Any, table: int, rows: Tensor | slice) -> Tensor:
     """Takes valid ids, or a chunk, of which it may give a view."""
     values = decode_rows(module._store.read(module, "weights", table, rows))
-    scale = _scale(module, table, rows)
+    scale = scale_of(module, table, rows)
     return values if scale is None else values * scale.to(values.device)
 
 
@@ -41,11 +41,11 @@ def is_scaled(module: Any) -> bool:
 def with_scales(module: Any, table: int, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Divides a matrix of a table's rows into parts, and gives each with its factors."""
     for chunk in row_chunks(len(rows), 8):
-        if (scale := _scale(module, table, chunk)) is not None:
+        if (scale := scale_of(module, table, chunk)) is not None:
             yield rows[chunk], scale.to(rows.device)
 
 
-def _scale(module: Any, table: int, rows: Tensor | slice) -> Tensor | None:
+def scale_of(module: Any, table: int, rows: Tensor | slice) -> Tensor | None:
     """Gives a column of the factors that lookups put on these rows, if the rule has any."""
     store, rule = module._store, module._store.plan.rule
     if not is_scaled(module):

@@ -46,7 +46,7 @@ def try_lookup(launcher: Launcher, store: Store, inputs: Inputs) -> Tensor | Non
         if not samples_at:
             return None
     tables_at = 0
-    if plan.has_files:
+    if plan.is_placed:
         tables = launcher.table_addresses(Bases((rows_at,), launcher.file_addresses(store, inputs)))
         tables_at = tables.data_ptr()
 

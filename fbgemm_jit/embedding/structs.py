@@ -32,6 +32,20 @@ _CUDA_RUNTIME = Struct(
     stream=STREAM,
     scratch=SCRATCH,
 )
+# These three are csrc/keyed/work.h's.
+KEYS_REQUEST = Struct(
+    "keyed::Request",
+    "tables tables_on_host table_count absent stamp now held_ticks keeps_loans gives_keys skipped "
+    "reports ids_sent control tallies first_ranks samples scan_sums lists",
+)
+CONTROL = Struct(
+    "keyed::Control", "status feature amount has_crowded_table listed flagged new_rows"
+)
+TALLY = Struct(
+    "keyed::Tally",
+    "lead is_crowded distinct wanted first_target recycled appended evicted found next_hand "
+    "threshold halves_counts",
+)
 # By back end.
 CALLS = {
     backend: Struct(

@@ -82,6 +82,16 @@ class Table:
         plan = TablePlan(self.dim, self.name, self.placement, path, **options)
         return plan, (self.rows, self.rows)
 
+    def _describe(self, note: str) -> str:
+        """For its module's `repr`."""
+        changed = (name for name in LOOKUP_OPTIONS if getattr(self, name) != getattr(Table, name))
+        return (
+            f"{self.rows or 'keyed'} x {self.dim}{note}"
+            + (f" in {self.path!r}" if self.path else "")
+            + "".join(f" {name}={getattr(self, name)}" for name in changed)
+            + (f" ({self.placement})" if self.placement != "device" else "")
+        )
+
     @staticmethod
     def _from_plan(plan: TablePlan, sizes: tuple[int, int]) -> "Table":
         options = {name: getattr(plan, name) for name in ("placement", "path", *LOOKUP_OPTIONS)}
@@ -114,17 +124,16 @@ def _as_number(value: Any) -> float:
 
 
 def plan_fields(
-    tables: Sequence[Table],
-    kind: type[Table],
+    tables: Sequence[Any],
+    kinds: tuple[type, ...],
     features: Features | None,
     pooling: str,
     bad_ids: str,
 ) -> dict[str, Any]:
     """Checks these arguments of a module, and gives the fields of its `Plan`."""
-    if not (isinstance(tables, Sequence) and tables and all(type(t) is kind for t in tables)):
-        raise InputError(
-            f"tables must be a list of one or more {kind.__name__}, not {tables!r:.200}"
-        )
+    if not (isinstance(tables, Sequence) and tables and all(type(t) in kinds for t in tables)):
+        names = " or ".join(kind.__name__ for kind in kinds)
+        raise InputError(f"tables must be a list of one or more {names}, not {tables!r:.200}")
     if bad_ids not in ("raise", "skip"):
         raise InputError(f"bad_ids must be 'raise' or 'skip', not {bad_ids!r}")
     chosen: Any = range(len(tables)) if features is None else features

@@ -10,13 +10,21 @@ import torch
 
 from fbgemm_jit import jit
 from fbgemm_jit.embedding.store.journal import JOURNAL
+from fbgemm_jit.embedding.store.keyed_rows import PROGRESS, TABLE
 from fbgemm_jit.embedding.store.plan import DTYPE_NAMES, FORMATS, ROW_DTYPE_NAMES, Plan
 from fbgemm_jit.embedding.store.served_keys import SERVED_KEYS
-from fbgemm_jit.embedding.structs import CALLS, FEATURE, TABLE_ADDRESSES
+from fbgemm_jit.embedding.structs import (
+    CALLS,
+    CONTROL,
+    FEATURE,
+    KEYS_REQUEST,
+    TABLE_ADDRESSES,
+    TALLY,
+)
 from fbgemm_jit.optim.emit import emit
 from fbgemm_jit.optim.rule import Node, Rule, Scope
 
-Kind = Literal["lookup", "sample_gradient", "update", "remap", "renorm", "frequencies"]
+Kind = Literal["lookup", "sample_gradient", "update", "remap", "renorm", "frequencies", "keys"]
 
 # With no optimizer, the "update" writes each row's gradient into a tensor of zeros.
 STORE_GRADIENT = Rule("", (), (Node("gradient", Scope.ELEMENT),), weight=0)
@@ -138,6 +146,17 @@ class Frequencies(_EachId):
 
 
 @dataclasses.dataclass(frozen=True)
+class Keys(_TableKernel):
+    """Turns the keys of trained tables into rows. One build serves every table and option."""
+
+    template = kernel = "keys"
+
+    def assertions(self, backend: str) -> str:
+        own = TABLE, PROGRESS, KEYS_REQUEST, CONTROL, TALLY
+        return super().assertions(backend) + "".join(each.assertions() for each in own)
+
+
+@dataclasses.dataclass(frozen=True)
 class TableNeed:
     """A use of some tables. Two are equal if they lead to the same builds on either device."""
 
@@ -157,6 +176,8 @@ class TableNeed:
             return Remap(_integer_name(dtype), plan.remapping == "hash", plan.serves_keys)
         if kind == "frequencies":
             return Frequencies()
+        if kind == "keys":
+            return Keys()
         if backend == "cpu":
             dim, *other_dims = set(plan.dims_in(format)) - {0}
             width, pack = dim if dim in _FIXED_WIDTHS and not other_dims else 0, 0

@@ -8,16 +8,20 @@ from torch import Tensor
 
 from fbgemm_jit.embedding import checkpoint, limits, meaning
 from fbgemm_jit.embedding.hyperparameters import PREFIX, Hyperparameters
+from fbgemm_jit.embedding.keyed.access import KeyedAccess, refuse_while_waiting
+from fbgemm_jit.embedding.keyed.search import tables_of
 from fbgemm_jit.embedding.native import NativeModule
 from fbgemm_jit.embedding.store import (
     Layout,
     Plan,
+    Store,
     TablePlan,
     decode_rows,
     encode_rows,
     row_chunks,
     tensor_of,
 )
+from fbgemm_jit.embedding.store.keyed_rows import KeyedRows
 from fbgemm_jit.embedding.store.layout import Part, split_key
 from fbgemm_jit.embedding.store.magnitudes import check_cast
 from fbgemm_jit.embedding.store.plan import RuleGroup
@@ -54,6 +58,8 @@ class _Table(NamedTuple):
     # Whether it was trained by the rule of the table that takes it. If so, it has that one's keys.
     has_same_rule: bool = False
     shared_states: Mapping[str, Tensor] = {}
+    # Of its rows, if it is keyed.
+    keys: Tensor | None = None
 
 
 @torch.no_grad()
@@ -144,7 +150,11 @@ class _ModuleCheckpoint:
             raise InputError("the checkpoint is of quantized tables; pass their table_values")
         self._entries, self._module, self._store = entries, module, module._store
         shapes = _tensor(entries, "table_shapes")
-        if shapes.shape[1:] != (2,) or shapes.dtype is not torch.int64 or not (shapes > 0).all():
+        if (
+            shapes.shape[1:] != (2,)
+            or shapes.dtype is not torch.int64
+            or (shapes < shapes.new_tensor([0, 1])).any()
+        ):
             raise InputError("the checkpoint's table_shapes is damaged")
         self.count, self._own_count = len(shapes), len(module.tables)
         self._names = self._integers("table_names", (self.count,))
@@ -195,6 +205,11 @@ class _ModuleCheckpoint:
                 raise checkpoint.rows_are_in_a_file(plan, target)
             self._check_file(source, target)
             return _Table(*shape, {}, has_same_rule)
+        if not shape[0]:
+            start = f"keyed_{source}_"
+            parts = {key: _tensor(self._entries, start + split_key(key)[1]) for key in tensors}
+            keys = _tensor(self._entries, start + "keys")
+            return _Table(keys.numel(), shape[1], parts, has_same_rule, shared, keys)
         parts = {
             key: each[source].of(flat[each[source].region]) for key, (each, flat) in tensors.items()
         }
@@ -296,6 +311,19 @@ def _match(plan: Plan, saved: _Matrices | _ModuleCheckpoint, sources: Sources) -
 
 def _checked(module: NativeModule, position: int, saved: _Table) -> _Table:
     own, owner = module.tables[position], module._store.plan.describe_table(position)
+    if module._store.plan.tables[position].keys:
+        refuse_while_waiting(module._store, "warm_start")
+        if KeyedAccess(module, position).statistics()["size"]:
+            raise InputError(
+                f"{owner} has keys of its own already; map it to None in `sources`, or evict them"
+            )
+        # The ids of an ordinary table become keys.
+        keys = torch.arange(saved.rows, device="cpu") if saved.keys is None else saved.keys
+        return saved._replace(keys=keys)
+    if saved.keys is not None:
+        raise InputError(
+            f"{owner} is keyed in the checkpoint, but not here; map it to None in `sources`"
+        )
     if saved.dim != own.dim or saved.rows > own.rows:
         raise InputError(
             f"{owner} is {own.rows} x {own.dim}, which cannot hold the checkpoint's {saved.rows} x "
@@ -315,14 +343,21 @@ def _checked(module: NativeModule, position: int, saved: _Table) -> _Table:
 def _write(module: NativeModule, tables: dict[int, _Table], with_states: set[int]) -> None:
     store = module._store
     parts = store.layout(module.weights.dtype).parts
+    keyed = {
+        t: _keyed(store, t, tables[t], t in with_states)
+        for t in tables
+        if tables[t].keys is not None
+    }
     # All room on the disk is claimed before the first row changes.
     views = {
         (t, key): store.view(module, key, t)
         for t in tables
-        if tables[t].parts
+        if tables[t].parts and t not in keyed
         for key in parts
         if parts[key][t].rows
     }
+    if keyed:
+        tables_of(store).replace(keyed)
     for (t, key), view in views.items():
         if key != "weights" and t not in with_states:
             view[: tables[t].rows].zero_()  # which belonged to the rows that are replaced
@@ -333,6 +368,12 @@ def _write(module: NativeModule, tables: dict[int, _Table], with_states: set[int
                 encode_rows(decode_rows(part[chunk]), view[chunk])
             else:
                 view[chunk].copy_(part[chunk])
+
+
+def _keyed(store: Store, position: int, saved: _Table, with_states: bool) -> KeyedRows:
+    parts = {split_key(k)[1]: v for k, v in saved.parts.items() if with_states or k == "weights"}
+    owner = f"{store.plan.describe_table(position)} in the checkpoint"
+    return tables_of(store).loaded(position, parts | {"keys": saved.keys}, owner, is_whole=False)
 
 
 def _tensor(entries: dict[str, Any], key: str) -> Tensor:

@@ -10,7 +10,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory.
-_NO_RESERVE, _MS_SYNC = (0x4000, 4) if platform.system() == "Linux" else (0, 0x10)
+NO_RESERVE, _MS_SYNC = (0x4000, 4) if platform.system() == "Linux" else (0, 0x10)
 _OTHER_ARGUMENTS = {"mmap": (c_int, c_int, c_int, c_int64), "munmap": ()}
 
 
@@ -19,7 +19,7 @@ class FileMapping:
 
     def __init__(self, descriptor: int, start: int, size: int, is_shared: bool) -> None:
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | _NO_RESERVE
+        flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | NO_RESERVE
         self.address = _call("mmap", None, size, access, flags, descriptor, start)
         pages = (ctypes.c_uint8 * size).from_address(self.address)
         weakref.finalize(pages, _call, "munmap", self.address, size).atexit = False

@@ -63,6 +63,11 @@ def _from_tables(module: Any, owner: str) -> TorchTables:
     poolings = plan.poolings or [plan.pooling] * len(plan.features)
     if plan.output in ("uint8", "stored"):
         raise InputError(f"torch has no lookup with the output_dtype {plan.output!r} of {owner}")
+    if plan.has_keys:
+        raise InputError(
+            f"torch has no table that is keyed by raw ids, as one of {owner} is; take its "
+            "table_keys and table_values"
+        )
     if plan.skip_bad_ids and "max" in poolings:
         raise InputError(f"torch has no maximum that skips bad ids, as that of {owner} does")
     output, is_trained = (

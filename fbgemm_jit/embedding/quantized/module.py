@@ -90,7 +90,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             )
         usual = backend_of(torch.empty(0, device=device)).row_alignment
         plan = Plan(
-            **plan_fields(tables, QuantizedTable, features, pooling, bad_ids),
+            **plan_fields(tables, (QuantizedTable,), features, pooling, bad_ids),
             output=_OUTPUTS[output_dtype],
             row_alignment=usual if row_alignment is None else checked_alignment(row_alignment),
             table_alignment=_TABLE_ALIGNMENT,
@@ -147,18 +147,6 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         position = self._keyed_table(table)
         with self._store.version.without_writes():
             return keyed.of(self, position).entries()[0]
-
-    def table_weights(self, table: int | str) -> Tensor:
-        """Gives a table's stored rows and their padding, as bytes that may be written to.
-
-        Of a file they are a copy, which takes memory only if written to.
-        """
-        if (plan := self._store.plan).tables[position := self._position(table)].keys:
-            raise InputError(
-                f"{plan.describe_table(position)} is keyed, so its rows have no order; use "
-                "table_values and update_rows"
-            )
-        return super().table_weights(table)
 
     def update_rows(self, table: int | str, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids`. A lookup on another thread sees all of them, or none.

@@ -74,7 +74,7 @@ class Layout:
             region = table.region
             if tables is not None and t not in tables:
                 region, rows = "device", 0
-            elif region != "file" and (kind == "row" or self.plan.states_in_host):
+            elif region in ("device", "host") and (kind == "row" or self.plan.states_in_host):
                 region = "device" if kind == "row" else "host"  # those of a row are small
             places.append(Part(region, 0, rows, 1 if kind == "row" else table.dim))
         return _end_to_end(places)
@@ -159,11 +159,12 @@ def _end_to_end(
     places: list[Part], alignment: int = 1, least_rows: Sequence[int] = ()
 ) -> tuple[list[Part], dict[Region, int]]:
     """Gives each part its start within its region, and each region its size."""
-    ends: dict[Region, int] = {"device": 0, "host": 0, "file": 0}
+    ends: dict[Region, int] = {"device": 0, "host": 0}
     parts = []
     for (region, _, rows, stride), least in itertools.zip_longest(places, least_rows, fillvalue=0):  # type: ignore[misc]
-        parts.append(Part(region, 0 if region == "file" else ends[region], rows, stride))
-        ends[region] += _round_up(max(rows, least) * stride, alignment)
+        parts.append(Part(region, ends.get(region, 0), rows, stride))
+        if region in ends:
+            ends[region] += _round_up(max(rows, least) * stride, alignment)
     return parts, ends
 
 

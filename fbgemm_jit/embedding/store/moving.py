@@ -84,8 +84,8 @@ def _check(store: Store, weights: Tensor, probe: Tensor, fn: Convert) -> None:
         raise InputError(
             f"a table in a file needs the CPU, and cannot become {new} on {probe.device}"
         )
-    if plan.serves_keys and _is_shared(probe):
-        raise InputError("share_memory() cannot share a keyed table, which grows; serve a file")
+    if plan.has_keys and _is_shared(probe):
+        raise InputError("share_memory() cannot share a keyed table, which grows; use a file")
     if plan.is_placed and _is_shared(probe):
         raise InputError("share_memory() cannot share a table that has a placement or a path")
 

@@ -40,6 +40,9 @@ def pack(store: Store, module: nn.Module, state: dict[str, Any]) -> dict[str, An
         "file_steps": store.files and store.files.steps,
         "file_identities": store.files and [*store.files.identities.values()],
         "float8": float8,
+        "keyed": {t: _packed(store.keyed.save(t)) for t in store.keyed.tables}
+        if store.keyed
+        else {},
     }
     return state
 
@@ -60,7 +63,17 @@ def unpack(saved: dict[str, Any], module: nn.Module) -> Store:
     if store.plan.has_cache:
         store.share_cache(module)
     store.open_files(module)
+    store.follow_with_keyed(weights := store.weights(module))
+    for t, entries in saved["keyed"].items() if store.keyed else ():
+        assert store.keyed is not None
+        entries = entries | {"weights": entries["weights"].view(weights.dtype)}
+        store.keyed.replace({t: store.keyed.loaded(t, entries, store.plan.describe_table(t))})
     if store.files:
         with store.files.undone_on_failure():
             store.files.check_saved(None, saved["file_steps"], saved["file_identities"])
     return store
+
+
+def _packed(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    rows = entries["weights"]
+    return entries | {"weights": rows.view(torch.uint8) if rows.itemsize == 1 else rows}

@@ -15,8 +15,9 @@ from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule
 
 Pooling = Literal["sum", "mean", "max", "none"]
 Placement = Literal["device", "host", "cached"]
-# The memory that holds a table. A cached table is in the host's.
-Region = Literal["device", "host", "file"]
+# The memory that holds a table. A cached table is in the host's. A keyed one that is trained has
+# memory of its own on the device.
+Region = Literal["device", "host", "file", "keyed"]
 Remapping = Literal["array", "hash"]
 # For each table, how many ids it has and how many rows it stores. Only pruning sets them apart.
 Sizes = tuple[tuple[int, int], ...]
@@ -90,7 +91,9 @@ class TablePlan(NamedTuple):
 
     @property
     def region(self) -> Region:
-        return "file" if self.path else "device" if self.placement == "device" else "host"
+        if self.path or (self.keys and not self.format):
+            return "file" if self.path else "keyed"
+        return "device" if self.placement == "device" else "host"
 
     @property
     def row_bytes(self) -> int:
@@ -206,6 +209,11 @@ class Plan:
                 raise InputError(f"two tables are named {name!r}")
         if self.sparse and self.rule is not None:
             raise InputError("sparse=True asks for a gradient, so it needs optimizer=None")
+        if self.trains_keys and self.rule is None:
+            raise InputError(
+                "a KeyedTable needs a fused optimizer, since no parameter of torch's can grow; to "
+                "keep it as it is, use requires_grad_(False)"
+            )
         if self.is_placed and self.rule is None and not self.is_quantized:
             raise InputError(
                 "a table with a placement or a path needs a fused optimizer, since its gradient "
@@ -333,6 +341,10 @@ class Plan:
         return self.is_quantized and self.has_keys
 
     @functools.cached_property
+    def trains_keys(self) -> bool:
+        return self.has_keys and not self.is_quantized
+
+    @functools.cached_property
     def is_remapped(self) -> bool:
         """Whether a pass turns ids into stored rows before quantized tables are looked up."""
         return self.is_pruned or self.serves_keys
@@ -372,8 +384,8 @@ class Plan:
 
     @functools.cached_property
     def is_placed(self) -> bool:
-        """Whether some table or state is outside the device's memory."""
-        return self.uses_host or self.has_files or self.serves_keys
+        """Whether some table or state is outside the module's flat tensors on the device."""
+        return self.uses_host or self.has_files or self.has_keys
 
     @functools.cached_property
     def feature_dims(self) -> tuple[int, ...]:

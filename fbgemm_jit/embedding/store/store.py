@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from fbgemm_jit.embedding.store import sharding
 from fbgemm_jit.embedding.store.cache import Cache, CacheTensors, write_held_rows
 from fbgemm_jit.embedding.store.constants import Constants
 from fbgemm_jit.embedding.store.files import TrainedFiles
+from fbgemm_jit.embedding.store.keyed import KeyedTables
 from fbgemm_jit.embedding.store.layout import Layout
 from fbgemm_jit.embedding.store.options import Names, Options
 from fbgemm_jit.embedding.store.plan import Plan, Sizes, read_text
@@ -51,6 +53,7 @@ class Store:
         self.cache = Cache(self.version.lock)
         self.cache_tensors: CacheTensors | None = None
         self.files: TrainedFiles | None = None
+        self.keyed: KeyedTables | None = None
         self.served_files: dict[int, ServedFile] = {}
         self.successors = Successors()
         self.watched: Tensor | None = None
@@ -83,7 +86,7 @@ class Store:
         """Takes another plan for the same tables. A backward that is still to run keeps its own."""
         self.plan, self.text, self.is_placed = plan, plan.text, plan.is_placed
         # Here, since torch.compile cannot trace the first use of a cached property.
-        self.groups, self.positions = plan.groups, plan.positions
+        self.groups, self.positions, self.has_keys = plan.groups, plan.positions, plan.has_keys
         served = list(enumerate(plan.tables)) if plan.is_quantized else []
         own = [("rows", t) for t, table in served if table.path or table.keys]
         own += [("buckets", t) for t, table in served if table.keys]
@@ -126,8 +129,11 @@ class Store:
     def view(self, module: nn.Module, key: str, table: int, writes: bool = True) -> Tensor:
         """Gives a table's current rows or state as a matrix, to be written to if `writes`.
 
-        A trained file is filled in for that, which `read` does without.
+        A trained file is filled in for that, which `read` does without. A keyed table's view has
+        all the rows that it has room for, and is good only during a turn at it.
         """
+        if self.keyed and table in self.keyed.tables:
+            return self.keyed.tables[table].column(key)
         if self.is_sharded:
             sharding.check_view(self.weights(module), writes)
         part = self.layout(self.weights(module).dtype).parts[key][table]
@@ -224,12 +230,21 @@ class Store:
             self._keep_in_host(module, name, weights.dtype if is_cast else None)
         self._renew_cache(module)
         self._read_maps(module)
+        self.follow_with_keyed(weights)
         # Not on the meta device, which would make torch take a real call for a fake one.
         where = torch.device("cpu") if weights.is_meta else device
         if not hasattr(self, "handle") or self.handle.device != where:
             self.handle = torch.tensor(self.sizes, dtype=torch.int64, device=where)
             _stores[self.handle.untyped_storage()] = weakref.ref(self)
         self.watched = module._buffers[names.watched]
+
+    def follow_with_keyed(self, weights: Tensor) -> None:
+        """Makes the keyed tables, or brings them to the dtype and the device of the other rows."""
+        if self.plan.trains_keys:
+            like = weights if is_plain(weights) else weights.new_empty(0, device="meta")
+            resize = functools.partial(_resize, weakref.ref(self))
+            self.keyed = self.keyed or KeyedTables(self.plan, like, self.version.lock, resize)
+            self.keyed.follow(like)
 
     def share_cache(self, module: nn.Module) -> None:
         """Takes the cache of any other store that has these very rows, since two would disagree.
@@ -321,6 +336,17 @@ class Store:
                 entries = self.layout(torch.uint8).parts["remapping"][t].of(remapping)
                 entries.copy_(self.served_files[t].read_map())
             self._mapped = module._buffers["remapping"] = remapping
+
+
+def _resize(reference: "weakref.ref[Store]", capacities: dict[int, int]) -> None:
+    """Gives keyed tables their new sizes, and forgets what was worked out for the old ones."""
+    if store := reference():
+        store.sizes = tuple(
+            (capacities[t],) * 2 if t in capacities else size for t, size in enumerate(store.sizes)
+        )
+        for key, value in list(store.prepared.items()):
+            if isinstance(getattr(value, "layout", value), Layout):
+                del store.prepared[key]
 
 
 def check_device_for_files(plan: Plan, device: torch.device) -> None:

@@ -41,8 +41,8 @@ def _row_names(module: Any) -> list[str]:
 def _with_rows_as_parameters(module: Any, is_average: bool) -> Iterator[None]:
     """Shows torch the rows as the module's only tensors, with any decay that they owe."""
     store, state = module._store, module.__dict__
-    if store.plan.has_files or store.weights(module).itemsize == 1:
-        raise InputError("AveragedModel cannot average 8-bit rows, or tables in files")
+    if store.plan.has_files or store.keyed or store.weights(module).itemsize == 1:
+        raise InputError("AveragedModel cannot average 8-bit rows, or tables in files or with keys")
     store.flush_cache(module, empties=True)
     rows = {name: tensor_of(module, name) for name in _row_names(module)}
     if _scales_lookup(module):

@@ -119,7 +119,7 @@ def derived_plan(
     if sums or norms:
         tables = tuple(TablePlan(t.dim, t.name, padding_idx=t.padding_idx) for t in tables)
         changes |= {"rule": None, "sparse": True, "states_in_host": False, "gives_squares": norms}
-    skips |= plan.skip_bad_ids or is_summed
+    skips |= plan.skip_bad_ids or plan.has_keys or is_summed
     changes |= {"tables": tables, "output": DTYPE_NAMES[dtype]}
     return dataclasses.replace(plan, **changes, skip_bad_ids=skips, pads=is_summed)
 

@@ -172,7 +172,7 @@ def _start_alike(updater: Any, group: Any) -> None:
     names = {*buffers, *store.names.host.values(), *store.names.device.values()}
     tensors = [tensor_of(module, name) for name in sorted(names - {*store.names.cache})]
     forms = (
-        store.sizes,
+        [table.keys or size for table, size in zip(store.plan.tables, store.sizes, strict=True)],
         sorted(store.plan.frozen),
         [table.region for table in store.plan.tables],
         [(tensor.shape, tensor.dtype) for tensor in tensors],
@@ -186,7 +186,20 @@ def _start_alike(updater: Any, group: Any) -> None:
         _start_files_alike(store, module, group)
     for tensor in tensors:
         broadcast(tensor, device, group)
+    if store.keyed:
+        _start_keys_alike(store.keyed, device, group)
     store.constants.read_all(module)
+
+
+def _start_keys_alike(keyed: Any, device: torch.device, group: Any) -> None:
+    for t in keyed.positions:
+        entries = keyed.save(t)
+        lengths = torch.tensor([len(tensor) for tensor in entries.values()], device="cpu")
+        broadcast(lengths, device, group)
+        for (name, own), length in zip(list(entries.items()), lengths.tolist(), strict=True):
+            entries[name] = own if len(own) == length else own.new_empty(length, *own.shape[1:])
+            broadcast(entries[name], device, group)
+        keyed.replace({t: keyed.loaded(t, entries, f"table {t} of the first rank")})
 
 
 def _start_files_alike(store: Any, module: nn.Module, group: Any) -> None:

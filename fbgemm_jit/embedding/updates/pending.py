@@ -32,16 +32,21 @@ class Pending:
         self.is_hidden = False
         # Whether that one has used it, and so has not skipped its step.
         self.was_read = False
+        # That of the keyed tables, as long as they hold these uses' rows for their keys.
+        self.handovers = 0
         self._distinct: Use | None = None
         self._nbytes = 0
 
     def add(self, uses: list[Use]) -> None:
         """Takes uses whose tensors are its own, and sums all by row once that saves memory."""
+        self._check_rows()
         self._fold_factor()
         self.uses += uses
         self._nbytes += sum(use.nbytes for use in uses)
         if self.uses[1:] and self._nbytes > _SMALL_BYTES and not self._is_per_occurrence:
-            rows = self.store.layout(torch.float32).total_rows
+            # Not a keyed table's capacity, on which no result may depend.
+            pairs = zip(self.store.plan.tables, self.store.sizes, strict=True)
+            rows = sum((t.keys.max_rows or math.inf) if t.keys else n for t, (n, _) in pairs)
             # Half as much again as a sum for each row, or each small use would cause a new sum.
             if self._nbytes > 1.5 * rows * (4 * self.store.plan.max_dim + 8):
                 self._keep_distinct()
@@ -55,7 +60,9 @@ class Pending:
         return kernels.sum_by_row(self.store, use) if use and use.plan else use
 
     def copy(self) -> "Pending":
+        self._check_rows()
         twin = Pending(self.store)
+        twin.handovers = self.handovers
         twin._keep([use._replace(grad=use.grad.clone()) for use in self.uses])
         twin.factor, twin.is_captured = self.factor, self.is_captured
         twin._fold_factor()
@@ -117,10 +124,21 @@ class Pending:
         """Gives all uses as one batch for a kernel."""
         if not self.uses:
             return None
+        self._check_rows()
         use = self._as_one(self.uses)
         if self.uses[1:] and not use.later:  # a copy, which the next kernel can use as well
             self._keep([use])
         return use
+
+    def _check_rows(self) -> None:
+        if (keyed := self.store.keyed) is None:
+            return
+        if self.uses and self.handovers != keyed.handovers:
+            raise InputError(
+                "this gradient was set aside while its keyed tables went on, so its rows may have "
+                "gone to other keys; leave it in .grad until the step, where later ones add to it"
+            )
+        self.handovers = keyed.handovers
 
     @property
     def _is_per_occurrence(self) -> bool:

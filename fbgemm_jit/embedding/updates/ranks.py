@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import Plan, row_chunks
+from fbgemm_jit.embedding.updates import keyed_uses
 from fbgemm_jit.embedding.updates.engine import accumulates
 from fbgemm_jit.embedding.updates.pending import Pending
 from fbgemm_jit.embedding.updates.uses import Use
@@ -43,7 +44,9 @@ class Ranks:
         """Replaces this rank's own uses by the mean of all ranks'. The host waits for the sizes."""
         group, plan = self.ddp().process_group, pending.store.plan  # type: ignore[union-attr]
         local = pending.take_local()
-        data, header = _pack(local, plan, like, group.size())
+        is_keyed = pending.store.keyed is not None
+        sent = keyed_uses.with_keys(pending.store, local) if local and is_keyed else local
+        data, header = _pack(sent, plan, like, group.size())
         kept = [sum(len(u.indices) for u in pending.uses if u.is_summed == s) for s in (0, 1)]
         found = gather(like.new_tensor([*kept, *header], dtype=torch.int64), group).tolist()
         headers = [each[2:] for each in found]
@@ -56,7 +59,8 @@ class Ranks:
         if size := max(sum(each[:4]) for each in headers):
             padded = torch.constant_pad_nd(data, (0, size + -size % 8 - len(data)))
             pairs = zip(gather(padded, group), headers, strict=True)
-            pending.add([_unpack(data, header) for data, header in pairs if any(header)])
+            uses = [_unpack(data, header) for data, header in pairs if any(header)]
+            pending.add(keyed_uses.with_rows(pending, uses) if is_keyed else uses)
         return None
 
 

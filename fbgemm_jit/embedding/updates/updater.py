@@ -15,7 +15,7 @@ from torch.utils.hooks import unserializable_hook
 
 from fbgemm_jit.embedding import launch, loss_scale
 from fbgemm_jit.embedding.store import Inputs, Store, make_inputs
-from fbgemm_jit.embedding.updates import kernels
+from fbgemm_jit.embedding.updates import kernels, keyed_uses
 from fbgemm_jit.embedding.updates.engine import accumulates, is_asked_for
 from fbgemm_jit.embedding.updates.gradient import RowGradient
 from fbgemm_jit.embedding.updates.pending import Pending
@@ -98,6 +98,11 @@ class Updater:
         gradient = self.anchor.grad
         return gradient.pending if isinstance(gradient, RowGradient) else None
 
+    @property
+    def waiting(self) -> Pending | None:
+        """What is pending, or else what waits for other ranks."""
+        return self.pending or self._unexchanged
+
     def show(self, pending: Pending | None) -> None:
         anchor = self.shown
         anchor.grad = None if pending is None else RowGradient.of(pending, anchor)
@@ -164,6 +169,10 @@ class Updater:
             running.lookups[self].append(_Lookup(use, is_borrowed, inputs[4:], lookup_step, mark))
         return True
 
+    def trains_in_eval(self) -> bool:
+        """Whether the backward that is running makes an update of what `eval()` has looked up."""
+        return self.mode == "step" and self.shown.requires_grad and accumulates(self.shown)
+
     def take_own(self, use: Use) -> None:
         """Notes a gradient that no lookup has made, and whose tensors are the updater's to keep."""
         mark = backend_of(use.grad).mark(use.grad.device)
@@ -206,6 +215,8 @@ class Updater:
         rate_factor: Tensor | float | None = None,
     ) -> None:
         """Makes one update, unless `skip` is not zero."""
+        if self.store.keyed and self.module() is not None:
+            keyed_uses.settle_loans(pending)
         module, use, self._passes = self.module(), pending.as_one(), 0
         if module is None or use is None:
             return

@@ -1,0 +1,155 @@
+"""Reads, writes and evicts the rows of a trained module's keyed table, by their keys."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding import faults, row_values
+from fbgemm_jit.embedding.checks import as_signed, checked_vector
+from fbgemm_jit.embedding.keyed import in_use
+from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
+from fbgemm_jit.embedding.store import Store, encode_rows, key_index, row_chunks
+from fbgemm_jit.embedding.store.keyed_rows import FRESH, KeyedRows
+from fbgemm_jit.embedding.store.magnitudes import peaks_of
+from fbgemm_jit.errors import InputError
+from fbgemm_jit.optim import evaluate
+from fbgemm_jit.runtime.backends import backend_of
+from fbgemm_jit.runtime.memory import checked_address, count_write
+
+
+class KeyedAccess:
+    """Serves one call of an accessor, which holds a turn at the tables. It waits for a GPU."""
+
+    def __init__(self, module: Any, position: int) -> None:
+        self._module, self._position = module, position
+        self._store: Store = module._store
+        self._owner = self._store.plan.describe_table(position)
+        if not self._store.plan.tables[position].keys:
+            raise InputError(f"{self._owner} has no keys, since it is not a KeyedTable")
+        checked_address(module.step, "the module")
+        self._keyed = tables_of(self._store)
+
+    @property
+    def _table(self) -> KeyedRows:
+        return self._keyed.tables[self._position]
+
+    def keys(self) -> Tensor:
+        with self._keyed.turn():
+            return self._table.vector("keys")[self._rows(None)]
+
+    def values(self, keys: Tensor | None) -> Tensor:
+        with self._keyed.turn():
+            rows = self._rows(keys)
+            values = rows.new_empty(len(rows), self._table.dim, dtype=torch.float32)
+            for chunk in row_chunks(len(rows), 4 * self._table.dim):
+                values[chunk] = row_values.read(self._module, self._position, rows[chunk].relu())
+            return values.masked_fill_(rows[:, None] < 0, 0)
+
+    def state(self, key: str) -> Tensor:
+        with self._keyed.turn():
+            return self._table.read(key, self._rows(None))
+
+    def statistics(self) -> dict[str, int]:
+        with self._keyed.turn():
+            now = self._table.progress
+        size = now.used - now.free_count
+        return {"size": size, "admissions": now.admissions, "evictions": now.evictions}
+
+    def evict(self, keys: Tensor) -> int:
+        keys = self._checked(keys)
+        refuse_while_waiting(self._store, "evict")
+        with self._keyed.editing():
+            return self._table.remove(keys)
+
+    @torch.no_grad()
+    def write(self, keys: Tensor, values: Tensor) -> None:
+        store, keys = self._store, self._checked(keys)
+        self._check_values(keys, values)
+        if in_use.is_shared(store):
+            refuse_while_waiting(store, "update_rows")
+        with self._keyed.turn():
+            rows, chosen = _last_of_each(self._add(keys))
+            table = self._table
+            for chunk in row_chunks(len(rows), 4 * table.dim):
+                stored = table.read("weights", rows[chunk])
+                part = values[chosen[chunk].to(values.device)].to(table.device)
+                encode_rows(self._as_stored(rows[chunk], part.float()), stored)
+                table.write("weights", rows[chunk], stored)
+                table.vector("status")[rows[chunk]] = FRESH
+        count_write(self._module.weights)
+
+    def _add(self, keys: Tensor) -> Tensor:
+        store, like = self._store, self._module.weights
+        key = "one table", store.text, self._position
+        if key not in store.prepared:
+            unnamed: dict[str, Any] = {"feature_names": (), "poolings": (), "pooling": "none"}
+            plan = dataclasses.replace(store.plan, features=(self._position,), **unnamed)
+            store.prepared[key] = plan.text
+        inputs = self._module._inputs_for_update(keys, keys.new_tensor([0, len(keys)]))
+        inputs, held = (
+            inputs._replace(plan=store.prepared[key]),
+            in_use.begin_adding(store, store.updater.waiting),
+        )
+        rows = find_rows(store, inputs, Absent.IS_FORCED, Stamp.TIME_AND_COUNT, held_ticks=held)
+        if backend_of(like).is_gpu:
+            faults.raise_pending(store.mailbox(like.device))
+        return rows
+
+    def _as_stored(self, rows: Tensor, values: Tensor) -> Tensor:
+        """Has a lookup read these values, under a rule that scales what it looks up."""
+        rule = self._store.plan.rule
+        if rule is None or rule.lookup_scale is None:
+            return values
+        for name in evaluate.steps_of_lookup_scale(rule):
+            now = evaluate.write_step(int(self._module.step)).to(rows.device)
+            self._table.vector(f"state_{name}")[rows] = now
+        scale = row_values.scale_of(self._module, self._position, rows)
+        return values if scale is None else values / scale.where(scale != 0, 1)
+
+    def _rows(self, keys: Tensor | None) -> Tensor:
+        if keys is not None:
+            return key_index.find(self._table.index, self._checked(keys))
+        return self._table.vector("status")[: self._table.progress.used].nonzero()[:, 0]
+
+    def _checked(self, keys: Tensor) -> Tensor:
+        return checked_vector(as_signed(keys), "keys").to(self._table.device, torch.int64)
+
+    def _check_values(self, keys: Tensor, values: Tensor) -> None:
+        table, shape = self._table, [len(keys), self._table.dim]
+        if not (isinstance(values, Tensor) and values.is_floating_point()):
+            raise InputError(f"values must be a floating-point tensor, not {values!r:.100}")
+        if list(values.shape) != shape:
+            raise InputError(
+                f"values has shape {list(values.shape)}, but {len(keys)} rows of {self._owner} "
+                f"have shape {shape}"
+            )
+        checked_address(values, "values")
+        if table.options.padding_idx is not None and (keys == table.options.padding_idx).any():
+            raise InputError(
+                f"the key {table.options.padding_idx} is the padding of {self._owner}, which has "
+                "no row"
+            )
+        largest = torch.finfo(table.dtype if table.dtype.is_floating_point else torch.float32).max
+        if len(bad := (~(peaks_of(values).double() <= largest)).nonzero()):
+            raise InputError(
+                f"the values of the key {int(keys[int(bad[0])])} must be finite and within "
+                f"±{largest:g}, which the rows of {self._owner} can hold"
+            )
+
+
+def refuse_while_waiting(store: Store, action: str) -> None:
+    waiting = store.updater and store.updater.waiting
+    if waiting and waiting.uses:
+        raise InputError(
+            f"a gradient is waiting for the rows of keyed tables; call {action} after the step, or "
+            "after zero_grad()"
+        )
+
+
+def _last_of_each(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the distinct rows, and the position of each one's last occurrence."""
+    ordered, positions = rows.sort(stable=True)
+    is_last = ordered.diff(append=ordered[-1:] + 1) != 0
+    return ordered[is_last], positions[is_last]

@@ -1,0 +1,176 @@
+"""Owns the keyed tables of a trained module, and knows which of their rows are in use."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.embedding.store import keyed_saving
+from fbgemm_jit.embedding.store.keyed_rows import TABLE, KeyedRows
+from fbgemm_jit.embedding.store.plan import Plan
+from fbgemm_jit.runtime.backends import CUDA, Mark, backend_of
+
+
+def entry_keys(plan: Plan, table: int) -> dict[str, str]:
+    """Gives the keys of a table's entries in its module's checkpoint, by their own names."""
+    group = plan.group_of(table)
+    pairs = zip(group.state_keys, group.rule.states, strict=True)
+    names = keyed_saving.entry_names([key for key, slot in pairs if slot.kind != "shared"])
+    return {name: f"keyed_{table}_{name}" for name in names}
+
+
+class KeyedTables:
+    """Their tensors are not the module's, so no compiled graph knows of their sizes.
+
+    `changed` gets each table's capacity whenever those, or the addresses, may have changed.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        like: Tensor,
+        lock: threading.RLock,
+        changed: Callable[[dict[int, int]], None],
+    ) -> None:
+        self._plan, self._lock, self._changed = plan, lock, changed
+        self.positions = [t for t, table in enumerate(plan.tables) if table.keys]
+        options = [table.keys for table in plan.tables if table.keys]
+        self.has_limit = any(each.max_rows for each in options)
+        self.has_idle_limit = any(each.max_idle_steps for each in options)
+        self.has_counts = any(each.min_count > 1 for each in options)
+        # Counts the lookups that may add keys. A row's age is in these ticks.
+        self.tick = 0
+        # The lookups whose backward may still come, and the tick of the oldest waiting gradient.
+        self.pins: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.waiting_since: int | None = None
+        # These count the times that rows may have gone to other keys, and that pinned ones may.
+        self.handovers = self.upheavals = 0
+        # Whether some gradient names rows that are only on loan to their keys.
+        self.has_loans = False
+        # On a GPU: the ids that the host has sent, and what kernels have since told it.
+        self.ids_sent, self._reports = 0, list[Tensor]()
+        # The passes that find rows. They do not depend on capacities, so they outlast any growth.
+        self.passes: dict[object, Any] = {}
+        self._described: dict[frozenset[int], tuple[Tensor, Tensor]] = {}
+        self._mark: Mark | None = None
+        self.dtype, self.device = like.dtype, like.device
+        # Empty on the meta device.
+        self.tables: dict[int, KeyedRows] = {}
+        self.clear()
+
+    def new_table(self, position: int, device: torch.device | None = None) -> KeyedRows:
+        return KeyedRows(self._plan, position, self.dtype, device or self.device)
+
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        """Gives the tables to one thread, after all that others have queued on any stream."""
+        return self._turn_on_gpu() if self.device.type == "cuda" else self._lock
+
+    def clear(self) -> None:
+        is_real = self.device.type != "meta"
+        self.replace({t: self.new_table(t) for t in self.positions if is_real})
+
+    def replace(self, tables: Mapping[int, KeyedRows]) -> None:
+        with self.editing():
+            self.tables |= tables
+
+    def hand_over(self, waiting: Any) -> None:
+        """Notes that rows may now go to other keys, except those of the `Pending` that waits."""
+        if waiting and waiting.handovers == self.handovers:
+            waiting.handovers += 1
+        self.handovers += 1
+
+    def follow(self, like: Tensor) -> None:
+        """Brings the tables to the dtype and the device of the module's other rows."""
+        wanted = like.dtype, like.device
+        if wanted != (self.dtype, self.device):
+            self.dtype, self.device = wanted
+            self._mark = None
+        for t in self.positions:
+            old = self.tables.get(t)
+            if like.is_meta:
+                self.tables.pop(t, None)
+            elif old is None:
+                self.replace({t: self.new_table(t)})
+            elif (old.dtype, old.device) != wanted:
+                self._convert(t, old)
+
+    def reserve(self, wanted: Mapping[int, int], for_loans: bool) -> None:
+        """Grows some tables, until they can use so many rows."""
+        with self.resizing():
+            for t, count in wanted.items():
+                self.tables[t].reserve(**{"rows" if for_loans else "keys": count})
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Marks a change that may take any row from its key, whether or not it is in use."""
+        with self.turn(), self.resizing():
+            self.handovers += 1
+            self.upheavals += 1
+            yield
+
+    @contextlib.contextmanager
+    def resizing(self) -> Iterator[None]:
+        """Marks a change that the host makes, once a GPU has done with the tables."""
+        for table in [*self.tables.values()][:1]:
+            backend_of(table.words).wait(table.device)
+        try:
+            yield
+        finally:
+            self._described.clear()
+            self._changed({t: table.capacity for t, table in self.tables.items()})
+            for report in self._reports:
+                for t, table in self.tables.items():
+                    report[t] = table.progress.used + table.progress.loaned - self.ids_sent
+
+    def reports(self) -> Tensor:
+        """For each table, the rows that a GPU has last seen it use, less `ids_sent` at the time."""
+        if not self._reports:
+            with self.resizing():
+                zeros = lambda: CUDA.host_visible_zeros(len(self._plan.tables))  # noqa: E731
+                self._reports.append(CUDA.allocate_lasting(self, zeros, self.device))
+        return self._reports[0]
+
+    def describe(self, frozen: frozenset[int]) -> tuple[Tensor, Tensor]:
+        """Gives the array of `TABLE`, on the device and on the host."""
+        if frozen not in self._described:
+            words = [
+                self.tables[t].describe(t in frozen) if t in self.tables else TABLE.to_words()
+                for t in range(len(self._plan.tables))
+            ]
+            on_host = torch.tensor(words, dtype=torch.int64, device="cpu")
+            self._described[frozen] = on_host.to(self.device), on_host
+        return self._described[frozen]
+
+    def save(self, position: int) -> dict[str, Tensor]:
+        with self.turn():
+            return keyed_saving.save(self.tables[position], self.tick)
+
+    def loaded(
+        self, position: int, entries: Mapping[str, object], owner: str, is_whole: bool = True
+    ) -> KeyedRows:
+        """Gives a new table, for `replace`, that has what a checkpoint's entries have."""
+        device = torch.device("cpu") if self.device.type == "meta" else self.device
+        table = self.new_table(position, device)
+        with torch.inference_mode(False), torch.no_grad():
+            keyed_saving.load(table, entries, self.tick, owner, is_whole)
+        return table
+
+    def _convert(self, position: int, old: KeyedRows) -> None:
+        """Each key keeps its row, so a gradient that waits stays good."""
+        owner, counts = self._plan.describe_table(position), (self.handovers, self.upheavals)
+        self.replace({position: self.loaded(position, keyed_saving.save(old, self.tick), owner)})
+        if not self.has_loans:
+            self.handovers, self.upheavals = counts
+
+    @contextlib.contextmanager
+    def _turn_on_gpu(self) -> Iterator[None]:
+        with self._lock:
+            CUDA.follow(self._mark, [torch.empty(0, device=self.device)])
+            try:
+                yield
+            finally:
+                self._mark = CUDA.mark(self.device)

@@ -1,0 +1,62 @@
+"""Memory that grows without ever being held twice."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+from fbgemm_jit.runtime.mapping import NO_RESERVE
+from fbgemm_jit.runtime.memory import HUGE_PAGE, prefer_huge_pages
+
+# Addresses cost nothing until they are used, so memory seldom has to move.
+_RESERVED_PER_BYTE = 32
+_MOVED_AT_ONCE = 4 * HUGE_PAGE
+
+
+class GrowingMemory:
+    """Has `bytes`, which start as zeros. A tensor from before it grew must not be used again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._whole = self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
+        self._pages: mmap.mmap | None = None
+
+    def grow(self, size: int, kept: int) -> None:
+        """Makes `bytes` at least so long. What follows the first `kept` may turn into zeros."""
+        if size > len(self._whole):
+            self._move(size, min(kept, len(self.bytes)))
+        self.bytes = self._whole[: max(size, len(self.bytes))]
+
+    def _move(self, size: int, kept: int) -> None:
+        old, old_pages, done = self._whole, self._pages, 0
+        if not old.is_cpu:
+            self._whole = torch.constant_pad_nd(old[:kept], (0, size - kept))
+            return
+        pages, whole = _reserve(size)
+
+        def finish() -> None:
+            nonlocal done
+            while done < kept:
+                first = done
+                done += len(
+                    whole[first:kept][:_MOVED_AT_ONCE].copy_(old[first:kept][:_MOVED_AT_ONCE])
+                )
+                if old_pages and done < kept:
+                    old_pages.madvise(mmap.MADV_DONTNEED, first, _MOVED_AT_ONCE)
+            self._pages, self._whole, self.bytes = pages, whole, whole[:size]
+
+        try:
+            finish()
+        finally:  # after Ctrl-C too, since part of the old memory is gone
+            finish()
+
+
+def _reserve(size: int) -> tuple[mmap.mmap, Tensor]:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
+    for room in (_RESERVED_PER_BYTE * size, 2 * size, size):  # a process's addresses may be limited
+        with contextlib.suppress(OSError):
+            pages = mmap.mmap(-1, room, flags)
+            whole = torch.frombuffer(pages, dtype=torch.uint8)
+            prefer_huge_pages(whole[HUGE_PAGE:])  # so that a small table takes little
+            return pages, whole
+    raise MemoryError(f"no memory for {size} bytes of a table that has to grow; no key was added")
