@@ -347,7 +347,7 @@ class TableBatchedEmbedding(NativeModule):
 
     def _table_as_read(self, table: int) -> Any:
         """Gives a table with the options that its lookups have."""
-        return self._tables[table]
+        return self._store.plan.tables[table]
 
     def _describe_rule(self, rule: Rule, table: int | None = None) -> str:
         numbers = Hyperparameters(self, table)

@@ -12,7 +12,7 @@ from fbgemm_jit.embedding.checkpoint import DELTA
 from fbgemm_jit.embedding.deltas import changes
 from fbgemm_jit.embedding.deltas.chain import new_mark, vector
 from fbgemm_jit.embedding.deltas.changes import Seen
-from fbgemm_jit.embedding.store import row_chunks
+from fbgemm_jit.embedding.store import key_index, row_chunks
 from fbgemm_jit.embedding.store.tensors import is_plain
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address
@@ -51,8 +51,7 @@ class Ledger:
             delta = {"position": vector(position), "follows": vector(self.marks)}
             self._look(module)
             for t, seen in self.tables.items():
-                ids = seen.owed.clone()
-                delta |= {f"ids_{t}": ids, f"rows_{t}": _read(module, t, ids)}
+                delta |= _entries(module, t, seen.owed)
             paid = {t: seen._replace(owed=vector([])) for t, seen in self.tables.items()}
             self.position, self.marks, self.tables = position, position[2:], paid
             return delta
@@ -93,7 +92,7 @@ class Ledger:
         self.position, self.marks, self.tables = self.position or position, marks, tables
 
     def _start(self, module: Any) -> list[int]:
-        self.tables = {t: changes.first_look(module, t) for t in range(len(module.tables))}
+        self._look(module)
         self.marks = [new_mark()]
         self.position = [new_mark(), 0, *self.marks]
         return self.position
@@ -107,7 +106,7 @@ class Ledger:
         return [*self.position[:2], self.marks[-1]]
 
     def _look(self, module: Any) -> None:
-        for t in self.tables:
+        for t in range(len(module.tables)):
             changes.look(module, t, self.tables)
 
 
@@ -115,8 +114,23 @@ class Ledger:
 def _looking(module: Any) -> Iterator[None]:
     module._position(0)  # which catches up with tensors that have been replaced
     checked_address(module.weights, "the tables' weights")
-    with module._store.version.lock, torch.inference_mode(False), torch.no_grad():
+    store = module._store
+    turn = store.keyed.turn() if store.keyed else store.version.lock
+    with turn, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _entries(module: Any, table: int, owed: Tensor) -> dict[str, Tensor]:
+    if not module._store.plan.tables[table].keys:
+        return {f"ids_{table}": owed.clone(), f"rows_{table}": _read(module, table, owed)}
+    index = module._store.keyed.tables[table].index
+    rows = key_index.find(index, owed.to(index.device))
+    are_held = (rows >= 0).cpu()
+    return {
+        f"ids_{table}": owed[are_held],
+        f"rows_{table}": _read(module, table, rows[rows >= 0]),
+        f"evicted_{table}": owed[~are_held],
+    }
 
 
 def _read(module: Any, table: int, ids: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from fbgemm_jit.embedding import row_values
 from fbgemm_jit.embedding.feature import features_of
 from fbgemm_jit.embedding.fused.modules import FusedEmbedding, FusedEmbeddingBag
+from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
-from fbgemm_jit.embedding.quantized import fp8_bias, hooks
+from fbgemm_jit.embedding.quantized import fp8_bias, hooks, keyed
 from fbgemm_jit.embedding.quantized.bag import QuantizedEmbedding, QuantizedEmbeddingBag
 from fbgemm_jit.embedding.quantized.module import QuantizedTableBatchedEmbedding
 from fbgemm_jit.embedding.quantized.rows import check_magnitudes, encode, float_chunks
@@ -58,6 +59,7 @@ def quantize(
         formats: other formats for some tables. A key is a table's name or position, a module's
             path as in `named_modules`, or a pair of a path and a name or position.
         keep: for each table that is to be pruned, by the same keys, which rows stay: bool `[rows]`.
+            A keyed table cannot be pruned.
         paths: for each table that is to be served from a file, by the same keys, where to write
             it. The rows never lie in memory all at once. Only a quantized table is replaced.
         deltas: whether the trained modules start to keep track of their rows, for `take_delta`.
@@ -93,6 +95,8 @@ def quantize(
             names = [format if name is None else name for name in names]
             try:
                 trainer, position = source.trainer, None
+                if trainer and trainer._store.keyed:  # so that no other thread evicts a key
+                    stack.enter_context(trainer._store.keyed.turn())
                 if trainer and (deltas or trainer._ledger.position):
                     position = stack.enter_context(trainer._ledger.joining(trainer))
                 memo[id(source.module)] = _convert(source, names, masks, places, options, position)
@@ -124,12 +128,16 @@ def _restored_on_failure(path: str) -> Iterator[None]:
 class _Source:
     path: str
     module: nn.Module
-    tables: tuple[Table, ...]
+    tables: tuple[Any, ...]
     options: dict[str, Any]
-    # Gives some rows of a table as floats.
-    read: Callable[[int, slice], Tensor]
+    # Gives some rows of a table as floats, or those of some keys.
+    read: Callable[[int, Any], Tensor]
     # The module that can give their deltas.
     trainer: TableBatchedEmbedding | None
+
+    def keys(self, position: int) -> Tensor | None:
+        is_keyed = isinstance(self.tables[position], KeyedTable)
+        return self.trainer.table_keys(position) if self.trainer and is_keyed else None
 
 
 def _read(path: str, module: nn.Module) -> _Source:
@@ -166,10 +174,10 @@ def _read_tables(path: str, module: TableBatchedEmbedding) -> _Source:
     for name in ("cache_rows", "cache_policy", "host_memory"):
         options[name] = getattr(store.options, name)
 
-    def read(table: int, rows: slice) -> Tensor:
-        return row_values.within_max_norm(
-            row_values.read(module, table, rows), module.tables[table]
-        )
+    def read(table: int, rows: Any) -> Tensor:
+        if plan.tables[table].keys:
+            return module.table_values(table, rows)
+        return row_values.within_max_norm(row_values.read(module, table, rows), plan.tables[table])
 
     return _Source(path, module, module.tables, options, read, module)
 
@@ -262,7 +270,10 @@ def _convert(
         if mask is not None:
             rows = mask.cumsum(0, dtype=served.remapping.dtype).sub_(1)
             served.set_remapping(position, rows.masked_fill_(~mask, PRUNED))
-        rest = served.table_weights(position)
+        if (keys := source.keys(position)) is not None:
+            new = keyed.with_keys(served, position, keys.to(served.weights.device))
+            keyed.replace(served, position, new)
+        rest = served.table_weights(position) if keys is None else new.rows
         for part in _encoded(source, plan, position, mask, served.weights.device):
             rest[: len(part), : part.shape[1]] = part
             rest = rest[len(part) :]
@@ -281,6 +292,10 @@ def _kept_rows(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Gives the ids and the values, a chunk at a time."""
     table = source.tables[position]
+    if (keys := source.keys(position)) is not None:
+        parts = (keys[chunk] for chunk in float_chunks(len(keys), table.dim))
+        yield from ((part, source.read(position, part)) for part in parts)
+        return
     for chunk in float_chunks(table.rows, table.dim):
         ids = torch.arange(chunk.start, chunk.stop, device="cpu")
         if mask is None:
@@ -318,20 +333,26 @@ def _write_file(
             before = int(counts[-1])
             yield (counts - 1).masked_fill_(~mask[chunk], PRUNED)
 
-    served_file.write(path, layout, position, stored, () if mask is None else remapping(mask))
+    maps = () if mask is None else remapping(mask)
+    served_file.write(path, layout, position, stored, maps, source.keys(position))
 
 
-def _spec(position: int, table: Table, format: str, mask: Tensor | None) -> QuantizedTable:
+def _spec(position: int, table: Any, format: str, mask: Tensor | None) -> QuantizedTable:
     owner = f"table {position if table.name is None else repr(table.name)}"
-    kept = None
+    kept, is_keyed = None, isinstance(table, KeyedTable)
+    if mask is not None and is_keyed:
+        raise InputError(f"keep cannot prune {owner}, which is keyed; evict() the keys instead")
     if mask is not None:
         if not isinstance(mask, Tensor) or (mask.dtype, mask.shape) != (torch.bool, (table.rows,)):
             raise InputError(f"keep must give {owner} a torch.bool tensor of shape [{table.rows}]")
         checked_address(mask, f"the mask of {owner}")
         kept = int(mask.count_nonzero())
     try:
-        shape = table.rows, table.dim, table.name
-        same: dict[str, Any] = {"placement": table.placement, "padding_idx": table.padding_idx}
+        shape = None if is_keyed else table.rows, table.dim, table.name
+        same = {
+            "placement": "device" if is_keyed else table.placement,
+            "padding_idx": table.padding_idx,
+        }
         return QuantizedTable(*shape, **same, format=format, kept_rows=kept)
     except InputError as error:
         raise InputError(str(error).replace("a table", owner)) from None

@@ -81,10 +81,17 @@ def read_entries(
         checked_address(rows, f"the checkpoint's {prefix + names[1]}")
         if not (is_ascending(keys) or is_ascending(keys.sort().values)):
             raise InputError(f"the checkpoint's {prefix + names[0]} has a key twice")
-        tables[t] = new = KeyedRows.empty(len(keys), _stride(module, t), device)
-        new.rows[: shape[0], : shape[1]], new.free[0] = rows, len(keys)
-        key_index.insert(new.buckets, keys)
+        tables[t] = with_keys(module, t, keys)
+        tables[t].rows[: shape[0], : shape[1]] = rows
     return tables
+
+
+def with_keys(module: Any, table: int, keys: Tensor) -> KeyedRows:
+    """Makes a table's tensors, in which these distinct keys have the first rows, all zeros."""
+    new = KeyedRows.empty(len(keys), _stride(module, table), keys.device)
+    key_index.insert(new.buckets, keys)
+    new.free[0] = len(keys)
+    return new
 
 
 def is_ascending(keys: Tensor) -> bool:

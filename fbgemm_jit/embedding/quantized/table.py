@@ -66,6 +66,10 @@ class QuantizedTable(Table):
         signed = None if padding is None else (padding + 2**63) % 2**64 - 2**63
         vars(self).update(vars(fixed), rows=None, padding_idx=signed)
 
+    def _describe(self, note: str) -> str:
+        text = super()._describe(note)
+        return "keyed" + text.removeprefix("None") if self.rows is None else text
+
     def _to_plan(self) -> tuple[TablePlan, tuple[int, int]]:
         plan = (
             super()._to_plan()[0]._replace(format=self.format, is_pruned=self.kept_rows is not None)

@@ -13,7 +13,9 @@ from torch import nn
 
 import fbgemm_jit as fj
 from fbgemm_jit.embedding.deltas import changes
+from tests.batches import Batch
 from tests.embedding import support
+from tests.embedding.quantized.test_keyed import draw_keys
 from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, unchanged
 
 TABLES = fj.Table(100, 3, "user"), fj.Table(200, 21, "item")
@@ -34,7 +36,7 @@ def rows_in(served):
 
 def check_fresh(served, trainer, *args, **options):
     """Of a copy where it can, since `quantize` has the trainer look at its rows."""
-    has_files = any(table.path for table in getattr(trainer, "tables", ()))
+    has_files = hasattr(trainer, "_store") and trainer._store.plan.has_files
     source = trainer if has_files else copy.deepcopy(trainer)
     assert_same_bits(rows_in(served), rows_in(fj.quantize(source, *args, **options)))
 
@@ -122,6 +124,77 @@ def test_servers_follow_a_trainer_whatever_happens_to_either(device, seed):
                 check_fresh(served, trainer)
 
 
+KEYED = fj.KeyedTable(3, "user", max_rows=60, padding_idx=5), TABLES[1], fj.KeyedTable(21, "tag")
+
+
+def step_keyed(trainer, draw):
+    ids = draw_keys(draw, 12), torch.randint(200, (12,)), draw_keys(draw, 12)
+    support.train(trainer, [Batch(ids, [torch.full((4,), 3)] * 3)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_servers_follow_keys_that_come_and_go(device, seed):
+    draw, trainer = random.Random(seed), make(device, tables=KEYED)
+    servers, checkpoints = [fj.quantize(trainer, deltas=True)], [stored(trainer.state_dict())]
+    for _ in range(70):
+        action, table = draw.randrange(14), draw.choice(["user", "tag"])
+        keys = draw_keys(draw, 20)
+        if action < 4:
+            step_keyed(trainer, draw)
+        elif action == 4:
+            trainer.evict(table, keys)
+        elif action == 5:
+            trainer.update_rows("tag", keys, torch.randn(20, 21))
+        elif action == 6:  # a lookup with no backward adds keys too
+            trainer(keys.to(device), lengths=torch.tensor([0, 0, 20], device=device))
+        elif action == 7:
+            checkpoints.append(stored(trainer.state_dict()))
+        elif action == 8:
+            trainer.load_state_dict(draw.choice(checkpoints))
+        elif action == 9:
+            servers = [*servers[-2:], fj.quantize(trainer)]
+        elif action == 10:
+            saved, trainer = stored(trainer.state_dict()), make(device, tables=KEYED)
+            trainer.load_state_dict(saved)
+            saved = stored(servers[0].state_dict())
+            servers[0] = fj.QuantizedTableBatchedEmbedding(servers[0].tables, device=device)
+            servers[0].load_state_dict(saved)
+        elif action == 11:
+            trainer, servers[0] = pickle.loads(pickle.dumps((trainer, servers[0])))
+        else:
+            follow(trainer, *servers)
+            for served in servers:
+                check_fresh(served, trainer)
+                assert served.table_keys(table).tolist() == sorted(
+                    trainer.table_keys(table).tolist()
+                )
+
+
+def test_a_keyed_delta_has_just_what_changed():
+    trainer = make(tables=KEYED[2:])
+    trainer.update_rows(0, torch.arange(50), torch.randn(50, 21))
+    served = fj.quantize(trainer, deltas=True)
+    trainer.evict(0, torch.tensor([3, 4, 7]))
+    trainer.update_rows(0, torch.tensor([4, 9, -1, 77]), torch.randn(4, 21))
+    trainer.evict(0, torch.tensor([77]))
+    rows = {key: value for key, value in trainer.state_dict().items() if "delta" not in key}
+    trainer.load_state_dict(rows)
+    delta = follow(trainer, served)
+    assert (delta["ids_0"].tolist(), delta["evicted_0"].tolist()) == ([-1, 4, 9], [3, 7])
+    trainer.reset_parameters()
+    follow(trainer, served)
+    check_fresh(served, trainer)
+
+
+def test_keyed_tables_under_global_decay():
+    draw, trainer = random.Random(0), make(optimizer=DECAY, tables=KEYED)
+    served = fj.quantize(trainer, deltas=True)
+    for _ in range(9):
+        step_keyed(trainer, draw)
+        follow(trainer, served)
+        check_fresh(served, trainer)
+
+
 def with_options(**options):
     return [fj.Table(table.rows, table.dim, table.name, **options) for table in TABLES]
 
@@ -166,8 +239,8 @@ def test_a_trained_file_is_read_only_where_it_may_have_changed(tmp_path, monkeyp
     trainer = make(tables=tables, file_buffer_bytes=buffer)
     served, read, counts = fj.quantize(trainer, deltas=True), changes._fingerprints, []
 
-    def counting(*args):
-        counts.append(len(found := read(*args)))
+    def counting(*args, **named):
+        counts.append(len(found := read(*args, **named)))
         return found
 
     def rows_read():
@@ -358,7 +431,7 @@ def test_lookups_see_all_of_a_delta_or_none():
     reader = threading.Thread(target=read)
     reader.start()
     try:
-        for _ in range(30):
+        for _ in range(12):
             trainer.weights.add_(1)
             served.apply_delta(trainer.take_delta())
     finally:

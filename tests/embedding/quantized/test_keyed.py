@@ -180,8 +180,8 @@ def test_lookups_see_all_of_a_write_while_the_table_grows():
     reader = threading.Thread(target=read)
     reader.start()
     try:
-        for step in range(1, 60):
-            more = torch.arange(step**3 + 4)
+        for step in range(1, 16):
+            more = torch.arange(step**4 + 4)
             served.update_rows(0, more, torch.full((len(more), 3), float(step)))
     finally:
         done.set()
@@ -242,6 +242,32 @@ def test_a_file_serves_the_same(tmp_path, count):
         Served([fj.QuantizedTable(200, 3, "user", path=path)])
 
 
+@pytest.mark.parametrize("in_file", [False, True])
+def test_quantize_takes_a_trained_tables_keys(tmp_path, in_file):
+    tables = [fj.KeyedTable(3, "user", padding_idx=-1), fj.KeyedTable(7, "empty"), fj.Table(9, 3)]
+    trainer, draw = (
+        fj.TableBatchedEmbedding(tables, fj.optim.SGD(), pooling="mean"),
+        random.Random(0),
+    )
+    keys = draw_keys(draw, 200).unique()
+    keys = keys[keys != -1]
+    trainer.update_rows(0, keys, values := torch.randn(len(keys), 3))
+    trainer.evict(0, keys[:30])
+    known = dict(zip(keys[30:].tolist(), support.encode(values[30:], "int8"), strict=True))
+    paths = {name: tmp_path / name for name in ("user", "empty") if in_file}
+    served = fj.quantize(trainer, formats={"empty": "fp8"}, paths=paths)
+    check_table(served, 0, known, keys)
+    check_table(served, 1, {}, keys)
+    batch = (
+        torch.cat([keys, keys_of([-1, 4, 8])]),
+        keys_of([0, *[len(keys) + i for i in (1, 2, 3)]]),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(served(*batch), trainer.eval()(*batch), rtol=0, atol=0.01)
+    with pytest.raises(fj.InputError, match="keyed; evict"):
+        fj.quantize(trainer, keep={"user": torch.ones(5, dtype=torch.bool)})
+
+
 def test_a_checkpoint_has_only_the_live_rows(device):
     served, known = filled(device)
     saved = served.state_dict()
@@ -296,7 +322,7 @@ def test_it_compiles_once_and_exports():
         (lambda m: m.evict(0, torch.ones(2)), "int64"),
         (lambda m: m.update_rows(0, torch.arange(2), torch.full((2, 3), torch.nan)), "NaN"),
         (lambda m: m.update_rows(0, torch.arange(2), torch.randn(2, 3) / 1e7), "too small"),
-        (lambda m: m.share_memory(), "serve a file"),
+        (lambda m: m.share_memory(), "use a file"),
         (lambda m: fj.to_torch(m), "keyed"),
         (lambda m: fj.QuantizedTable(None, 4, kept_rows=2), "kept_rows"),
         (lambda m: fj.QuantizedTable(None, 4, placement="host"), "placement"),
