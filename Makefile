@@ -9,7 +9,7 @@ TORCHREC := torchrec==1.8.0
 TORCHREC_BIN := .venv-torchrec/bin
 TORCHREC_READY := .venv-torchrec/.ready
 
-.PHONY: demo demo-sasrec demo-serving demo-torchrec test test-cuda fuzz matrix matrix-quick lint bench
+.PHONY: demo demo-sasrec demo-serving demo-cpp demo-torchrec test test-cuda fuzz matrix matrix-quick lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
@@ -19,6 +19,10 @@ demo-sasrec: $(READY)
 
 demo-serving: $(READY)
 	$(BIN)/python -m examples.serving
+
+# Trains, quantizes and exports a model, and builds and runs a C++ server for it.
+demo-cpp: $(READY)
+	$(BIN)/python -m examples.deploy
 
 # In an environment that never had the FBGEMM wheel.
 demo-torchrec: $(TORCHREC_READY)
@@ -56,7 +60,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	find fbgemm_jit tests benchmarks -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
+	find fbgemm_jit tests benchmarks examples -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
 	if hash actionlint 2>/dev/null; then actionlint; fi
 
 bench: $(READY)

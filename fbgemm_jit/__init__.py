@@ -22,6 +22,7 @@ try:
         to_torch,
     )
     from fbgemm_jit.errors import BuildError, Error, InputError, TraceError
+    from fbgemm_jit.export import export_library
 finally:
     if _collects:
         gc.enable()
@@ -38,6 +39,7 @@ __all__ = [
     "Table",
     "TableBatchedEmbedding",
     "TraceError",
+    "export_library",
     "fuse",
     "hash_keys",
     "install",

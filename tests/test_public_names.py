@@ -41,6 +41,7 @@ PUBLIC = {
     "to_torch": ("model", ""),
     "quantize": ("model format modules formats keep paths deltas options", ""),
     "prebuild": ("model targets jobs", ""),
+    "export_library": ("model path targets example_inputs jobs", ""),
     "install": ("", ""),
 }
 ERRORS = "Error BuildError InputError TraceError"

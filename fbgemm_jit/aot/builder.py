@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,12 +38,7 @@ def prebuild(
 
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if targets is None:
-        tensors = *model.parameters(), *model.buffers()
-        gpus: set[torch.device] = {tensor.device for tensor in tensors if tensor.is_cuda}
-        chosen = [host_target(), *map(CUDA.target, gpus)]
-    else:
-        chosen = [named_target(str(name)) for name in _as_list(targets)]
+    chosen = choose_targets(model, targets)
     wanted = [*needs_of(model), *needs.met]
     if not wanted:
         raise InputError(
@@ -52,14 +48,29 @@ def prebuild(
     return build_all(wanted, chosen, jobs)
 
 
+def choose_targets(model: Any, names: str | Sequence[str] | None) -> list[Target]:
+    """Gives the named ones, or else this CPU's and those of the GPUs that have the model."""
+    if names is not None:
+        return [*{named_target(str(name)): None for name in _as_list(names)}]
+    tensors = *model.parameters(), *model.buffers()
+    gpus: set[torch.device] = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return [host_target(), *{CUDA.target(gpu) for gpu in gpus}]
+
+
 def build_all(
+    wanted: Iterable[needs.Need], targets: Sequence[Target], jobs: int | None
+) -> list[str]:
+    """Builds these kernels, and those that may come with them."""
+    return build_each(with_companions(wanted), targets, jobs)
+
+
+def build_each(
     wanted: Iterable[needs.Need], targets: Sequence[Target], jobs: int | None
 ) -> list[str]:
     """Builds all that it can, and then raises the first failure."""
     workers = _usable_cores() if jobs is None else integer_or_none(jobs)
     if workers is None or workers < 1:
         raise InputError(f"jobs must be a positive integer, not {jobs!r}")
-    wanted = with_companions(wanted)
     pairs = {(need.variant_for(t.backend), t): None for need in wanted for t in targets}
     todo = [Job(*pair, announce=contextlib.nullcontext) for pair in pairs]
     failures = []

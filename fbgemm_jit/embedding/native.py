@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding import checkpoint, launch, named, operators
+from fbgemm_jit.embedding import checkpoint, launch, named, operators, scripted
 from fbgemm_jit.embedding.checks import as_signed, check_indices, read_batch
 from fbgemm_jit.embedding.feature import features_of
 from fbgemm_jit.embedding.store import Inputs, Names, Options, Plan, Store, StoredModule, moving
@@ -33,6 +33,7 @@ class NativeModule(StoredModule):
     _tables: tuple[Any, ...]
     # Which of "weights" and the keys that identify the tables have come, while others have not.
     _loaded_pieces: frozenset[str] = frozenset()
+    __prepare_scriptable__ = scripted.prepare
 
     def _make_store(self, plan: Plan, sizes: Sizes, options: Options, dtype: torch.dtype) -> Store:
         forms = Store(plan, sizes).layout(dtype).forms

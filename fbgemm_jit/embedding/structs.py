@@ -26,7 +26,7 @@ SCRATCH = Struct(
     "is_sorted keys order listed sorted partial_sums control unpadded",
     keys=INTEGERS,
 )
-_CUDA_RUNTIME = Struct(
+CUDA_RUNTIME = Struct(
     "cuda::Runtime",
     "stream total_dim host_starts unsent_starts scratch",
     stream=STREAM,
@@ -56,5 +56,5 @@ CALLS = {
         matrix=Struct("Matrix", "data stride"),
         runtime=runtime,
     )
-    for backend, runtime in (("cpu", TEAM), ("cuda", _CUDA_RUNTIME))
+    for backend, runtime in (("cpu", TEAM), ("cuda", CUDA_RUNTIME))
 }

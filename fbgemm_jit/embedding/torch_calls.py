@@ -25,7 +25,10 @@ def look_up_each(look_up: Callable[[Tensor, Tensor], Tensor], input: Tensor) -> 
 def read_bags(
     input: Tensor, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Gives the ids, the offsets with the last one, and the per-sample weights."""
+    """Gives the ids, the offsets with the last one, and the per-sample weights.
+
+    TorchScript compiles this, but for the parts that it is told to leave out.
+    """
     _check_tensor(input, "input")
     if weights is not None:
         _check_tensor(weights, "per_sample_weights")
@@ -38,25 +41,35 @@ def read_bags(
         raise InputError("input must be a matrix, or a vector that comes with offsets")
     if offsets is not None:
         if not include_last_offset:
-            check_integers(offsets, "offsets", input.device)
+            if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+                check_integers(offsets, "offsets", input.device)
             offsets = torch.constant_pad_nd(offsets, (0, 1), input.numel())
         return input, offsets, weights
     if input.is_nested:
-        _check_jagged(input)
-        input = input.contiguous()  # which closes any gaps between its bags
-        weights = None if weights is None else weights.contiguous().values()
-        return input.values(), input.offsets(), weights  # type: ignore[attr-defined]
+        return _read_nested_bags(input, weights)
     weights = None if weights is None else weights.reshape(-1)
-    return input.reshape(-1), _even_offsets(input, *input.shape), weights
+    return input.reshape(-1), _even_offsets(input, input.shape[0], input.shape[1]), weights
+
+
+@torch.jit.unused
+def _read_nested_bags(
+    input: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    _check_jagged(input)
+    input = input.contiguous()  # which closes any gaps between its bags
+    weights = None if weights is None else weights.contiguous().values()
+    return input.values(), input.offsets(), weights  # type: ignore[attr-defined]
 
 
 def _even_offsets(like: Tensor, bags: int, length: int) -> Tensor:
-    if torch.compiler.is_compiling() or type(length) is not int or not length:
-        return torch.arange(bags + 1, device=like.device) * length
-    return torch.arange(0, bags * length + 1, length, device=like.device)
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        is_known = not torch.compiler.is_compiling() and type(length) is int
+        if is_known and length:
+            return torch.arange(0, bags * length + 1, length, device=like.device)
+    return torch.arange(bags + 1, device=like.device) * length
 
 
-def _check_tensor(value: object, name: str) -> None:
+def _check_tensor(value: Tensor, name: str) -> None:
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
 

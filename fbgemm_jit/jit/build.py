@@ -63,7 +63,10 @@ def _host_tools(target: Target) -> _Tools:
     return _Tools(
         "kernel.cpp",
         {"cxx": toolchain.find_compiler()},
-        {"extra_cflags": ["-I.", *target.flags], "extra_ldflags": flags.for_host()},
+        {
+            "extra_cflags": ["-I.", *target.flags],
+            "extra_ldflags": [*target.link_flags, *flags.for_host()],
+        },
         "check that CXX is a working GCC or clang, and FBGEMM_JIT_CXXFLAGS if you set it",
     )
 

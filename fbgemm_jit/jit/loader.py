@@ -68,7 +68,7 @@ def cache_entry(variant: Variant, source: Source, target: Target, root: Path) ->
         "torch": [torch.__version__, torch.version.git_version],
         "platform": [sys.platform, platform.machine(), platform.libc_ver()[0]],
         "architecture": target.architecture,
-        "flags": target.flags,
+        "flags": (*target.flags, *target.link_flags),
         "compiler": flags.compiler(),
     }
     return Entry.keyed(root / target.folder_name, variant.kernel, inputs)

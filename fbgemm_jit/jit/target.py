@@ -47,6 +47,8 @@ class Target:
     backend: str
     architecture: str
     flags: tuple[str, ...]
+    # Kernels have none.
+    link_flags: tuple[str, ...] = ()
 
     @property
     def folder_name(self) -> str:
@@ -68,13 +70,22 @@ def named_target(name: str) -> Target:
     """Such as "avx2" or "sm_90", whether or not this machine could run it."""
     if found := re.fullmatch(r"sm_(\d{1,2})(\d)", name, re.ASCII):
         return cuda_target(int(found[1]), int(found[2]))
-    family = ["generic", "neon"] if _is_arm() else ["generic", "avx2", "avx512"]
-    if name not in family:
+    if name not in (family := cpu_family()):
         raise InputError(
             f"on {platform.machine()} a target is {', '.join(family)} or an SM such as sm_90, "
             f"not {name!r}"
         )
     return cpu_target(name)
+
+
+def cpu_family() -> list[str]:
+    """The instruction sets that CPUs like this one may have, from the slowest to the fastest."""
+    return ["generic", "neon"] if _is_arm() else ["generic", "avx2", "avx512"]
+
+
+def required_features(isa: str) -> list[str]:
+    """What a CPU needs in order to run its kernels, by the names that compilers use."""
+    return [flag.removeprefix("-m") for flag in _ISA_FLAGS[isa] if flag.startswith("-m")]
 
 
 def cpu_target(isa: str) -> Target:

@@ -12,6 +12,11 @@ from fbgemm_jit.ops.schema import signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+if torch._C._jit_get_schemas_for_operator("fbgemm_jit::asynchronous_complete_cumsum"):
+    raise ImportError(
+        "this process has opened a library from export_library, whose operators have the package's "
+        "names; import fbgemm_jit before that, and the package serves in the library's place"
+    )
 # An operator lasts as long as its library.
 own_library = Library("fbgemm_jit", "FRAGMENT")
 _other_libraries: list[Library] = []

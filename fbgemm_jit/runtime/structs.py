@@ -15,6 +15,7 @@ class Struct:
 
     def __init__(self, name: str, names: str, **wider: "Struct | int") -> None:
         self.name, self.words = name, 0
+        self._wider = wider
         self.nested = [field for field in wider.values() if isinstance(field, Struct)]
         # The first word and the length of each field, and of those within it, as "outer.inner".
         self._spans: dict[str, tuple[int, int]] = {}
@@ -57,6 +58,14 @@ class Struct:
         ]
         own = f'static_assert({" && ".join(tests)}, "Python declares another {self.name}");\n'
         return "".join(inner.assertions() for inner in dict.fromkeys(self.nested)) + own
+
+    def definitions(self) -> str:
+        """C++ that defines a back end's struct, and that back end's within it, as plain words."""
+        backend, _, name = self.name.partition("::")
+        types = {f: kind.name for f, kind in self._wider.items() if isinstance(kind, Struct)}
+        fields = (f"{types.get(f, 'int64_t')} {f};" for f in self._spans if "." not in f)
+        inner = "".join(each.definitions() for each in self.nested if "::" in each.name)
+        return f"{inner}namespace fj::{backend} {{ struct {name} {{ {' '.join(fields)} }}; }}\n"
 
 
 def packer_of(size: int) -> Callable[..., bytes]:

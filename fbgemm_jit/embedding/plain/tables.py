@@ -94,8 +94,10 @@ class TorchTables(nn.Module):
             own = offsets[first : end + 1]
             # A tracer would take a Python number for a constant.
             start, stop = (own[i] if is_traced else own[i].item() for i in (0, -1))
-            part = None if weights is None else weights[start:stop]
-            blocks.append(self._look_up(feature, ids[start:stop], own - own[0], part))
+            # An export cannot tell that two slices are equally long.
+            chosen = torch.arange(start, stop, device=ids.device)  # type: ignore[arg-type]
+            part = None if weights is None else weights[chosen]
+            blocks.append(self._look_up(feature, ids[chosen], own - own[0], part))
         if self._features[0][1] == "none":
             return torch.cat(blocks)
         return torch.cat(blocks, 1) if sizes is None else torch.cat([b.flatten() for b in blocks])

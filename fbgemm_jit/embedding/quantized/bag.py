@@ -13,6 +13,8 @@ from fbgemm_jit.embedding.torch_calls import look_up_each, read_bags
 class _OneTable(nn.Module):
     """`tables` holds its table."""
 
+    __jit_unused_properties__ = ["weight"]  # noqa: RUF012
+
     def __init__(self, tables: QuantizedTableBatchedEmbedding, like: Any) -> None:
         super().__init__()
         self.tables, self.padding_idx = tables, like.padding_idx
@@ -29,6 +31,9 @@ class QuantizedEmbedding(_OneTable):
     """Is called as `nn.Embedding` is."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            rows: Tensor = self.tables(input.reshape(-1))
+            return rows.view(input.shape + rows.shape[1:])
         return _look_up_each(self.tables, input)
 
 
@@ -47,6 +52,9 @@ class QuantizedEmbeddingBag(_OneTable):
         offsets: Optional[Tensor] = None,  # noqa: UP045
         per_sample_weights: Optional[Tensor] = None,  # noqa: UP045
     ) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            batch = read_bags(input, offsets, per_sample_weights, self.include_last_offset)
+            return self.tables(*batch)  # type: ignore[no-any-return]
         output: Tensor = _look_up_bags(
             self.tables, input, offsets, per_sample_weights, self.include_last_offset
         )
