@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.embedding import convert, limits, operators, row_values, rules, version1
-from fbgemm_jit.embedding.checkpoint import DELTA, HOST
+from fbgemm_jit.embedding.checkpoint import HOST
 from fbgemm_jit.embedding.checks import check_ids
-from fbgemm_jit.embedding.deltas.ledger import Ledger
+from fbgemm_jit.embedding.deltas.ledger import LEDGER_KEY, Ledger
 from fbgemm_jit.embedding.feature import Features, direct_plan
 from fbgemm_jit.embedding.hyperparameters import (
     OWN_CONSTRUCTOR,
@@ -445,7 +445,7 @@ class TableBatchedEmbedding(NativeModule):
         check_entries(self._store, entries, prefix, scalars, assign=False, is_on_meta=True)
         numbers = self._checked_numbers(given)
         entries.update(ours)
-        ledger = {key: entries.pop(key) for key in given if key.startswith(DELTA)}
+        ledger = entries.pop(LEDGER_KEY, None)
         finish_keyed = keyed_entries.read(self._store, self, entries, prefix)
 
         def finish() -> None:
@@ -459,7 +459,8 @@ class TableBatchedEmbedding(NativeModule):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + key: each for key, each in self._ledger.entries().items()})
+        if (ledger := self._ledger.entry()) is not None:
+            destination[prefix + LEDGER_KEY] = ledger
         keyed_entries.save(self._store, destination, prefix)
 
     def _upgrade(self) -> None:
@@ -474,12 +475,12 @@ class TableBatchedEmbedding(NativeModule):
         pairs = zip(self._tables, self._store.plan.tables, strict=True)
         return super().__getstate__() | {
             "_tables": tuple(rules.for_pickle(*each) for each in pairs),
-            "_saved_ledger": self._ledger.entries(),
+            LEDGER_KEY: self._ledger.entry(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._ledger.load(self, vars(self).pop("_saved_ledger", {}))
+        self._ledger.load(self, vars(self).pop(LEDGER_KEY, None))
         try:
             self._checked_numbers({k: self._buffers[k] for k in ("step", *self._number_keys)})
         except InputError:  # It opens, so that nothing is lost. Each use checks it again.

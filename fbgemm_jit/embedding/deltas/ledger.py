@@ -1,14 +1,14 @@
 """What a training module remembers of the modules that serve it, and the deltas that it gives."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import row_values
-from fbgemm_jit.embedding.checkpoint import DELTA
 from fbgemm_jit.embedding.deltas import changes
 from fbgemm_jit.embedding.deltas.chain import new_mark, vector
 from fbgemm_jit.embedding.deltas.changes import Seen
@@ -16,6 +16,9 @@ from fbgemm_jit.embedding.store import key_index, row_chunks
 from fbgemm_jit.embedding.store.tensors import is_plain
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address
+
+# In a training module's checkpoint, and in its pickled state.
+LEDGER_KEY = "delta_ledger"
 
 
 class Ledger:
@@ -56,35 +59,33 @@ class Ledger:
             self.position, self.marks, self.tables = position, position[2:], paid
             return delta
 
-    def entries(self) -> dict[str, Tensor]:
-        """Copies the ledger for a checkpoint. It is right for any rows that it is loaded with."""
+    def entry(self) -> Tensor | None:
+        """Copies the ledger for a checkpoint. It is right for any rows that it is loaded with.
+
+        It is one vector, which no loader can take in part: the lengths of its parts, then those.
+        """
         if not self.position:
-            return {}
-        saved = {"position": vector(self.position), "marks": vector(self.marks)}
-        for t, seen in self.tables.items():
-            saved |= {f"{name}_{t}": each.clone() for name, each in seen._asdict().items()}
-        return {DELTA + name: each for name, each in saved.items()}
+            return None
+        parts = [vector(self.position), vector(self.marks), *itertools.chain(*self.tables.values())]
+        return torch.cat([vector([len(part) for part in parts]), *parts])
 
     @torch.inference_mode(False)
-    def load(self, module: Any, entries: Mapping[str, Any]) -> None:
-        """Takes on the served modules of a checkpoint, and keeps its own.
+    def load(self, module: Any, entry: Any) -> None:
+        """Takes on the served modules of a checkpoint's entry, and keeps its own.
 
-        A ledger that is not whole is passed over, so those modules will refuse its deltas.
+        Anything but a ledger of these tables is passed over, so those modules will refuse deltas.
         """
-        saved = {
-            name.removeprefix(DELTA): each.to("cpu", copy=True)
-            for name, each in entries.items()
-            if is_plain(each) and (each.dtype, each.ndim) == (torch.int64, 1)
-        }
-        try:
-            position, marks = saved["position"].tolist(), saved["marks"].tolist()
-            tables = {
-                t: Seen(*(saved[f"{name}_{t}"] for name in Seen._fields))
-                for t in range(len(module.tables))
-            }
-        except KeyError:
+        if not (is_plain(entry) and (entry.dtype, entry.ndim) == (torch.int64, 1)):
             return
-        if len(position) != 3 or not all(changes.fits(module, *each) for each in tables.items()):
+        width = len(Seen._fields)
+        count = 2 + width * len(module.tables)
+        lengths = entry[:count].tolist()
+        if lengths[:1] != [3] or min(lengths) < 0 or count + sum(lengths) != len(entry):
+            return
+        parts = [part.to("cpu", copy=True) for part in entry[count:].split(lengths)]
+        position, marks = parts[0].tolist(), parts[1].tolist()
+        tables = dict(enumerate(Seen(*parts[at : at + width]) for at in range(2, count, width)))
+        if not all(changes.fits(module, *each) for each in tables.items()):
             return
         for t, own in self.tables.items():
             tables[t] = changes.owing(own, tables[t].owed, changes.differences(own, tables[t]))

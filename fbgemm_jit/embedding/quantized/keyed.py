@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.checks import checked_vector
+from fbgemm_jit.embedding.checks import as_signed, checked_vector
 from fbgemm_jit.embedding.store import Plan, key_index, tensor_of
 from fbgemm_jit.embedding.store.served_keys import KeyedRows, buffer_name
 from fbgemm_jit.embedding.store.tensors import is_plain
@@ -15,8 +15,7 @@ from fbgemm_jit.runtime.memory import checked_address
 
 
 def checked_keys(keys: Tensor, name: str = "keys") -> Tensor:
-    is_unsigned = isinstance(keys, Tensor) and keys.dtype is torch.uint64
-    return checked_vector(keys.view(torch.int64) if is_unsigned else keys, name)
+    return checked_vector(as_signed(keys), name)
 
 
 def of(module: Any, table: int) -> KeyedRows:
@@ -52,7 +51,7 @@ def is_entry(key: object) -> bool:
 
 def entries(module: Any) -> dict[str, Tensor]:
     """Copies each table's keys, in order, and their rows without padding."""
-    plan, saved = module._store.plan, {}
+    plan, saved = module._store.plan, dict[str, Tensor]()
     for t in _in_memory(plan):
         held, size = of(module, t), plan.tables[t].row_bytes
         keys, rows = (held.free[:0], held.free[:0]) if held.rows.is_meta else held.entries()

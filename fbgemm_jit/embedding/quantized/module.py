@@ -114,8 +114,8 @@ class QuantizedTableBatchedEmbedding(NativeModule):
     ) -> Tensor:
         """Gives the row of each id, or of `ids`, in a new float32 tensor.
 
-        A pruned id and an unknown key have zeros. A keyed table needs `ids`. The values have no
-        gradient: `differentiable` only lets a trained model's code run unchanged.
+        A pruned id and an unknown key have zeros. A keyed table's ids are its `table_keys`. The
+        values have no gradient: `differentiable` only lets a trained model's code run unchanged.
         """
         if differentiable and isinstance(ids, Tensor):
             return self.table_values(table, ids.flatten()).view(
@@ -124,12 +124,10 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         store, position = self._store, self._position(table)
         if ids is not None:
             ids = self._checked_ids(position, ids)
-        elif store.plan.tables[position].keys:
-            owner = store.plan.describe_table(position)
-            raise InputError(f"{owner} is keyed, so name the keys, such as its table_keys()")
         with store.version.without_writes():
             plan, stored = self._plan_of_rows(), writes.stored_rows(self, position)
             spec, device = plan.tables[position], self.weights.device
+            ids = self.table_keys(position) if ids is None and spec.keys else ids
             if ids is None and not spec.is_pruned:
                 return rows.decode(plan, position, stored)
             ids = torch.arange(store.sizes[position][0], device=device) if ids is None else ids
@@ -162,12 +160,16 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         writes.check_magnitudes(self, plan, position, seen)
         writes.commit(self, plan, [write])
 
-    def evict(self, table: int | str, keys: Tensor) -> None:
-        """Removes keys from a keyed table, and passes over those that it lacks."""
-        position, plan = self._writable_table(self._keyed_table(table)), self._plan_of_rows()
+    def evict(self, table: int | str, keys: Tensor) -> int:
+        """Takes keys out of a keyed table, and counts those that it had."""
+        position, plan = self._writable_table(self._keyed_table(table)), self._store.plan
         keys = keyed.checked_keys(keys).to(self.weights.device, torch.int64).unique()
         no_rows = keys.new_empty(0, plan.tables[position].row_bytes, dtype=torch.uint8)
-        writes.commit(self, plan, [writes.Write(position, keys[:0], no_rows, keys)])
+        with self._store.version.without_writes():
+            if len(keys := keys[writes.rows_of(self, position, keys) >= 0]):
+                write = writes.Write(position, keys[:0], no_rows, keys)
+                writes.commit(self, self._plan_of_rows(), [write])
+        return len(keys)
 
     def apply_delta(self, delta: Mapping[str, Tensor]) -> None:
         """Takes the trainer's next `take_delta()`. A lookup on another thread sees all, or none.
@@ -334,6 +336,9 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         """Checks the arguments of `update_rows`, and gives the ids on the tables' device."""
         plan, ids = self._store.plan, self._checked_ids(table, ids)
         spec, owner = plan.tables[table], plan.describe_table(table)
+        padding = spec.keys and spec.keys.padding_idx
+        if padding is not None and (ids.long() == padding).any():
+            raise InputError(f"the key {padding} is the padding of {owner}, which has no row")
         if not isinstance(values, Tensor):
             raise InputError(f"values must be a tensor, not {type(values).__name__}")
         if not (values.is_floating_point() or values.dtype is torch.uint8):

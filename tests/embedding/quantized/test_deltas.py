@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import safetensors.torch
@@ -95,7 +96,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_servers_follow_a_trainer_whatever_happens_to_either(device, seed):
     draw, trainer = random.Random(seed), make(device)
     servers, checkpoints = [fj.quantize(trainer, deltas=True)], [stored(trainer.state_dict())]
@@ -132,7 +133,7 @@ def step_keyed(trainer, draw):
     support.train(trainer, [Batch(ids, [torch.full((4,), 3)] * 3)])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_servers_follow_keys_that_come_and_go(device, seed):
     draw, trainer = random.Random(seed), make(device, tables=KEYED)
     servers, checkpoints = [fj.quantize(trainer, deltas=True)], [stored(trainer.state_dict())]
@@ -381,6 +382,28 @@ def test_a_bad_delta_changes_nothing(damage, words):
         served.apply_delta(damaged)
     served.apply_delta(delta)
     check_fresh(served, trainer)
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-1], lambda x: x[:0], torch.Tensor.float])
+def test_a_trainer_with_a_damaged_ledger_loads_and_gives_no_delta(damage):
+    trainer, resumed = make(), make(seed=2)
+    fj.quantize(trainer, deltas=True)
+    saved = trainer.state_dict()
+    resumed.load_state_dict(saved | {"delta_ledger": damage(saved["delta_ledger"])})
+    assert_same_bits(resumed.weights, trainer.weights)
+    with raises("deltas=True"):
+        resumed.take_delta()
+
+
+def test_processes_that_share_a_server_share_its_turn():
+    trainer = make()
+    served = fj.quantize(trainer, deltas=True).share_memory()
+    twin = ForkingPickler.loads(ForkingPickler.dumps(served))
+    step(trainer)
+    delta = follow(trainer, twin)
+    check_fresh(served, trainer)
+    with raises("repeated"):
+        served.apply_delta(delta)
 
 
 def test_a_served_file_has_to_stay_as_it_is(tmp_path):

@@ -48,7 +48,9 @@ def values_of(known, spec, keys):
 
 def check_table(served, table, known, keys):
     assert served.table_keys(table).tolist() == sorted(known)
-    assert_rounded(served.table_values(table, keys), values_of(known, served.tables[table], keys))
+    spec = served.tables[table]
+    assert_rounded(served.table_values(table, keys), values_of(known, spec, keys))
+    assert_rounded(served.table_values(table), values_of(known, spec, keys_of(sorted(known))))
 
 
 def check_lookup(served, dicts, draw, pooling="sum"):
@@ -98,7 +100,7 @@ def test_it_is_a_dict_through_growth_eviction_and_copies(device, seed):
         if action < 0.5:
             write(served, table, dicts[table], keys)
         elif action < 0.8:
-            served.evict(table, keys)
+            assert served.evict(table, keys) == len(dicts[table].keys() & keys.tolist())
             dicts[table] = {k: row for k, row in dicts[table].items() if k not in keys.tolist()}
         elif action < 0.9:
             served = pickle.loads(pickle.dumps(served))
@@ -127,7 +129,9 @@ def test_an_unknown_key_is_a_row_of_zeros(device, pooling):
 def test_the_padding_key_counts_in_no_bag(device, padding):
     table = fj.QuantizedTable(None, 3, format="int8", padding_idx=padding)
     served, key = Served([table], pooling="mean", device=device), table.padding_idx
-    served.update_rows(0, keys_of([7, key]), torch.full((2, 3), 6.0))
+    with pytest.raises(fj.InputError, match="is the padding"):
+        served.update_rows(0, keys_of([7, key]), torch.full((2, 3), 6.0))
+    served.update_rows(0, keys_of([7]), torch.full((1, 3), 6.0))
     output = served(keys_of([7, key, 7, -2, key, key], device), lengths=keys_of([2, 3, 1], device))
     assert output[:, 0].tolist() == [6, 3, 0]
 
@@ -315,7 +319,6 @@ def test_it_compiles_once_and_exports():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: m.table_values(0), "name the keys"),
         (lambda m: m.table_weights(0), "no order"),
         (lambda m: m.table_keys(1), "not keyed"),
         (lambda m: m.evict(1, torch.arange(2)), "not keyed"),
