@@ -57,7 +57,8 @@ def describe(store: Store) -> dict[str, Any]:
         entries[meaning.RULES_KEY] = meaning.own_rules(plan)
     if plan.is_placed:
         entries[REGIONS_KEY] = [
-            0 if table.region == "keyed" else _REGIONS.index(table.region) for table in plan.tables
+            _REGIONS.index("file" if t.path else "device" if t.region == "keyed" else t.region)
+            for t in plan.tables
         ]
     # Only a state_dict has the true ones, since they change at each step or take long to find.
     return entries | _unknown_files(store, sum(bool(table.path) for table in plan.tables))

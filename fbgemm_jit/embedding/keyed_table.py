@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from fbgemm_jit.embedding.store import TablePlan
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES
 from fbgemm_jit.embedding.store.plan import REMAPPED_PADDING, Keying
-from fbgemm_jit.embedding.table import MAX_DIM, Table, integer_or_none
+from fbgemm_jit.embedding.table import MAX_DIM, Table, absolute_path, integer_or_none
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 
@@ -42,6 +43,7 @@ class KeyedTable:
         eviction: whether `max_rows` evicts the least recently used, "lru", or frequently, "lfu".
         init_range: the bounds within which a key's first values are drawn uniformly.
         counter_bytes: the memory in which keys are counted for `min_count`.
+        path: the file in which it lives, on the CPU. It is made if it is missing.
         optimizer: takes the place of the module's.
         frozen: whether training leaves its keys and rows as they are.
     """
@@ -56,6 +58,7 @@ class KeyedTable:
     eviction: Literal["lru", "lfu"] = "lru"
     init_range: tuple[float, float] = (-0.05, 0.05)
     counter_bytes: int = 16 << 20
+    path: str | os.PathLike[str] | None = None
     optimizer: Optimizer | None = None
     frozen: bool = False
 
@@ -77,17 +80,21 @@ class KeyedTable:
         if self.eviction not in ("lru", "lfu"):
             raise InputError(f"eviction of {owner} must be 'lru' or 'lfu', not {self.eviction!r}")
         object.__setattr__(self, "init_range", _checked_range(self.init_range, owner))
+        if self.path is not None:
+            object.__setattr__(self, "path", absolute_path(self.path, f"the path of {owner}"))
 
     def _to_plan(self) -> tuple[TablePlan, tuple[int, int]]:
         """Gives what the store takes of a table: its plan, and its sizes."""
         keys = Keying._make(getattr(self, name) for name in Keying._fields)
         keys = keys._replace(counter_bytes=self.counter_bytes // LINE_BYTES * LINE_BYTES)
         padding = None if self.padding_idx is None else REMAPPED_PADDING
-        return TablePlan(self.dim, self.name, padding_idx=padding, keys=keys), (0, 0)
+        path = None if self.path is None else os.fspath(self.path)
+        return TablePlan(self.dim, self.name, path=path, padding_idx=padding, keys=keys), (0, 0)
 
     def _describe(self, note: str) -> str:
         """For its module's `repr`."""
         changed = (n for n in Keying._fields if getattr(self, n) != getattr(KeyedTable, n))
+        note += f" in {self.path!r}" if self.path else ""
         return f"keyed x {self.dim}{note}" + "".join(f" {n}={getattr(self, n)!r}" for n in changed)
 
 

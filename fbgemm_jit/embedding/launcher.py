@@ -14,10 +14,10 @@ from fbgemm_jit.embedding.faults import FileNotReady
 from fbgemm_jit.embedding.group_passes import GroupPasses
 from fbgemm_jit.embedding.passes import Call, CudaPass, Pass
 from fbgemm_jit.embedding.store import Cache, CacheTensors, Inputs, Store, files, served_keys
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses
 from fbgemm_jit.embedding.store.layout import Form
 from fbgemm_jit.embedding.store.options import ALIGNMENT
 from fbgemm_jit.embedding.store.tensors import address_of, host_address
-from fbgemm_jit.embedding.store.trained_file import FileAddresses
 from fbgemm_jit.embedding.structs import TABLE_ADDRESSES
 from fbgemm_jit.embedding.variants import Kind
 from fbgemm_jit.errors import InputError

@@ -312,6 +312,8 @@ def _match(plan: Plan, saved: _Matrices | _ModuleCheckpoint, sources: Sources) -
 def _checked(module: NativeModule, position: int, saved: _Table) -> _Table:
     own, owner = module.tables[position], module._store.plan.describe_table(position)
     if module._store.plan.tables[position].keys:
+        if not saved.parts:  # it stays in its file
+            return saved._replace(rows=KeyedAccess(module, position).statistics()["size"])
         refuse_while_waiting(module._store, "warm_start")
         if KeyedAccess(module, position).statistics()["size"]:
             raise InputError(

@@ -6,11 +6,9 @@ import mmap
 import torch
 from torch import Tensor
 
-from fbgemm_jit.runtime.mapping import NO_RESERVE
+from fbgemm_jit.runtime.mapping import NO_RESERVE, rooms_for
 from fbgemm_jit.runtime.memory import HUGE_PAGE, prefer_huge_pages
 
-# Addresses cost nothing until they are used, so memory seldom has to move.
-_RESERVED_PER_BYTE = 32
 _MOVED_AT_ONCE = 4 * HUGE_PAGE
 
 
@@ -53,7 +51,7 @@ class GrowingMemory:
 
 def _reserve(size: int) -> tuple[mmap.mmap, Tensor]:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
-    for room in (_RESERVED_PER_BYTE * size, 2 * size, size):  # a process's addresses may be limited
+    for room in rooms_for(size):
         with contextlib.suppress(OSError):
             pages = mmap.mmap(-1, room, flags)
             whole = torch.frombuffer(pages, dtype=torch.uint8)

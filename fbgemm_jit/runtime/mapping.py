@@ -1,5 +1,6 @@
 """Maps a file into memory. Python's `mmap` would keep one more descriptor open for each mapping."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -11,6 +12,9 @@ from typing import Any
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory.
 NO_RESERVE, _MS_SYNC = (0x4000, 4) if platform.system() == "Linux" else (0, 0x10)
+_FIXED = 0x10
+# Addresses cost nothing until they are used, so memory that grows seldom has to move.
+_RESERVED_PER_BYTE = 32, 2, 1
 _OTHER_ARGUMENTS = {"mmap": (c_int, c_int, c_int, c_int64), "munmap": ()}
 
 
@@ -21,9 +25,7 @@ class FileMapping:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | NO_RESERVE
         self.address = _call("mmap", None, size, access, flags, descriptor, start)
-        pages = (ctypes.c_uint8 * size).from_address(self.address)
-        weakref.finalize(pages, _call, "munmap", self.address, size).atexit = False
-        self.bytes = memoryview(pages).cast("B")
+        self.bytes = _owned(self.address, size)
         # Reading ahead would fill memory with rows that nobody asked for.
         self.advise(mmap.MADV_RANDOM, 0, size)
 
@@ -32,6 +34,46 @@ class FileMapping:
 
     def flush(self) -> None:
         _call("msync", self.address, len(self.bytes), _MS_SYNC)
+
+
+class PiecedMapping:
+    """Parts of a file, end to end, as shared `bytes`. It has addresses for `room` of them."""
+
+    def __init__(self, least_room: int) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
+        for room in rooms_for(least_room):
+            with contextlib.suppress(OSError):
+                self.address, self.room = _call("mmap", None, room, 0, flags, -1, 0), room
+                break
+        else:
+            raise MemoryError(f"no addresses for {least_room} bytes of a table's file")
+        self._whole = _owned(self.address, self.room)
+        self.bytes = self._whole[:0]
+
+    def append(self, descriptor: int, start: int, size: int) -> None:
+        access, end = mmap.PROT_READ | mmap.PROT_WRITE, self.address + len(self.bytes)
+        assert len(self.bytes) + size <= self.room
+        _call("mmap", end, size, access, mmap.MAP_SHARED | _FIXED, descriptor, start)
+        advise(mmap.MADV_RANDOM, end, size)
+        self.bytes = self._whole[: len(self.bytes) + size]
+
+    def read_in_order(self) -> None:
+        """Lets the system read ahead in the parts that it has so far."""
+        advise(mmap.MADV_NORMAL, self.address, len(self.bytes))
+
+    def flush(self) -> None:
+        _call("msync", self.address, len(self.bytes), _MS_SYNC)
+
+
+def rooms_for(size: int) -> list[int]:
+    """The addresses to ask for in turn, for memory that may grow. A process's may be limited."""
+    return [size * factor for factor in _RESERVED_PER_BYTE]
+
+
+def _owned(address: int, size: int) -> memoryview:
+    pages = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(pages, _call, "munmap", address, size).atexit = False
+    return memoryview(pages).cast("B")
 
 
 def advise(advice: int, address: int, size: int) -> None:

@@ -1,6 +1,7 @@
 """A random life of a module with keyed tables, in which each event is held to a dict."""
 
 import copy
+import dataclasses
 import io
 import pickle
 
@@ -28,9 +29,10 @@ def draw_table(draw, dim):
 
 
 class History:
-    def __init__(self, draw, device):
+    def __init__(self, draw, device, folder=None):
+        """With a folder, restarts move tables into files there, and then open those again."""
         torch.manual_seed(draw.getrandbits(32))
-        self.draw, self.device = draw, device
+        self.draw, self.device, self.folder = draw, device, folder
         self.specs = [draw_table(draw, 3), fj.Table(ORDINARY_ROWS, 5), draw_table(draw, 21)]
         self.universe = torch.cat([torch.tensor(EXTREMES), random_keys(draw.choice([30, 900]))])
         self.dicts = {}
@@ -122,6 +124,8 @@ class History:
 
     def restart(self):
         way, file = self.draw.choice(["checkpoint", "pickle", "copy"]), io.BytesIO()
+        if self.folder:
+            return self.restart_from_files(by_pickle=way == "pickle")
         if way != "checkpoint":
             is_copy = way == "copy"
             return self.use(
@@ -130,6 +134,17 @@ class History:
         torch.save(self.tables.state_dict(), file)
         fresh = self.new_module()
         fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        return self.use(fresh)
+
+    def restart_from_files(self, by_pickle):
+        saved = pickle.dumps(self.tables) if by_pickle else copy.deepcopy(self.tables.state_dict())
+        self.tables.close()
+        if by_pickle:
+            return self.use(pickle.loads(saved))
+        t = self.draw.randrange(len(self.specs))
+        self.specs[t] = dataclasses.replace(self.specs[t], path=self.folder / str(t))
+        fresh = self.new_module()
+        fresh.load_state_dict(saved)
         return self.use(fresh)
 
     def live(self, events, after_each=lambda: None):

@@ -10,7 +10,7 @@ from fbgemm_jit.embedding import faults, row_values
 from fbgemm_jit.embedding.checks import as_signed, checked_vector
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
-from fbgemm_jit.embedding.store import Store, encode_rows, key_index, row_chunks
+from fbgemm_jit.embedding.store import Store, encode_rows, files, key_index, row_chunks
 from fbgemm_jit.embedding.store.keyed_rows import FRESH, KeyedRows
 from fbgemm_jit.embedding.store.magnitudes import peaks_of
 from fbgemm_jit.errors import InputError
@@ -33,6 +33,8 @@ class KeyedAccess:
 
     @property
     def _table(self) -> KeyedRows:
+        if self._position not in self._keyed.tables:
+            raise files.closed()
         return self._keyed.tables[self._position]
 
     def keys(self) -> Tensor:
@@ -60,7 +62,7 @@ class KeyedAccess:
     def evict(self, keys: Tensor) -> int:
         keys = self._checked(keys)
         refuse_while_waiting(self._store, "evict")
-        with self._keyed.editing():
+        with self._keyed.editing(), self._keyed.rewriting(self._position, keys[:0]):
             return self._table.remove(keys)
 
     @torch.no_grad()
@@ -72,12 +74,13 @@ class KeyedAccess:
         with self._keyed.turn():
             rows, chosen = _last_of_each(self._add(keys))
             table = self._table
-            for chunk in row_chunks(len(rows), 4 * table.dim):
-                stored = table.read("weights", rows[chunk])
-                part = values[chosen[chunk].to(values.device)].to(table.device)
-                encode_rows(self._as_stored(rows[chunk], part.float()), stored)
-                table.write("weights", rows[chunk], stored)
-                table.vector("status")[rows[chunk]] = FRESH
+            with self._keyed.rewriting(self._position, rows):
+                for chunk in row_chunks(len(rows), 4 * table.dim):
+                    stored = table.read("weights", rows[chunk])
+                    part = values[chosen[chunk].to(values.device)].to(table.device)
+                    encode_rows(self._as_stored(rows[chunk], part.float()), stored)
+                    table.write("weights", rows[chunk], stored)
+                    table.vector("status")[rows[chunk]] = FRESH
         count_write(self._module.weights)
 
     def _add(self, keys: Tensor) -> Tensor:

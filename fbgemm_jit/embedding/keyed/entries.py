@@ -22,7 +22,7 @@ def add_placeholders(store: Store, module: nn.Module) -> None:
 
 def save(store: Store, destination: MutableMapping[str, Any], prefix: str) -> None:
     if keyed := store.keyed:
-        for t in keyed.tables:
+        for t in keyed.in_memory:
             keys = entry_keys(store.plan, t)
             destination.update({prefix + keys[name]: v for name, v in keyed.save(t).items()})
 
@@ -36,7 +36,9 @@ def read(
         keys = entry_keys(store.plan, t)
         saved = {name: entries[key] for name, key in keys.items() if key in entries}
         is_real = any(not (isinstance(v, Tensor) and v.is_meta) for v in saved.values())
-        if keyed and is_real:
+        # The checkpoint of a table in a file has only the placeholders.
+        is_empty = all(isinstance(v, Tensor) and not v.numel() for v in saved.values())
+        if keyed and is_real and not (is_empty and store.plan.tables[t].path):
             refuse_while_waiting(store, "load_state_dict")
             owner = f"{store.plan.describe_table(t)} in the checkpoint's {prefix}keyed_{t}_*"
             tables[t] = keyed.loaded(t, saved, owner)

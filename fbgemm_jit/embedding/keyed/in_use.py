@@ -131,6 +131,7 @@ def end_step(store: Store) -> None:
     for pin in _pins(store):
         _stamp(store, pin)
     keyed.hand_over(None)
+    keyed.begin_changes()
     described = keyed.describe(store.plan.frozen)[0]
     for t, table in keyed.tables.items():
         if table.options.max_idle_steps and t not in store.plan.frozen:

@@ -72,6 +72,8 @@ def find_rows(
     for_loans, tables, reports = absent >= Absent.IS_PREVIEWED, len(store.sizes), 0
     if adds and backend_of(like).is_gpu:
         reports = _make_room(keyed, ids, for_loans).data_ptr()
+    if adds or stamp:
+        keyed.begin_changes()
     storage = [0] * STORAGE.words
     storage[_SEED_AT] = address_of(inputs.seed, "seed", ((), torch.int64, 1), like.device)
     lists = prefer_huge_pages(like.new_empty(_LISTS * ids, dtype=torch.int32)) if adds else rows

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.store.commits import Committer
 from fbgemm_jit.embedding.store.file_batches import Spans
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses
 from fbgemm_jit.embedding.store.layout import row_chunks
-from fbgemm_jit.embedding.store.trained_file import FileAddresses, TrainedFile
+from fbgemm_jit.embedding.store.trained_file import TrainedFile
 
 _PAGE = mmap.PAGESIZE
 # A byte of the header that no file uses.

@@ -9,8 +9,8 @@ import collections
 import secrets
 from collections.abc import Collection, Sequence
 
+from fbgemm_jit.embedding.store.journaled_file import JournaledFile
 from fbgemm_jit.embedding.store.progress import FLUSHED, Progress, this_boot
-from fbgemm_jit.embedding.store.trained_file import TrainedFile
 from fbgemm_jit.errors import InputError
 
 _NUMBERS = 2**62
@@ -18,16 +18,16 @@ _ACCEPT = "pass accept_torn_files=True to go on with what is there"
 
 
 class Committer:
-    def __init__(self, files: Collection[TrainedFile]) -> None:
+    def __init__(self, files: Collection[JournaledFile]) -> None:
         # Marks follow from it. Ranks that train alike share it, so one checkpoint fits them all.
         self.seed = _new_number()
         self._next_commit, self._places = _new_number(), {file: i for i, file in enumerate(files)}
         oldest = max((file.progress.now for file in files), default=Progress())
         self._family = oldest.family or _new_number()
-        self._publishing: Sequence[TrainedFile] = ()
+        self._publishing: Sequence[JournaledFile] = ()
         self.are_joined = False
 
-    def commit(self, files: Collection[TrainedFile], step: int, has_room: bool = False) -> None:
+    def commit(self, files: Collection[JournaledFile], step: int, has_room: bool = False) -> None:
         """Records that these files, whose rows are all written, are at `step`."""
         group = self._next_commit, len(files), self._family
         for file in files:
@@ -43,7 +43,7 @@ class Committer:
             self._next_commit += 1
             self._publishing, self.are_joined = (), True
 
-    def amend(self, file: TrainedFile, marks: Sequence[int]) -> None:
+    def amend(self, file: JournaledFile, marks: Sequence[int]) -> None:
         """Gives one file another step, mark and origin, for a change that is no update."""
         if not self.are_joined:  # so that each file knows of the others from now on
             group = self._next_commit, len(self._places), self._family
@@ -56,7 +56,13 @@ class Committer:
         file.progress.prepare((*marks, *file.progress.now[3:6]))
         file.progress.publish()
 
-    def fresh_marks(self, file: TrainedFile, step: int) -> tuple[int, int, int]:
+    def note_edit(self, file: JournaledFile) -> None:
+        """Gives a file another mark at the same step. Ranks that edit alike get the same."""
+        now = file.progress.now
+        step, mark, origin = self.fresh_marks(file, now.step)
+        self.amend(file, (step, hash((mark, now.mark)) % _NUMBERS + 1, origin))
+
+    def fresh_marks(self, file: JournaledFile, step: int) -> tuple[int, int, int]:
         place = self._places[file]
         origin = file.progress.now.origin or hash((self.seed, place)) % _NUMBERS + 1
         return step, hash((self.seed, place, step)) % _NUMBERS + 1, origin
@@ -66,7 +72,7 @@ def _new_number() -> int:
     return 1 + secrets.randbelow(_NUMBERS)
 
 
-def check_none_is_lost(files: Collection[TrainedFile], absent: Sequence[str]) -> None:
+def check_none_is_lost(files: Collection[JournaledFile], absent: Sequence[str]) -> None:
     """Refuses to make new files if the others were trained beside one that is not there."""
     if absent and (parted := _parted(_outcomes(files))):
         raise InputError(
@@ -76,7 +82,7 @@ def check_none_is_lost(files: Collection[TrainedFile], absent: Sequence[str]) ->
         )
 
 
-def recover(files: Collection[TrainedFile], accepts_torn: bool) -> None:
+def recover(files: Collection[JournaledFile], accepts_torn: bool) -> None:
     """Brings files that were just opened to their last whole step."""
     outcomes = _outcomes(files)
     damage = _describe_damage(outcomes)
@@ -96,7 +102,7 @@ def recover(files: Collection[TrainedFile], accepts_torn: bool) -> None:
         Committer(files).commit(files, max(outcome.step for outcome in outcomes.values()))
 
 
-def _outcomes(files: Collection[TrainedFile]) -> dict[TrainedFile, Progress]:
+def _outcomes(files: Collection[JournaledFile]) -> dict[JournaledFile, Progress]:
     """Gives each file's progress, or what it had prepared if another file has published that."""
     published, outcomes = {file.progress.now.commit for file in files}, {}
     for file in files:
@@ -106,13 +112,13 @@ def _outcomes(files: Collection[TrainedFile]) -> dict[TrainedFile, Progress]:
     return outcomes
 
 
-def _parted(outcomes: dict[TrainedFile, Progress]) -> list[TrainedFile]:
+def _parted(outcomes: dict[JournaledFile, Progress]) -> list[JournaledFile]:
     """Those whose last commit had a file that is not among these."""
     present = collections.Counter(outcome.commit for outcome in outcomes.values())
     return [file for file, outcome in outcomes.items() if present[outcome.commit] < outcome.members]
 
 
-def _describe_damage(outcomes: dict[TrainedFile, Progress]) -> str | None:
+def _describe_damage(outcomes: dict[JournaledFile, Progress]) -> str | None:
     for file in outcomes:
         if file.progress.now.boot not in (FLUSHED, this_boot()):
             return (

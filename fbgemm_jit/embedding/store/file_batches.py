@@ -35,9 +35,9 @@ def by_table(indices: Tensor, spans: Spans) -> dict[int, list[Tensor]]:
 
 def copy_rows(
     inputs: Inputs, plan: Plan, files: Mapping[int, TrainedFile], keys: Sequence[str]
-) -> tuple[Tensor, list[list[Tensor]]]:
+) -> tuple[Tensor, dict[int, list[Tensor]]]:
     """Gives a batch's ids anew, and for each file the copies of its rows which they name."""
-    indices, copies = inputs.indices.clone(), []
+    indices, copies = inputs.indices.clone(), {}
     parts = by_table(indices, find_spans(inputs, plan, files))
     for t, file in files.items():
         ids = torch.cat([indices[:0], *parts[t]]).long()
@@ -49,7 +49,7 @@ def copy_rows(
         if padding is not None and padding < len(distinct):  # no other row may get its number
             distinct = torch.cat([distinct[: padding + 1], distinct[padding:]])
             places += places >= padding
-        copies.append([file.gather(key, distinct) for key in keys])
+        copies[t] = [file.gather(key, distinct) for key in keys]
         renumbered = ids.masked_scatter(are_read, places).split([*map(len, parts[t])] or [0])
         for part, new in zip(parts[t], renumbered, strict=False):
             part.copy_(new)

@@ -15,10 +15,12 @@ from fbgemm_jit.embedding.store import commits, file_batches
 from fbgemm_jit.embedding.store.buffer import Buffer, BufferedFile
 from fbgemm_jit.embedding.store.file_batches import Spans
 from fbgemm_jit.embedding.store.inputs import Inputs
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile
+from fbgemm_jit.embedding.store.keyed_file import KeyedFile
 from fbgemm_jit.embedding.store.layout import Layout, split_key
 from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.progress import FLUSHED
-from fbgemm_jit.embedding.store.trained_file import AMPLE_ROOM, FileAddresses, TrainedFile
+from fbgemm_jit.embedding.store.trained_file import AMPLE_ROOM, TrainedFile
 from fbgemm_jit.errors import InputError
 
 
@@ -41,8 +43,16 @@ class TrainedFiles:
                     f"{rule.name} reads a state of every row for its `largest`, so it cannot "
                     "train a table in a file"
                 )
+        if buffer_bytes and any(table.keys and table.path for table in plan.tables):
+            raise InputError(
+                "file_buffer_bytes cannot hold the changes to a keyed table's file; leave it out, "
+                "or give that table a module of its own"
+            )
         self.dtype, self._lock, self._writer = layout.dtype, lock, os.getpid()
         self._updating, self._closes_afterwards = threading.Lock(), False
+        # Counts the turns at keyed tables that are under way, whose holder is told of a `close`.
+        self._turns = 0
+        self.when_closed: Callable[[], Callable[[], None] | None] = lambda: None
         # The step's tensor, its value before an update, and where to record a new one.
         self._due: tuple[Tensor, int, Callable[[int], None]] | None = None
         # By their text. A call's has other features than the store's if it joins several lookups.
@@ -52,13 +62,21 @@ class TrainedFiles:
         paths = {t: table.path for t, table in enumerate(plan.tables) if table.path}
         absent = {t: p for t, p in paths.items() if seed is not None and not os.path.lexists(p)}
         self._undo = contextlib.ExitStack()
+
+        def open_file(t: int, seed: int | None) -> JournaledFile:
+            return (KeyedFile if plan.tables[t].keys else kind)(layout, t, lock, seed, self._undo)
+
         with self.undone_on_failure():
-            opened = {t: kind(layout, t, lock, None, self._undo) for t in paths if t not in absent}
+            opened = {t: open_file(t, None) for t in paths if t not in absent}
             if not accepts_torn:
                 commits.check_none_is_lost(opened.values(), [*absent.values()])
-            opened |= {t: kind(layout, t, lock, seed, self._undo) for t in absent}
+            opened |= {t: open_file(t, seed) for t in absent}
             self._tables = {t: opened[t] for t in paths}
+            self.keyed = {t: f for t, f in self._tables.items() if isinstance(f, KeyedFile)}
+            self.ordinary = {t: f for t, f in self._tables.items() if isinstance(f, TrainedFile)}
             commits.recover(self._tables.values(), accepts_torn)
+            for file in self.keyed.values():
+                file.resume(accepts_torn)
         tables = self._tables.values()
         self.committer = commits.Committer(tables)
         self._list_addresses()
@@ -77,8 +95,28 @@ class TrainedFiles:
             self._undo.close()
             raise
 
+    @contextlib.contextmanager
+    def turn_at_keys(self) -> Iterator[None]:
+        """Gives the keyed tables to one thread. Meanwhile no file counts as flushed, or closes."""
+        with self._lock:
+            self._turns += 1
+            try:
+                if not self._tables:
+                    raise closed()
+                is_writer = self._is_writer()
+                if is_writer and self._turns == 1:
+                    self._settle()  # or the journal could still name a row that changes hands
+                    self._check_indexes()
+                yield
+                if not is_writer:  # whose writer may have gone on meanwhile
+                    self._check_indexes()
+            finally:
+                self._turns -= 1
+                if self._closes_afterwards and not self._is_busy():
+                    self.close()
+
     @property
-    def tables(self) -> dict[int, TrainedFile]:
+    def tables(self) -> dict[int, JournaledFile]:
         """The open files, with every update in them, so that they may be used in any way."""
         if not self._tables:
             raise closed()
@@ -140,8 +178,7 @@ class TrainedFiles:
 
     def view(self, table: int, key: str) -> Tensor:
         with self._lock:
-            tables = self.tables
-            file, now = tables[table], tables[table].progress.now
+            now, file = self.tables[table].progress.now, self.ordinary[table]
             if self._is_writer() and not now.mark:  # it is about to differ from a new one
                 self.committer.amend(file, self.committer.fresh_marks(file, now.step))
             return file.view(split_key(key)[1])
@@ -149,14 +186,17 @@ class TrainedFiles:
     def read(self, table: int, key: str, rows: Tensor | slice) -> Tensor:
         """Copies the rows of valid ids, or a slice, and writes nothing for them."""
         key = split_key(key)[1]
-        if isinstance(rows, slice):
-            return self.tables[table].read(key, rows)
         if not self._tables:
             raise closed()
-        return self._tables[table].gather(key, rows.to("cpu", torch.int64))
+        if isinstance(rows, slice):
+            self.catch_up()
+            return self.ordinary[table].read(key, rows)
+        return self.ordinary[table].gather(key, rows.to("cpu", torch.int64))
 
     def copy_rows(self, inputs: Inputs, keys: Sequence[str]) -> tuple[Tensor, list[list[Tensor]]]:
-        return file_batches.copy_rows(inputs, self._plan_of(inputs), self._tables, keys)
+        """Gives no copies for a keyed table, whose rows all have their values."""
+        indices, copies = file_batches.copy_rows(inputs, self._plan_of(inputs), self.ordinary, keys)
+        return indices, [copies.get(t, []) for t in self._tables]
 
     def prefetch(self, inputs: Inputs) -> None:
         for table, start, end in self._spans(inputs):
@@ -166,9 +206,10 @@ class TrainedFiles:
         """Gives an update's rows their first values, and their journals room for them."""
         is_held = self._buffer and self._due and self._due[2] == self._buffer.note_step
         for t, parts in file_batches.by_table(inputs.indices, self._spans(inputs, frozen)).items():
-            self._tables[t].fill(ids := torch.cat(parts))
+            if t in self.ordinary:
+                self.ordinary[t].fill(torch.cat(parts))
             if not is_held:
-                self._tables[t].make_room_to_undo(len(ids))
+                self._tables[t].make_room_to_undo(sum(map(len, parts)))
         self._list_addresses()
 
     def update(
@@ -189,8 +230,8 @@ class TrainedFiles:
             self._note_touched(inputs)
             try:
                 with self._updating:
-                    if not has_room and any(t.may_lack_room(len(inputs.indices)) for t in tables):
-                        self._claim(self._spans(inputs, frozen), inputs.indices)
+                    if not has_room:
+                        self._claim(inputs, frozen)
                     record: Callable[[int], None]
                     if buffer and buffer.admits(inputs.indices, self._spans(inputs, frozen)):
                         places, record = self.addresses, buffer.note_step
@@ -199,6 +240,8 @@ class TrainedFiles:
                         record = lambda step: committer.commit(tables, step, has_room)  # noqa: E731
                         for table in tables:
                             table.begin_update()
+                        for t, file in self.keyed.items():
+                            file.note_update(t in frozen)
                     self._due = inputs.step, int(inputs.step.item()), record
                     run(places)
             finally:  # Ctrl-C during an update is raised just after it
@@ -220,11 +263,13 @@ class TrainedFiles:
         """Catches up with copies that were written over the open files."""
         with self._lock:
             tables = self.tables.values()
-            if self._is_writer() and not self._updating.locked():
+            if self._is_writer() and not self._is_busy():
+                for file in self.keyed.values():  # whose index is of the keys that it had
+                    file.check_is_intact()
                 if not all(table.is_intact() for table in tables):
                     self.committer.seed += 1  # since their steps may come again
                     self.committer.are_joined = False
-                for table in tables:
+                for table in self.ordinary.values():
                     table.read_again()
                 commits.recover(tables, accepts_torn=False)
                 self._list_addresses()
@@ -245,7 +290,7 @@ class TrainedFiles:
             for table in tables:
                 table.check_is_writer()
             self._flush(table for table in tables if table.is_intact())
-            self._closes_afterwards = self._updating.locked()
+            self._closes_afterwards = self._is_busy()
             try:
                 _check_all_kept(tables)
             finally:
@@ -261,17 +306,28 @@ class TrainedFiles:
                 kept = (t for t in self.tables.values() if not t.file.is_deleted())
                 self._flush(t for t in kept if t.progress.now.boot != FLUSHED and t.is_intact())
 
-    def _flush(self, tables: Iterable[TrainedFile]) -> None:
+    def _flush(self, tables: Iterable[JournaledFile]) -> None:
         for table in tables:
-            table.flush(is_idle=not self._updating.locked())
+            table.flush(is_idle=not self._is_busy())
 
     def _forget(self) -> None:
         self._tables, self._one_on_each_disk, self._buffer = {}, {}, None
+        self.keyed, self.ordinary = {}, {}
+        if drop_keyed_tables := self.when_closed():
+            drop_keyed_tables()
         self.committer = commits.Committer(())
         self._list_addresses()
 
     def _is_writer(self) -> bool:
         return os.getpid() == self._writer
+
+    def _is_busy(self) -> bool:
+        """Whether the caller is a signal's handler that has interrupted a change."""
+        return self._updating.locked() or bool(self._turns)
+
+    def _check_indexes(self) -> None:
+        for file in self.keyed.values():
+            file.check_index()
 
     def _settle(self) -> None:
         """Records the last update's step. If this is interrupted, its next call makes up for it."""
@@ -284,16 +340,18 @@ class TrainedFiles:
                 self._due = None
 
     def _note_touched(self, inputs: Inputs) -> None:
-        marks = {t: file.touched for t, file in self._tables.items() if file.touched is not None}
+        marks = {t: file.touched for t, file in self.ordinary.items() if file.touched is not None}
         for t, start, end in (
             file_batches.find_spans(inputs, self._plan_of(inputs), marks) if marks else ()
         ):
             marks[t][inputs.indices[start:end].long().clamp(0, len(marks[t]) - 1)] = True
 
-    def _claim(self, spans: Spans, ids: Tensor) -> None:
-        for table, start, end in spans:
-            self._tables[table].claim(ids[start:end])
-        self._list_addresses()
+    def _claim(self, inputs: Inputs, frozen: Collection[int]) -> None:
+        """A keyed table has claimed its rows' room as it grew."""
+        if any(file.may_lack_room(len(inputs.indices)) for file in self.ordinary.values()):
+            for t, start, end in self._spans(inputs, {*frozen, *self.keyed}):
+                self.ordinary[t].claim(inputs.indices[start:end])
+            self._list_addresses()
 
     def _list_addresses(self) -> None:
         # For kernels. They are empty once the files are closed.
@@ -314,7 +372,7 @@ def closed() -> InputError:
     return InputError("the files of these tables are closed, or were opened by another process")
 
 
-def _check_all_kept(tables: Iterable[TrainedFile]) -> None:
+def _check_all_kept(tables: Iterable[JournaledFile]) -> None:
     for table in tables:
         table.file.check_is_not_replaced()
         table.check_is_intact()

@@ -1,6 +1,7 @@
 """Owns the keyed tables of a trained module, and knows which of their rows are in use."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import keyed_saving
+from fbgemm_jit.embedding.store.files import TrainedFiles
+from fbgemm_jit.embedding.store.keyed_file import Fill
 from fbgemm_jit.embedding.store.keyed_rows import TABLE, KeyedRows
 from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.runtime.backends import CUDA, Mark, backend_of
@@ -35,9 +38,12 @@ class KeyedTables:
         like: Tensor,
         lock: threading.RLock,
         changed: Callable[[dict[int, int]], None],
+        files: TrainedFiles | None,
     ) -> None:
         self._plan, self._lock, self._changed = plan, lock, changed
         self.positions = [t for t, table in enumerate(plan.tables) if table.keys]
+        self.in_memory = [t for t in self.positions if not plan.tables[t].path]
+        self._files = files if files and files.keyed else None
         options = [table.keys for table in plan.tables if table.keys]
         self.has_limit = any(each.max_rows for each in options)
         self.has_idle_limit = any(each.max_idle_steps for each in options)
@@ -60,22 +66,60 @@ class KeyedTables:
         self.dtype, self.device = like.dtype, like.device
         # Empty on the meta device.
         self.tables: dict[int, KeyedRows] = {}
-        self.clear()
+        if self._files:
+            self.tables = {t: file.table for t, file in self._files.keyed.items()}
+            self.tick = max(file.tick for file in self._files.keyed.values())
+            self._files.when_closed = weakref.WeakMethod(self._drop_files)
+        with self.resizing():
+            self.tables |= {t: self.new_table(t) for t in self.in_memory if not like.is_meta}
 
     def new_table(self, position: int, device: torch.device | None = None) -> KeyedRows:
         return KeyedRows(self._plan, position, self.dtype, device or self.device)
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
         """Gives the tables to one thread, after all that others have queued on any stream."""
+        if self._files:
+            return self._files.turn_at_keys()
         return self._turn_on_gpu() if self.device.type == "cuda" else self._lock
+
+    def begin_changes(self) -> None:
+        """Comes within a turn, before any key, age or count changes."""
+        for file in self._files.keyed.values() if self._files else ():
+            file.begin_key_changes(self.tick, self.handovers)
+
+    def rewriting(self, position: int, rows: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Comes within a turn, around the user's own change of a table's keys and of these rows."""
+        if not (self._files and position in self._files.keyed):
+            return contextlib.nullcontext()
+        self.begin_changes()
+        file = self._files.keyed[position]
+        self._files.committer.note_edit(file)
+        file.was_lent = True
+        return file.rewriting(rows)
 
     def clear(self) -> None:
         is_real = self.device.type != "meta"
         self.replace({t: self.new_table(t) for t in self.positions if is_real})
 
     def replace(self, tables: Mapping[int, KeyedRows]) -> None:
+        """Takes tables that are in memory. Those that belong in files are copied there."""
         with self.editing():
-            self.tables |= tables
+            for t, table in tables.items():
+                if self._plan.tables[t].path:
+                    self.overwrite_file(t, table.progress.used, functools.partial(_copy, table))
+                else:
+                    self.tables[t] = table
+
+    def overwrite_file(self, position: int, used: int, fill: Fill) -> None:
+        """Gives a table in a file all of another, which has used so many rows."""
+        assert self._files is not None
+        with self.editing():
+            self.begin_changes()
+            file = self._files.keyed[position]
+            try:
+                file.overwrite(used, fill)
+            finally:
+                self.tables[position] = file.table
 
     def hand_over(self, waiting: Any) -> None:
         """Notes that rows may now go to other keys, except those of the `Pending` that waits."""
@@ -89,7 +133,7 @@ class KeyedTables:
         if wanted != (self.dtype, self.device):
             self.dtype, self.device = wanted
             self._mark = None
-        for t in self.positions:
+        for t in self.in_memory:
             old = self.tables.get(t)
             if like.is_meta:
                 self.tables.pop(t, None)
@@ -157,7 +201,14 @@ class KeyedTables:
         table = self.new_table(position, device)
         with torch.inference_mode(False), torch.no_grad():
             keyed_saving.load(table, entries, self.tick, owner, is_whole)
+        if self._files and position in self._files.keyed:
+            with self.turn():  # so that a full disk is found before anything changes
+                self.begin_changes()
+                self._files.keyed[position].reserve(table.progress.used)
         return table
+
+    def _drop_files(self) -> None:
+        self.tables = {t: self.tables[t] for t in self.in_memory}
 
     def _convert(self, position: int, old: KeyedRows) -> None:
         """Each key keeps its row, so a gradient that waits stays good."""
@@ -174,3 +225,7 @@ class KeyedTables:
                 yield
             finally:
                 self._mark = CUDA.mark(self.device)
+
+
+def _copy(source: KeyedRows, name: str, target: Tensor) -> None:
+    target.copy_(source.column(name)[: len(target)] if name in source.forms else vars(source)[name])

@@ -1,8 +1,8 @@
 """The memory of one trained keyed table: its rows, their keys and ages, and the index of those."""
 
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,6 +89,13 @@ class KeyedRows:
         counts.grow(self.options.counter_bytes * (self.options.min_count > 1), 0)
         self.counts = counts.bytes.view(-1, LINE_BYTES)
         self.reserve(keys=1)
+
+    def take_over(self, columns: Mapping[str, Any], words: Tensor, counts: Tensor) -> None:
+        """Has a new table go on from what a file holds. Its columns are like `GrowingMemory`."""
+        self._memory |= columns
+        self.words, self.counts = words, counts
+        self.capacity = self._room = 0
+        self.reserve(keys=max(self.progress.used, 1))
 
     @property
     def progress(self) -> Progress:

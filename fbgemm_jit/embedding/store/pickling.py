@@ -40,7 +40,7 @@ def pack(store: Store, module: nn.Module, state: dict[str, Any]) -> dict[str, An
         "file_steps": store.files and store.files.steps,
         "file_identities": store.files and [*store.files.identities.values()],
         "float8": float8,
-        "keyed": {t: _packed(store.keyed.save(t)) for t in store.keyed.tables}
+        "keyed": {t: _packed(store.keyed.save(t)) for t in store.keyed.in_memory}
         if store.keyed
         else {},
     }

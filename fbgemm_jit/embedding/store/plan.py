@@ -16,7 +16,7 @@ from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule
 Pooling = Literal["sum", "mean", "max", "none"]
 Placement = Literal["device", "host", "cached"]
 # The memory that holds a table. A cached table is in the host's. A keyed one that is trained has
-# memory of its own on the device.
+# memory of its own on the device, or in its file.
 Region = Literal["device", "host", "file", "keyed"]
 Remapping = Literal["array", "hash"]
 # For each table, how many ids it has and how many rows it stores. Only pruning sets them apart.
@@ -91,8 +91,10 @@ class TablePlan(NamedTuple):
 
     @property
     def region(self) -> Region:
-        if self.path or (self.keys and not self.format):
-            return "file" if self.path else "keyed"
+        if self.keys and not self.format:
+            return "keyed"
+        if self.path:
+            return "file"
         return "device" if self.placement == "device" else "host"
 
     @property

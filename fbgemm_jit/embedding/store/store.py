@@ -154,7 +154,7 @@ class Store:
 
     def read(self, module: nn.Module, key: str, table: int, rows: Tensor | slice) -> Tensor:
         """Gives the rows or the state of valid ids, or of a slice: a view, unless of a file."""
-        if self.files and self.plan.tables[table].path:
+        if self.files and self.plan.tables[table].region == "file":
             return self.files.read(table, key, rows)
         whole = self.view(module, key, table, writes=False)
         if isinstance(rows, slice):
@@ -243,7 +243,8 @@ class Store:
         if self.plan.trains_keys:
             like = weights if is_plain(weights) else weights.new_empty(0, device="meta")
             resize = functools.partial(_resize, weakref.ref(self))
-            self.keyed = self.keyed or KeyedTables(self.plan, like, self.version.lock, resize)
+            lock = self.version.lock
+            self.keyed = self.keyed or KeyedTables(self.plan, like, lock, resize, self.files)
             self.keyed.follow(like)
 
     def share_cache(self, module: nn.Module) -> None:

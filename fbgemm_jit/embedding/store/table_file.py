@@ -13,14 +13,14 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.runtime.mapping import FileMapping
+from fbgemm_jit.runtime.mapping import FileMapping, PiecedMapping
 
 VERSION = 2
 _MAGIC = b"FJTABLE\n"
@@ -33,6 +33,10 @@ PROGRESS_AT = _ALIGNMENT - 512
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 Write = Callable[[str, int, bytes | memoryview], None]
+
+
+def padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 @contextlib.contextmanager
@@ -52,7 +56,7 @@ def creating(
     sections, end = {}, _ALIGNMENT
     for name, size in sizes.items():
         sections[name] = end, size
-        end += -(-size // _ALIGNMENT) * _ALIGNMENT
+        end += padded(size)
     draft = os.path.join(os.path.dirname(path), f".fbgemm_jit-{secrets.token_hex(8)}")
     with _naming(path), open(draft, "xb", buffering=0) as file:
         try:
@@ -77,8 +81,10 @@ class TableFile:
 
     version: int
     description: dict[str, Any]
-    # Where the last section's padding ends, and the journal starts.
+    # Where the last section's padding ends.
     _end: int
+    # What lies between there and the journal, in a file that grows.
+    segment_bytes = 0
 
     def __init__(self, path: str, writes: bool) -> None:
         _check_platform(path)
@@ -123,6 +129,11 @@ class TableFile:
         with torch.inference_mode(False):
             return torch.frombuffer(mapping.bytes, dtype=torch.uint8, count=size, offset=offset)
 
+    def words_of(self, name: str) -> memoryview:
+        """Gives a writer's section as int64, which is quicker to use one by one than a tensor."""
+        offset, size = self.description["sections"][name]
+        return self._mapping.bytes[offset : offset + size].cast("q")
+
     def lend(self, name: str, size: int) -> Tensor:
         """Gives a section that is among `loans` for as long as any tensor uses its memory."""
         loan = self._mapping.bytes[self.start_of(name) :][:size]
@@ -137,26 +148,49 @@ class TableFile:
 
     def map_journal(self, size: int) -> FileMapping:
         """Takes the room, but writes no zeros, which would count as changed pages."""
+        start = self.start_of("journal")
         with _naming(self.path):
             if sys.platform == "linux":
-                os.posix_fallocate(self.descriptor, self._end, size)
+                os.posix_fallocate(self.descriptor, start, size)
             else:
-                os.ftruncate(self.descriptor, self._end + size)
-            mapping = FileMapping(self.descriptor, self._end, size, is_shared=True)
+                os.ftruncate(self.descriptor, start + size)
+            mapping = FileMapping(self.descriptor, start, size, is_shared=True)
         mapping.advise(mmap.MADV_NORMAL, 0, size)  # which gives it neighbouring pages of memory
         return mapping
 
     def journal_bytes(self) -> int:
         """Counts what follows the last section. That is negative if the file was truncated."""
-        return os.fstat(self.descriptor).st_size - self._end
+        return os.fstat(self.descriptor).st_size - self._end - self.segment_bytes
 
     def cut_journal(self, size: int) -> None:
         if self.journal_bytes() > size:
             with _naming(self.path):
-                os.ftruncate(self.descriptor, self._end + size)
+                os.ftruncate(self.descriptor, self.start_of("journal") + size)
+
+    def add_zeros(self, size: int) -> None:
+        """Takes the disk's room for so many bytes in the place of the journal, or for none."""
+        start = self.start_of("journal")
+        try:
+            with _naming(self.path):
+                if sys.platform != "linux":
+                    for offset in range(start, start + size, _ALIGNMENT):
+                        _write(self.descriptor, offset, bytes(_ALIGNMENT))
+                elif size:
+                    os.posix_fallocate(self.descriptor, start, size)
+        except OSError:
+            self.cut_journal(0)
+            raise
+
+    def claim_whole(self) -> None:
+        """Takes the disk's room for all holes before the journal, or raises."""
+        if sys.platform == "linux":
+            with _naming(self.path):
+                os.posix_fallocate(self.descriptor, 0, self.start_of("journal"))
 
     def start_of(self, section: str) -> int:
-        return self._end if section == "journal" else int(self.description["sections"][section][0])
+        if section == "journal":
+            return self._end + self.segment_bytes
+        return int(self.description["sections"][section][0])
 
     def read(self, section: str, offset: int, size: int) -> bytearray:
         """Reads without the mapping, which would keep the pages in this process."""
@@ -232,9 +266,13 @@ class TableFile:
             os.fsync(self.descriptor)
 
     def flush(self) -> None:
-        with _naming(self.path):
-            self._mapping.flush()
+        self.flush_mappings([self._mapping])
         self.sync()
+
+    def flush_mappings(self, mappings: Iterable[FileMapping | PiecedMapping]) -> None:
+        with _naming(self.path):
+            for mapping in mappings:
+                mapping.flush()
 
     def read_description(self) -> None:
         size = os.fstat(self.descriptor).st_size
@@ -253,7 +291,7 @@ class TableFile:
                 raise InputError(f"the header of {self.path!r} is damaged")
             description = json.loads(text)
             end = max(offset + count for offset, count in description["sections"].values())
-            end = -(-end // _ALIGNMENT) * _ALIGNMENT
+            end = padded(end)
         if size < end:
             raise InputError(f"{self.path!r} is truncated: only {size} of its bytes are there")
         self.version, self.description, self._end = version, description, end

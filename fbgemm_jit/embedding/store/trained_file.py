@@ -2,22 +2,20 @@
 
 import contextlib
 import errno
-import math
 import os
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store.journal import Journal
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile
 from fbgemm_jit.embedding.store.layout import Layout, row_chunks, split_key
-from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES
-from fbgemm_jit.embedding.store.progress import ProgressSlots, first_slots
-from fbgemm_jit.embedding.store.table_file import TableFile, creating
+from fbgemm_jit.embedding.store.progress import first_slots
+from fbgemm_jit.embedding.store.table_file import creating
 from fbgemm_jit.embedding.store.values import write_first_rows
-from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.mapping import FileMapping
 from fbgemm_jit.runtime.memory import HUGE_PAGE
 
@@ -27,19 +25,7 @@ _BLOCK_BYTES = 4096
 AMPLE_ROOM = 8 << 30
 
 
-class FileAddresses(NamedTuple):
-    """Where a kernel finds a table that is in a file."""
-
-    # Of the rows, and of each state.
-    starts: tuple[int, ...]
-    # Of the bits that tell which blocks have values, unless all have.
-    filled: int = 0
-    block_shift: int = 0
-    # Of the `JOURNAL`, if an update at these addresses changes the file.
-    journal: int = 0
-
-
-class TrainedFile:
+class TrainedFile(JournaledFile):
     def __init__(
         self,
         layout: Layout,
@@ -48,12 +34,9 @@ class TrainedFile:
         seed: int | None,
         undo: contextlib.ExitStack,
     ) -> None:
-        """With a seed, a file that is missing is made. `undo` learns how to leave no trace."""
-        plan, dtype, table = layout.plan, layout.dtype, layout.plan.tables[position]
-        assert table.path is not None
-        rule = plan.group_of(position).rule
+        dtype, table = layout.dtype, layout.plan.tables[position]
         self.rows, self._dim = layout.rows[position], table.dim
-        self._dtype, self._writer, self._lock = dtype, os.getpid(), lock
+        self._dtype, self._lock = dtype, lock
         self._strides = strides = {
             split_key(key)[1]: (parts[position].stride, layout.forms["device"][key].dtype)
             for key, parts in layout.parts.items()
@@ -64,42 +47,21 @@ class TrainedFile:
         self._blocks = -(-self.rows >> self._shift)
         sizes = {key: self.rows * size for key, size in self._row_bytes.items()}
         sizes = {"filled": -(-self._blocks // 8), **sizes}
-        self._description = description = {
-            "content": "trained",
-            "rows": self.rows,
-            "dim": table.dim,
-            "dtype": ROW_DTYPE_NAMES[dtype],
-            "optimizer": rule.name,
-            "states": {slot.name: slot.kind for slot in rule.states},
-            "block_rows": 1 << self._shift,
-        }
-        with contextlib.ExitStack() as if_new:
-            if seed is not None and not os.path.lexists(table.path):
-                with contextlib.suppress(FileExistsError):  # another process was first
-                    whole = description | {"seed": seed, "position": position, "name": table.name}
-                    if table.padding_idx is not None:
-                        whole["zero_row"] = table.padding_idx
-                    with creating(table.path, whole, sizes, first_slots()) as write:
-                        for chunk in row_chunks(sizes["filled"], 1):
-                            write("filled", chunk.start, bytes(chunk.stop - chunk.start))
-                    if_new.callback(os.unlink, table.path)
-            try:
-                self.file = TableFile(table.path, writes=True)
-            except InputError:  # another process has opened it first, and keeps it
-                if_new.pop_all()
-                raise
-            undo.callback(self.file.unlock)
-            undo.push(if_new.pop_all())
-        self.file.expect(**description)
-        self.file.expect_name(table.name, plan.positions)
-        self.progress = ProgressSlots(self.file)
+        fields = {"content": "trained", "rows": self.rows, "block_rows": 1 << self._shift}
+
+        def create(path: str, description: dict[str, Any]) -> None:
+            if table.padding_idx is not None:
+                description["zero_row"] = table.padding_idx
+            with creating(path, description, sizes, first_slots()) as write:
+                for chunk in row_chunks(sizes["filled"], 1):
+                    write("filled", chunk.start, bytes(chunk.stop - chunk.start))
+
+        super().__init__(layout, position, fields, seed, create, undo)
         self.journal = Journal(self.file, [*self._row_bytes.values()])
         self._filled = self.file.section("filled", sizes["filled"])
         # Kernels use `_rows`, which a subclass may keep elsewhere.
         self._rows = self._rows_in_file = self._map_rows()
         self._count_missing()
-        # Whether a view of it has been given out, through which anything may have been written.
-        self.was_lent = False
         # The rows that updates have named since `watch_updates`, if nothing else has changed any.
         self.touched: Tensor | None = None
         self._may_have_been_read = True
@@ -112,22 +74,6 @@ class TrainedFile:
         self.file.expect(**self._description)
         self.progress.read()
         self._count_missing()
-
-    def is_intact(self) -> bool:
-        """Whether no other program has truncated the file, or written a copy over it."""
-        return self.file.journal_bytes() >= 0 and self.progress.are_as_written()
-
-    def check_is_intact(self) -> None:
-        if not self.is_intact():
-            raise InputError(
-                f"{self.file.path!r} was truncated or overwritten while open, so its rows are "
-                "lost; close() a module before you put a copy in the place of its file"
-            )
-
-    @property
-    def addresses(self) -> FileAddresses:
-        """Where kernels find the rows."""
-        return self.addresses_in_file
 
     @property
     def addresses_in_file(self) -> FileAddresses:
@@ -188,32 +134,9 @@ class TrainedFile:
             self._fill_blocks(self._blocks_of(ids))
 
     def prefetch(self, ids: Tensor) -> None:
-        """Asks the disk for all these rows at once. A kernel would wait for one page at a time."""
         blocks = self._blocks_of(ids).unique()
         for span in self._spans(blocks[~self._are_unfilled(blocks)]):
             self.file.read_ahead(*span)
-
-    def begin_update(self) -> None:
-        """Comes before a kernel changes the file's rows."""
-        progress = self.progress
-        if not (progress.are_as_written() and progress.is_marked_changed()):
-            self.begin_changes()
-        self.journal.begin(progress.now.commit)
-
-    def make_room_to_undo(self, ids: int) -> None:
-        if not self.journal.has_room(rows := min(ids, self.rows)):
-            self.begin_changes()
-            self.journal.make_room(min(rows + rows // 4, self.rows))
-
-    def undo_update(self) -> None:
-        """Puts back the rows that have changed since the last commit."""
-        for ids, parts in self.journal.saved_rows(self.progress.now.commit):
-            if len(ids) and ids[-1] >= self.rows:
-                raise InputError(f"the journal of {self.file.path!r} is damaged")
-            if self.may_lack_room(len(ids)):
-                self.claim(ids)
-            for rows, part in zip(self._rows_in_file.values(), parts, strict=True):
-                rows.view(torch.uint8).index_copy_(0, ids, part)
 
     def may_lack_room(self, ids: int) -> bool:
         """Even filled rows can need room: after a copy, a write may take a huge page's worth."""
@@ -232,27 +155,14 @@ class TrainedFile:
         self.journal.claim()
 
     def flush(self, is_idle: bool) -> None:
-        """Unless it `is_idle`, an update is under way, which still needs the journal."""
-        if is_idle:
-            self.journal.clear()
-        self.file.flush()
-        if is_idle:
-            self.progress.mark_flushed()
+        super().flush(is_idle)
         self._may_have_been_read = True  # by the copy that makes a checkpoint
 
-    def is_writer(self) -> bool:
-        return os.getpid() == self._writer
-
-    def check_is_writer(self) -> None:
-        if not self.is_writer():
-            raise InputError(
-                f"{self.file.path!r} already has a writer: the process that forked this one"
-            )
-
-    def begin_changes(self) -> None:
-        if self.is_writer():
-            self.check_is_intact()
-            self.progress.mark_changed()
+    def _put_back(self, ids: Tensor, parts: list[Tensor]) -> None:
+        if self.may_lack_room(len(ids)):
+            self.claim(ids)
+        for rows, part in zip(self._rows_in_file.values(), parts, strict=True):
+            rows.view(torch.uint8).index_copy_(0, ids, part)
 
     def _count_missing(self) -> None:
         self._missing = self._blocks - sum(
@@ -342,10 +252,6 @@ class TrainedFile:
         for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
             for key, size in self._row_bytes.items():
                 yield key, first * size, count * size
-
-    def free_bytes(self) -> float:
-        disk = os.fstatvfs(self.file.descriptor)
-        return disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
 
     def _check_room(self, blocks: int) -> None:
         needed = min(blocks << self._shift, self.rows) * sum(self._row_bytes.values())

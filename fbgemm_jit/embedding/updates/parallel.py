@@ -174,7 +174,7 @@ def _start_alike(updater: Any, group: Any) -> None:
     forms = (
         [table.keys or size for table, size in zip(store.plan.tables, store.sizes, strict=True)],
         sorted(store.plan.frozen),
-        [table.region for table in store.plan.tables],
+        [(table.region, bool(table.path)) for table in store.plan.tables],
         [(tensor.shape, tensor.dtype) for tensor in tensors],
     )
     found = gather(torch.tensor([zlib.crc32(repr(forms).encode())], device=device), group)
@@ -192,7 +192,7 @@ def _start_alike(updater: Any, group: Any) -> None:
 
 
 def _start_keys_alike(keyed: Any, device: torch.device, group: Any) -> None:
-    for t in keyed.positions:
+    for t in keyed.in_memory:
         entries = keyed.save(t)
         lengths = torch.tensor([len(tensor) for tensor in entries.values()], device="cpu")
         broadcast(lengths, device, group)
@@ -218,9 +218,23 @@ def _start_files_alike(store: Any, module: nn.Module, group: Any) -> None:
             "or give each rank a copy of the same files"
         )
     files.committer.seed, parts = int(found[0, 0, 1]), store.layout(files.dtype).parts
+    if files.keyed:
+        _start_keyed_files_alike(store, are_sent.tolist(), group)
     for (t, file), is_sent, first in zip(files.tables.items(), are_sent, found[0], strict=True):
         if is_sent:
             for key in (key for key in parts if parts[key][t].region == "file"):
                 broadcast(store.view(module, key, t), cpu, group)
             step, mark, _ = marks = first[2:5].tolist()
             files.committer.amend(file, marks if mark else files.committer.fresh_marks(file, step))
+
+
+def _start_keyed_files_alike(store: Any, were_written: list[bool], group: Any) -> None:
+    """Lookups leave no mark on a file, so its keys, ages and counts are compared too."""
+    keyed, files, cpu = store.keyed, store.files, torch.device("cpu")
+    keyed.tick = int(gather(torch.tensor([keyed.tick], device=cpu), group)[0])
+    for (t, file), was_written in zip(files.tables.items(), were_written, strict=True):
+        if t in files.keyed:
+            own = torch.tensor([file.table.progress.used, file.checksum()], device=cpu)
+            found = gather(own, group)
+            if was_written or (found != found[0]).any():
+                keyed.overwrite_file(t, int(found[0, 0]), lambda _, to: broadcast(to, cpu, group))
