@@ -61,7 +61,7 @@ def check_tensor(
 
 def _only_shapes_matter(tensor: Tensor, device: torch.device) -> bool:
     """Export mixes meta tensors with others. A real result cannot be made from one, though."""
-    return device.type == "meta" or (tensor.device.type == "meta" and type(tensor) is not Tensor)
+    return device.type == "meta" or (tensor.is_meta and type(tensor) is not Tensor)
 
 
 def check_operand(
@@ -116,12 +116,12 @@ def dense(
 
 def device_of(first: Tensor, *others: Tensor) -> torch.device:
     """That of the first, unless another is a meta tensor, which makes the result one too."""
-    return next((t.device for t in others if t.device.type == "meta"), first.device)
+    return next((t.device for t in others if t.is_meta), first.device)
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Is `tensor.to(device)`, but gives zeros for a meta tensor, which has nothing to copy."""
-    if tensor.device.type == "meta" and device.type != "meta":
+    if tensor.is_meta and device.type != "meta":
         return torch.zeros_like(tensor, device=device)
     return tensor.to(device)
 

@@ -133,7 +133,6 @@ ODD_CALLS = {
     "permute_sparse_features": PERMUTES,
     "permute_pooled_embs": [
         as_column("permute_list offset_dim_list"),
-        each(torch.ones_like, "permute_list"),
         IN_DEPTH,
     ],
     "permute_duplicate_pooled_embs": [IN_DEPTH],
@@ -185,6 +184,13 @@ def test_the_gradient_has_the_odd_shape_and_is_right(name):
         if inputs and any(result.numel() for result in results()):
             checked += torch.autograd.gradcheck(results, inputs, fast_mode=True)
     assert checked
+
+
+def test_on_the_cpu_a_plain_pooled_permute_may_repeat_blocks():
+    name = "permute_pooled_embs"
+    call = CASES[name].make(Draw(name, 0, for_wheel=True, plain=True))
+    call = each(torch.ones_like, "permute_list")(call)
+    assert_alike(outcome(getattr(fj.ops, name), call), outcome(wheel_operator(name), call))
 
 
 def test_pruned_ids_keep_their_shape(device):

@@ -8,6 +8,7 @@ from torch import tensor
 
 import fbgemm_jit as fj
 from tests.ops.calls import assert_alike, on, outcome
+from tests.ops.cases import CASES
 from tests.ops.pruning_support import assert_never_waits
 
 TABLES = {"buffer_offsets": tensor([0, 5, 9]), "emb_sizes": tensor([3, 2])}
@@ -56,6 +57,21 @@ def test_ids_become_rows_in_place_and_other_features_stay(device):
     assert fj.ops.remap_indices_update_utils(**call) is call["values"]
     assert call["values"].tolist() == [1, 0, 77, 2, 0, 2]
     assert call["row_util"].tolist() == [0, 0, 2, 0, 1, 0, 1, 0, 1]
+
+
+def test_many_ids_on_several_threads(device, set_threads):
+    set_threads(2)
+    lengths = tensor([1024, 0, 30_001, 5, 0])
+    call = REMAP | {
+        "buffer_idx": tensor([1, 0, 0, 1, 1]),
+        "feature_lengths": lengths,
+        "feature_offsets": lengths.cumsum(0) - lengths + torch.arange(5),
+        "values": torch.randint(4, (int(lengths.sum()) + 5,)),
+        "full_values_list": None,
+        "update_util": True,
+    }
+    expected = outcome(CASES["remap_indices_update_utils"].reference, call)
+    assert_alike(outcome(fj.ops.remap_indices_update_utils, call, device), expected)
 
 
 def test_a_large_utility_still_grows(device):

@@ -40,7 +40,7 @@ class _Operands:
         device, depth = checks.device_of(x_values, y), len(x_offsets)
         x = checks.rows("x_values", x_values, device)
         self.name, self.y = name, checks.dense(name, y, device)
-        self.x = x.view(_rows_shape(x.shape, depth, y.shape))
+        self.x = x.view(_rows_shape(x.shape, depth, y.shape)) if x.dim() > 2 else x
         self.levels = levels_of("x_offsets", x_offsets, device)
         check_dense_form(name, y.shape, self.levels)
         self.lengths = y.shape[1 : depth + 1]

@@ -17,7 +17,7 @@ def repeat_arange(lengths: Tensor) -> Tensor:
     lengths = checks.flat("lengths", lengths, lengths.device)
     offsets = offsets_of("lengths", lengths)
     # Like FBGEMM's, which gives meta tensors a placeholder.
-    total = 0 if lengths.device.type == "meta" else read_size(offsets)
+    total = 0 if lengths.is_meta else read_size(offsets)
     source = numbers(total, lengths.device, lengths.dtype)
     return copy_segments(source, 0, (total,), offsets, lengths.shape[0])
 

@@ -12,12 +12,6 @@ from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import concatenate
 
 
-def _check_list(name: str, tensors: list[Tensor]) -> None:
-    checks.require(len(tensors) > 0, "{} is empty, but needs at least one tensor", name)
-    for i, tensor in enumerate(tensors):
-        checks.check_tensor(f"{name}[{i}]", tensor, None, None, tensor.device)
-
-
 def _merge_gradient(
     grad: Tensor,
     cat_dim: int,
@@ -37,7 +31,7 @@ def merge(
 ) -> Tensor:
     """Concatenates tensors from any devices along `cat_dim`, on `target_device`."""
     name = "pooled_embeddings"
-    _check_list(name, pooled_embeddings)
+    checks.require(pooled_embeddings, "{} is empty, but needs at least one tensor", name)
     first = pooled_embeddings[0].shape
     if not -len(first) <= cat_dim < len(first):
         raise InputError(f"cat_dim is {cat_dim}, but {name}[0] is {len(first)}-D")
@@ -45,8 +39,9 @@ def merge(
     for i, tensor in enumerate(pooled_embeddings):
         checks.check_tensor(f"{name}[{i}]", tensor, len(first), None, tensor.device)
         for other, (size, needed) in enumerate(zip(tensor.shape, first, strict=True)):
-            message = "axis {0} of {1}[{2}] is {3}, but that of {1}[0] is {4}"
-            checks.require(other == axis or size == needed, message, other, name, i, size, needed)
+            if other != axis:
+                message = "axis {0} of {1}[{2}] is {3}, but that of {1}[0] is {4}"
+                checks.require(size == needed, message, other, name, i, size, needed)
     parts = [checks.moved(tensor, target_device) for tensor in pooled_embeddings]
     return concatenate(parts, axis).contiguous()
 
@@ -54,7 +49,7 @@ def merge(
 @operator("all_to_one_device", composite=True)
 def all_to_one(input_tensors: list[Tensor], target_device: torch.device) -> list[Tensor]:
     """Gives each tensor on `target_device`, and copies only those that are elsewhere."""
-    return [t if t.device.type == "meta" else t.to(target_device) for t in input_tensors]
+    return [t if t.is_meta else t.to(target_device) for t in input_tensors]
 
 
 def _sum_gradient(
@@ -67,7 +62,9 @@ def _sum_gradient(
 @operator("sum_reduce_to_one", gradient=_sum_gradient)
 def sum_to_one(input_tensors: list[Tensor], target_device: torch.device) -> Tensor:
     """Adds tensors from any devices, in order, to a copy of the first on `target_device`."""
-    _check_list("input_tensors", input_tensors)
+    checks.require(input_tensors, "input_tensors is empty, but needs at least one tensor")
+    for i, tensor in enumerate(input_tensors):
+        checks.check_tensor(f"input_tensors[{i}]", tensor, None, None, tensor.device)
     if (device := checks.device_of(*input_tensors)).type == "meta":
         target_device = device
     total = input_tensors[0].to(target_device, copy=True)

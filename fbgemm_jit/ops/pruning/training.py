@@ -17,6 +17,7 @@ from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
 from fbgemm_jit.ops.pooled.blocks import upload
 from fbgemm_jit.ops.schema import SymInt, Written
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
+from fbgemm_jit.runtime.backends import backend_of
 
 _MESSAGES = (
     *SHARED_MESSAGES,
@@ -25,6 +26,8 @@ _MESSAGES = (
     "address_lookup[{0}] is {1}, which int32 values cannot hold",
 )
 _REMAP = Operation("steps", "remap", "RemapIds", _MESSAGES)
+# How many ids a CPU thread takes at a time. A GPU thread takes one.
+_CPU_RUN = 1024
 
 _UTILITIES = torch.float32, torch.float64
 # FBGEMM's constants: what each pruning leaves of a utility, and how many ids one sample stands for.
@@ -175,14 +178,17 @@ def _entries(
     name: str, ids: Tensor, features: list[_Feature], addresses: Tensor, ends: Tensor, writes: bool
 ) -> Tensor:
     """Gives each id's place among the addresses, and if it `writes`, replaces it by its address."""
-    *starts, count = itertools.accumulate((count for _, count, _ in features), initial=0)
-    shifts = [(f[0] - start) * bool(f[1]) for f, start in zip(features, starts, strict=True)]
-    table = upload(ids, [*starts, *shifts, *(table for _, _, table in features)])
+    starts = [*itertools.accumulate((count for _, count, _ in features), initial=0)]
+    shifts = [(f[0] - start) * bool(f[1]) for f, start in zip(features, starts, strict=False)]
+    described = upload(ids, [*starts, *shifts, *(table for _, _, table in features)])
+    count, run_size = starts[-1], 1 if backend_of(ids).is_gpu else _CPU_RUN
     entries = empty(ids, (count,), torch.int64)
     run(
         _REMAP,
         entries,
-        *(count, len(features), *table.view(3, -1), Integers(ids), Integers(addresses), entries),
+        *(-(-count // run_size), run_size, count, len(features)),
+        *described.split([len(starts), len(features), len(features)]),
+        *(Integers(ids), Integers(addresses), entries),
         *(len(ends), Integers(ends), len(addresses), None, writes),
         ids=name,
         offsets="buffer_offsets",

@@ -240,7 +240,8 @@ def block_bucketize_2d_weights(*arguments: Any) -> tuple[Tensor | None, ...]:
         message = "weights_dim is {}, but weights has shape {} and there are {} indices"
         require(fits, message, weights_dim, list(weights.shape), count)
         weights = weights.view(count, weights_dim)
-    return _bucketize(*arguments[:6], weights, *arguments[8:])[:5]
+    arguments = *arguments[:6], weights, *arguments[8:]
+    return _bucketize(*arguments)[:5]
 
 
 @operator("populate_bucketized_permute")
