@@ -17,12 +17,27 @@ struct alignas(8) Bucket {
   // next. So a search knows where to stop, and erasing leaves no tombstones.
   uint32_t passed;
 
+  FJ_INLINE uint32_t row_if(int slot, int64_t key) const {
+    return rows[slot] & -uint32_t(keys[slot] == key);
+  }
+
   FJ_INLINE int64_t row_of(int64_t key) const {
-    uint32_t found = 0;
-    for (int i = 0; i < kSlots; ++i) found |= rows[i] & -uint32_t(keys[i] == key);
+    const uint32_t found =
+        row_if(0, key) | row_if(1, key) | row_if(2, key) | row_if(3, key) | row_if(4, key);
     return int64_t(found) - 1;
   }
+
+  // A bit for each.
+  FJ_INLINE unsigned empty_slots() const {
+    return unsigned(!rows[0]) | !rows[1] << 1 | !rows[2] << 2 | !rows[3] << 3 | !rows[4] << 4;
+  }
 };
+
+FJ_INLINE void fetch_soon([[maybe_unused]] const void* address) {
+#ifndef __CUDACC__
+  __builtin_prefetch(address, 0, 2);  // into the second level, which has more misses under way
+#endif
+}
 
 // Adds to one of a word's bytes. One that has reached 255 stays there.
 FJ_INLINE void add_to_byte(uint32_t* word, int shift, int64_t amount) {
@@ -66,14 +81,25 @@ struct KeyIndex {
     return kAbsent;
   }
 
+  // A CPU calls these two ahead of a write, the second once the first has had time.
+  FJ_INLINE void fetch_home(int64_t key) const { fetch_soon(buckets + home(hash(key))); }
+
+  FJ_INLINE void fetch_rest([[maybe_unused]] int64_t key, [[maybe_unused]] bool is_present) const {
+#ifndef __CUDACC__
+    const int64_t first = home(hash(key));
+    const bool goes_on =
+        is_present ? buckets[first].row_of(key) < 0 : !buckets[first].empty_slots();
+    for (int i = 1; i <= 2; ++i)
+      fetch_soon(buckets + lesser(first + i * goes_on, bucket_count - 1));
+#endif
+  }
+
   // The key is absent. Tells whether there was room.
   FJ_INLINE bool insert(int64_t key, int64_t row) const {
     const uint64_t hashed = hash(key);
     for (int64_t b = home(hashed), left = bucket_count; left > 0; --left, b = after(b)) {
       Bucket& bucket = buckets[b];
-      unsigned empty = 0;
-      for (int i = 0; i < Bucket::kSlots; ++i) empty |= unsigned(!bucket.rows[i]) << i;
-      for (; empty; empty &= empty - 1) {
+      for (unsigned empty = bucket.empty_slots(); empty; empty &= empty - 1) {
         const int i = lowest_bit(empty);
         if (ops::atomic::replace(bucket.rows + i, 0u, uint32_t(row + 1))) continue;
         bucket.keys[i] = key;
@@ -94,9 +120,11 @@ struct KeyIndex {
         add_to_byte(&bucket.passed, class_shift(hashed), -1);
         continue;
       }
-      for (int i = 0; i < Bucket::kSlots; ++i) {
-        if (bucket.keys[i] == key) bucket.rows[i] = 0;
+      int slot = 0;
+      for (int i = 1; i < Bucket::kSlots; ++i) {
+        slot += i * (bucket.row_if(i, key) != 0);
       }
+      bucket.rows[lesser(slot, Bucket::kSlots - 1)] = 0;
       break;
     }
     return row;

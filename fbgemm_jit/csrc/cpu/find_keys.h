@@ -28,13 +28,14 @@ FJ_INLINE int64_t row_in(const Bucket& bucket, int64_t key) {
 // Gives each key its row, or kAbsent, and counts those that are absent.
 template <class Key, class Row>
 int64_t find_keys(const KeyIndex index, const Key* keys, int64_t count, Row* rows) {
-  constexpr int kBlock = 256, kAhead = 32;
+  // So far ahead, since in a skewed batch only a few of those keys miss the cache.
+  constexpr int kBlock = 1024, kAhead = 128;
   // A key that is not in its first bucket waits in `later` for the next to arrive.
   struct Search {
     uint32_t position, bucket;
   } later[kBlock + 1];
   uint32_t homes[kBlock + kAhead];
-  const auto fetch = [&](int64_t bucket) { __builtin_prefetch(index.buckets + bucket, 0, 2); };
+  const auto fetch = [&](int64_t bucket) { fetch_soon(index.buckets + bucket); };
   const auto home_of = [&](int64_t p) { return uint32_t(index.home(KeyIndex::hash(keys[p]))); };
   for (int64_t p = 0; p < lesser(count, kAhead); ++p) fetch(home_of(p));
 

@@ -61,9 +61,9 @@ struct StageRunner {
       const uint32_t step = uint32_t(table.progress->step);
       const bool counts = work.stamp == keyed::kStampAndCount;
       for (int64_t p = begin; p < end; ++p) {
-        const int64_t coming = greater(rows[lesser(p + 32, end - 1)], 0);
-        if (table.ticks) __builtin_prefetch(table.ticks + coming);
-        if (table.steps) __builtin_prefetch(table.steps + coming);
+        const int64_t coming = greater(rows[lesser(p + 96, end - 1)], 0);
+        if (table.ticks) fetch_soon(table.ticks + coming);
+        if (table.steps) fetch_soon(table.steps + coming);
         if (rows[p] >= 0) table.note_use(rows[p], now, step, counts);
       }
     });

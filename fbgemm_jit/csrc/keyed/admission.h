@@ -76,19 +76,31 @@ struct EachNew {
   static FJ_INLINE int64_t ahead_of(const Work& w, int64_t i, int64_t distance) {
     return lesser(i + distance, w.control->new_rows - 1);
   }
-
-  static FJ_INLINE void fetch_bucket(const Table& table, int64_t key) {
-    fetch_soon(table.index.buckets + table.index.home(KeyIndex::hash(key)));
-  }
 };
 
 struct Evict : EachNew {
   static FJ_INLINE void visit(const Work& w, int64_t i) {
     const uint32_t* const targets = w.list(kTargets);
-    const int64_t far = ahead_of(w, i, 32), near = ahead_of(w, i, 16);
-    fetch_soon(table_of(w, far).keys + targets[far]);
-    fetch_bucket(table_of(w, near), table_of(w, near).keys[targets[near]]);
-    if (table_of(w, i).status[targets[i]] != kFree) table_of(w, i).release(targets[i]);
+    const Table& table = table_of(w, i);
+    // A table's new rows lie together, so those ahead are nearly always its own.
+    const auto key_ahead = [&](int64_t by) {
+      return table.keys + lesser(targets[ahead_of(w, i, by)], table.capacity - 1);
+    };
+    fetch_soon(key_ahead(48));
+    if (table.status[targets[i]] == kFree) return;
+    table.index.fetch_home(*key_ahead(32));
+    table.index.fetch_rest(*key_ahead(16), true);
+    table.release(targets[i]);
+  }
+};
+
+// Comes before the rows are written, while the buckets that were searched may still be cached.
+struct Insert : EachNew {
+  static FJ_INLINE void visit(const Work& w, int64_t i) {
+    const KeyIndex index = table_of(w, i).index;
+    index.fetch_home(w.key_of(w.list(kNew)[ahead_of(w, i, 32)]));
+    index.fetch_rest(w.key_of(w.list(kNew)[ahead_of(w, i, 16)]), false);
+    index.insert(w.key_of(w.list(kNew)[i]), w.list(kTargets)[i]);
   }
 };
 
@@ -97,26 +109,23 @@ struct StartRows : EachNew {
 
   static FJ_INLINE void visit(const Work& w, int64_t item) {
     const int64_t i = w.lanes == 1 ? item : item / w.lanes, j = w.list(kNew)[i];
-    const int64_t ahead = ahead_of(w, i, 8), row = w.list(kTargets)[i];
-    const Table &table = table_of(w, i), &coming = table_of(w, ahead);
-    for (int64_t at = 0; w.lanes == 1 && at < lesser(coming.row_bytes, 512); at += 64) {
-      fetch_soon(coming.weights + w.list(kTargets)[ahead] * coming.row_bytes + at);
+    const int64_t row = w.list(kTargets)[i], key = w.key_of(j), position = w.table_of(j);
+    const Table& table = w.tables[position];
+    const int64_t coming = lesser(w.list(kTargets)[ahead_of(w, i, 8)], table.capacity - 1);
+    for (int64_t at = 0; w.lanes == 1 && at < lesser(table.row_bytes, 512); at += 64) {
+      fetch_soon(table.weights + coming * table.row_bytes + at);
     }
     const int lane = int(item - i * w.lanes);
-    start_row(table, row, *w.seed, w.table_of(j), w.key_of(j), lane, int(w.lanes));
-    if (lane == 0) table.keys[row] = w.key_of(j);
-  }
-};
-
-struct Publish : EachNew {
-  static FJ_INLINE void visit(const Work& w, int64_t i) {
-    const int64_t ahead = ahead_of(w, i, 16), row = w.list(kTargets)[i];
-    fetch_bucket(table_of(w, ahead), w.key_of(w.list(kNew)[ahead]));
-    const Table& table = table_of(w, i);
+    start_row(table, row, *w.seed, position, key, lane, int(w.lanes));
+    if (lane) return;
+    table.keys[row] = key;
+    if (!w.changes_tables()) return;
     if (table.ticks) table.ticks[row] = uint32_t(w.now << table.use_bits) + (table.use_bits > 0);
     if (table.steps) table.steps[row] = uint32_t(table.progress->step);
+#ifndef __CUDACC__
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+#endif
     table.status[row] = kFresh;
-    table.index.insert(table.keys[row], row);
   }
 };
 
@@ -196,8 +205,8 @@ void admit(Work w, const Runner& run, bool may_have_absent) {
     }
     run.template each<Assign>(w, ids);
     if (evicts && w.changes_tables()) run.template each<Evict>(w, ids);
+    if (w.changes_tables()) run.template each<Insert>(w, ids);
     run.template each<StartRows>(w, ids * w.lanes);
-    if (w.changes_tables()) run.template each<Publish>(w, ids);
     run.template each<FollowLeaders>(w, ids);
   }
   run.template each<Commit>(w, w.table_count);

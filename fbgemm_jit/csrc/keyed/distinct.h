@@ -67,6 +67,7 @@ struct FillSet : EachListed {
   static FJ_INLINE void visit(const Work& w, int64_t j) {
     const uint64_t size = 2 * w.control->listed;
     uint32_t *const set = w.list(kSet), own = ~uint32_t(j);
+    fetch_soon(set + home(w, lesser(j + 16, w.control->listed - 1)));
     for (uint64_t slot = home(w, j);; slot = slot + 1 < size ? slot + 1 : 0) {
       uint32_t held = *static_cast<volatile uint32_t*>(set + slot);
       if (!held) held = ops::atomic::replace(set + slot, 0u, own);

@@ -18,13 +18,16 @@ FJ_INLINE void write_first_values(const Table& table, int64_t row, uint64_t orig
   constexpr int kChunk = 16;  // a fixed size, which compilers turn into vectors
   Stored* const to = reinterpret_cast<Stored*>(table.weights + row * table.row_bytes);
   const float lowest = float(table.lowest), range = float(table.highest) - lowest;
+  [[maybe_unused]] const float unit = range * 0x1p-24f;
   const int64_t dim = table.dim;
   for (int64_t first = lane * kChunk; first < dim; first += lanes * kChunk) {
     Stored values[kChunk];
     for (int i = 0; i < kChunk; ++i) {
-      const uint32_t half = column_noise(uint32_t(origin), uint32_t(first) + uint32_t(i));
-      const uint32_t noise = (half ^ (half >> 15) ^ uint32_t(origin >> 32)) * 0x2c1b3c6du;
-      [[maybe_unused]] const float value = lowest + float(int32_t(noise >> 8)) * 0x1p-24f * range;
+      // `column_noise`, with the origin's other half, or a few rows in a million would be alike.
+      uint32_t noise = (uint32_t(first) + uint32_t(i)) * 0x9e3779b9u + uint32_t(origin);
+      noise = (noise ^ (noise >> 16)) * 0x85ebca6bu;
+      noise = (noise ^ (noise >> 13) ^ uint32_t(origin >> 32)) * 0xc2b2ae35u;
+      [[maybe_unused]] const float value = lowest + float(int32_t(noise >> 8)) * unit;
       if constexpr (Format::kIsScaled) {
         values[i] = Stored(noise >> 24);
       } else if constexpr (sizeof(Stored) == sizeof(float)) {

@@ -76,10 +76,4 @@ struct Table {
   }
 };
 
-FJ_INLINE void fetch_soon([[maybe_unused]] const void* address) {
-#ifndef __CUDACC__
-  __builtin_prefetch(address);
-#endif
-}
-
 }  // namespace fj::keyed

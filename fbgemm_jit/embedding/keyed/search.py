@@ -76,7 +76,7 @@ def find_rows(
         keyed.begin_changes()
     storage = [0] * STORAGE.words
     storage[_SEED_AT] = address_of(inputs.seed, "seed", ((), torch.int64, 1), like.device)
-    lists = prefer_huge_pages(like.new_empty(_LISTS * ids, dtype=torch.int32)) if adds else rows
+    lists = keyed.scratch(_LISTS * ids) if adds else rows
     # Where the tallies, the first ranks, the samples and the sums of a scan start.
     ranks_at = CONTROL.words + tables * TALLY.words
     samples_at = ranks_at + len(run.layout.plan.features)

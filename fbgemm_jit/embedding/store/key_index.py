@@ -15,7 +15,7 @@ KEYS_PER_BUCKET = 4
 MAX_KEYS = 2**32 - 2
 
 USE = launch.Operation("map", "key_index", "UseKeyIndex", ("the index of a keyed table is full",))
-_FIND, _INSERT, _ERASE = range(3)
+_FIND, _INSERT, _ERASE, _COPY = range(4)
 
 
 def buckets_for(keys: int) -> int:
@@ -35,6 +35,11 @@ def insert(index: Tensor, keys: Tensor, rows: Tensor | None = None) -> None:
 def erase(index: Tensor, keys: Tensor) -> Tensor:
     """Removes keys that are distinct, and gives the row that each had, or -1."""
     return _use(_ERASE, index, keys, keys.new_empty(len(keys), dtype=torch.int64))
+
+
+def copy(index: Tensor, other: Tensor) -> None:
+    """Adds all the keys of another index, of which it has none."""
+    _use(_COPY, index, other, None)
 
 
 def _use(action: int, index: Tensor, keys: Tensor, rows: Tensor | None) -> Tensor:

@@ -16,6 +16,7 @@ from fbgemm_jit.embedding.store.keyed_file import Fill
 from fbgemm_jit.embedding.store.keyed_rows import TABLE, KeyedRows
 from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.runtime.backends import CUDA, Mark, backend_of
+from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 
 def entry_keys(plan: Plan, table: int) -> dict[str, str]:
@@ -63,6 +64,7 @@ class KeyedTables:
         self.passes: dict[object, Any] = {}
         self._described: dict[frozenset[int], tuple[Tensor, Tensor]] = {}
         self._mark: Mark | None = None
+        self._scratch: Tensor | None = None
         self.dtype, self.device = like.dtype, like.device
         # Empty on the meta device.
         self.tables: dict[int, KeyedRows] = {}
@@ -169,6 +171,14 @@ class KeyedTables:
             for report in self._reports:
                 for t, table in self.tables.items():
                     report[t] = table.progress.used + table.progress.loaned - self.ids_sent
+
+    def scratch(self, words: int) -> Tensor:
+        """Gives a turn some int32 words. They are kept, since new ones would fault in each time."""
+        held = self._scratch
+        if held is None or held.device != self.device or not words <= len(held) <= 8 * words + 4096:
+            held = torch.empty(2 * words, dtype=torch.int32, device=self.device)
+            self._scratch = held = prefer_huge_pages(held)
+        return held
 
     def reports(self) -> Tensor:
         """For each table, the rows that a GPU has last seen it use, less `ids_sent` at the time."""

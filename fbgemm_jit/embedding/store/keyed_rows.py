@@ -13,7 +13,6 @@ from fbgemm_jit.embedding.store.layout import row_chunks
 from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES, Keying, Plan
 from fbgemm_jit.optim.rule import MAX_STATES
 from fbgemm_jit.runtime.growing import GrowingMemory
-from fbgemm_jit.runtime.memory import huge_zeros
 from fbgemm_jit.runtime.structs import Struct
 
 # These follow csrc/keyed/table.h and csrc/keyed/counts.h.
@@ -213,12 +212,11 @@ class KeyedRows:
             self.capacity = capacity
 
     def _new_index(self, room: int) -> Tensor:
-        shape, now = (key_index.buckets_for(room), key_index.WORDS), self.progress
-        index = huge_zeros(shape, torch.int64, self.device)
-        if now.used and not now.free_count:
-            key_index.insert(index, self.vector("keys")[: now.used])
-        for rows in self.live_rows() if now.free_count else ():
-            key_index.insert(index, self.vector("keys")[rows], rows)
+        memory = GrowingMemory(self.device)  # whose zeros need no writing
+        memory.grow(key_index.buckets_for(room) * LINE_BYTES, 0)
+        index = memory.bytes.view(torch.int64).view(-1, key_index.WORDS)
+        if self._room:
+            key_index.copy(index, self.index)
         return index
 
 
