@@ -14,6 +14,7 @@ import torch
 import fbgemm_jit as fj
 from fbgemm_jit.embedding import launch
 from fbgemm_jit.embedding.store import served_keys
+from fbgemm_jit.runtime import backends
 from tests.batches import Batch, reference_lookup
 from tests.embedding.quantized import support
 from tests.embedding.support import assert_rounded
@@ -111,6 +112,7 @@ def test_it_is_a_dict_through_growth_eviction_and_copies(device, seed):
         check_table(served, table, dicts[table], draw_keys(draw, 60))
 
 
+@pytest.mark.only_on("cpu", "cuda")
 def test_every_format(device):
     tables = [fj.QuantizedTable(None, dim, format=name) for name, dim in support.ODD_DIMS.items()]
     served, draw, dicts = Served(tables, device=device), random.Random(0), {}
@@ -123,6 +125,15 @@ def test_every_format(device):
 def test_an_unknown_key_is_a_row_of_zeros(device, pooling):
     served, known = filled(device, pooling=pooling)
     check_lookup(served, {0: known}, random.Random(1), pooling)
+
+
+def test_its_rows_take_the_alignment_of_a_new_device(monkeypatch):
+    served, known = filled("cpu")
+    for alignment, stride in ((16, 16), (1, 7)):
+        monkeypatch.setattr(backends.CPU, "row_alignment", alignment)
+        assert served.cpu().keyed_rows_0.shape[1] == stride
+        write(served, 0, known, torch.arange(300))
+        check_lookup(served, {0: known}, random.Random(0))
 
 
 @pytest.mark.parametrize("padding", [0, -1, 2**64 - 3])
