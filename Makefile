@@ -6,10 +6,13 @@ CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 
 TORCHREC := torchrec==1.8.0
+# The newest releases go into a folder of each environment. That of FBGEMM needs the newer torch.
+NEWEST_TORCHREC := torchrec==1.9.2
+NEWEST_FBGEMM := fbgemm-gpu-cpu==1.9.0
 TORCHREC_BIN := .venv-torchrec/bin
 TORCHREC_READY := .venv-torchrec/.ready
 
-.PHONY: demo demo-sasrec demo-serving demo-cpp demo-torchrec test test-cuda fuzz matrix matrix-quick lint bench
+.PHONY: demo demo-sasrec demo-serving demo-cpp demo-torchrec test test-cuda test-newest fuzz matrix matrix-quick lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
@@ -29,7 +32,7 @@ demo-torchrec: $(TORCHREC_READY)
 	$(TORCHREC_BIN)/python -m pip check
 	$(TORCHREC_BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/dlrm.py
 
-test: $(READY)
+test: $(READY) .venv/newest/.ready
 	$(BIN)/python -m pytest -n 2
 
 # Needs no GPU: builds the CUDA kernels with nvcc, then runs their source on the host.
@@ -38,6 +41,13 @@ SAMPLE := $(if $(CASES),-p tests.sampling --cases $(CASES))
 test-cuda: $(READY) $(CUDA_READY)
 	$(CUDA_BIN)/python -m pytest -n 2 $(SAMPLE) tests/nvcc
 	$(BIN)/python -m tests.stand_in -n 2 $(SAMPLE)
+
+# The drop-in beside FBGEMM 1.9's wheel: all names and signatures, and what is new since 1.8.
+test-newest: .venv-cuda/newest/.ready
+	PYTHONPATH=.venv-cuda/newest $(CUDA_BIN)/python -m pytest \
+	  tests/compat/test_surface.py tests/compat/test_configs.py tests/compat/test_patches.py \
+	  tests/compat/test_requests.py tests/compat/training/test_wheel.py \
+	  -k 'surface or configs or wheel_uses or grouped or rmsprop or signatures'
 
 # Valid and damaged input, under the sanitizers. SEEDS=1000 is a long run.
 SEEDS ?= 12
@@ -75,6 +85,16 @@ $(READY): pyproject.toml requirements-dev.txt
 $(CUDA_READY): pyproject.toml requirements-cuda.txt
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_BIN)/python -m pip install --quiet --no-compile -r requirements-cuda.txt -e ".[cuda]"
+	touch $@
+
+.venv/newest/.ready: $(READY) Makefile
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) $(NEWEST_TORCHREC)
+	touch $@
+
+.venv-cuda/newest/.ready: $(CUDA_READY) Makefile
+	rm -rf $(@D)
+	$(CUDA_BIN)/python -m pip install --quiet --no-deps --target $(@D) $(NEWEST_FBGEMM)
 	touch $@
 
 $(TORCHREC_READY): pyproject.toml companion/pyproject.toml companion/fbgemm_gpu/__init__.py

@@ -22,7 +22,7 @@ jobs:
       matrix:
         command:
           - make lint test fuzz
-          - make test-cuda && scripts/check-toolkits --quick
+          - make test-cuda test-newest && scripts/check-toolkits --quick
           - make .venv/.ready && scripts/check-toolchains --quick
           - scripts/check-versions py3.10-torch2.4.1
           - scripts/check-versions py3.15-torch2.16.0

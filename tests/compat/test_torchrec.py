@@ -14,7 +14,7 @@ import filelock
 import pytest
 import torch
 
-from tests.compat.processes import ENVIRONMENT
+from tests.compat.processes import ENVIRONMENT, NEWEST
 from tests.compat.torchrec_programs import cases, plain
 
 pytestmark = pytest.mark.skipif(
@@ -26,8 +26,14 @@ RANKS = range(cases.RANKS)
 # The run whose files another one reads.
 PREREQUISITES = {
     ("ours", "ranks"): ("wheel", "ranks"),
+    ("newest", "ranks"): ("wheel", "ranks"),
     ("ours", "reload"): ("ours", "single"),
 }
+needs_newest = pytest.mark.skipif(not NEWEST.exists(), reason="needs the newest TorchRec")
+# This package under both releases of TorchRec. The wheel runs under the older one.
+both_releases = pytest.mark.parametrize(
+    "side", ["ours", pytest.param("newest", marks=needs_newest)]
+)
 
 load = functools.cache(torch.load)
 
@@ -107,6 +113,16 @@ def test_a_load_loses_neither_cached_updates_nor_rows_written_in_place(programs,
     assert_equal(*programs.result("ours", "single", f"partial load {writes}"))
 
 
+def test_a_copy_of_a_model_trains_the_same_cached_rows(programs):
+    assert_equal(*programs.result("ours", "single", "copied model"))
+
+
+def test_forwards_load_the_cache_after_it_was_stashed(programs):
+    loaded, rows = programs.result("ours", "single", "stashed cache")
+    assert loaded == [True] * 3
+    assert_equal(*rows)
+
+
 def test_a_pool_gives_back_the_integers_that_it_keeps_in_float_rows(programs):
     assert programs.result("ours", "single", "integer pool").tolist() == cases.POOLED_INTEGERS
 
@@ -125,12 +141,13 @@ def trained(programs, side, scenario, rank):
     return result, result.pop("kernels")
 
 
+@both_releases
 @pytest.mark.parametrize("name", [name for name in cases.CASES if name != "collectives fp8"])
-def test_two_ranks_train_to_the_oracles_numbers_with_the_chosen_kernel(programs, name):
+def test_two_ranks_train_to_the_oracles_numbers_with_the_chosen_kernel(programs, name, side):
     case = cases.CASES[name]
     kind = "dense" if case.dense_kernel or case.sharding == "data_parallel" else "fused"
     for rank in RANKS:
-        ours, kernels = trained(programs, "ours", name, rank)
+        ours, kernels = trained(programs, side, name, rank)
         assert kernels == [(kind, "fbgemm_jit")]
         if case.oracle == "wheel":
             expected, kernels = trained(programs, "wheel", name, rank)
@@ -152,18 +169,85 @@ def test_fp8_collectives_lose_no_more_than_their_rounding(programs):
             assert 0 < (ours["rows"][table] - rows).norm() < (rows - first).norm() / 8
 
 
-@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adam", "lion"])
-def test_training_resumes_exactly_from_a_distributed_checkpoint(programs, optimizer):
+@both_releases
+@pytest.mark.parametrize(
+    ("optimizer", "way"),
+    [
+        *((name, "resumed") for name in ("rowwise_adagrad", "adam", "lion", "cowclip", "counter")),
+        ("adam", "in memory"),
+        ("adam", "without counts"),
+    ],
+)
+def test_training_resumes_exactly_from_a_checkpoint(programs, optimizer, way, side):
     for rank in RANKS:
-        resumed, _ = trained(programs, "ours", f"checkpoint {optimizer} resumed", rank)
+        resumed, _ = trained(programs, side, f"checkpoint {optimizer} {way}", rank)
         assert resumed["states"]
-        assert_equal(resumed, trained(programs, "ours", f"checkpoint {optimizer}", rank)[0])
+        assert_equal(resumed, trained(programs, side, f"checkpoint {optimizer}", rank)[0])
 
 
-def test_training_resumes_from_the_wheels_checkpoint(programs):
+@both_releases
+def test_adam_resumes_under_another_sharding(programs, side):
+    resumed, unbroken = (
+        trained(programs, side, f"checkpoint adam{way}", 0)[0] for way in (" resharded", "")
+    )
+    assert_close(resumed["rows"], unbroken["rows"])
+
+
+@both_releases
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "cowclip"])
+def test_training_resumes_from_the_wheels_checkpoint(programs, optimizer, side):
     for rank in RANKS:
-        resumed, _ = trained(programs, "ours", "checkpoint of the wheel resumed", rank)
-        assert_close(resumed, trained(programs, "wheel", "checkpoint rowwise_adagrad", rank)[0])
+        resumed, _ = trained(programs, side, f"checkpoint {optimizer} of the wheel", rank)
+        assert_close(resumed, trained(programs, "wheel", f"checkpoint {optimizer}", rank)[0])
+
+
+@both_releases
+@pytest.mark.parametrize("sequences", [False, True])
+def test_an_eviction_resets_its_own_rows_when_features_share_a_table(programs, sequences, side):
+    # For each table, the rows that have changed, and those whose sum is zero.
+    expected = {"goods": [[], []], "users": [[2], [2]], "tags": [[1, 3], [1, 3]]}
+    for rank in RANKS:
+        assert programs.result(side, "ranks", f"eviction {sequences}", rank) == expected
+
+
+MODULES = [
+    *("feature processed", "feature processed twice", "bag", "fused bags", "tower", "towers"),
+    *("collisions bags", "collisions sequences", "prioritized", "table and row", "grid"),
+]
+PIPELINES = [
+    *("base", "sparse dist", "lite", "fused", "semi-sync", "semi-sync with position weights"),
+    *("prefetch", "evaluation", "fused evaluation", "hybrid", "threaded", "step in the backward"),
+    *("accumulating", "staged"),
+]
+
+
+def assert_trains_as_on_the_wheel(programs, side, scenario, oracle):
+    for rank in RANKS:
+        ours, kernels = trained(programs, side, scenario, rank)
+        wheel, wheels_kernels = trained(programs, "wheel", oracle, rank)
+        assert (kernels, wheels_kernels) == ([("fused", "fbgemm_jit")], [("fused", "fbgemm_gpu")])
+        assert_close(ours, wheel)
+
+
+@both_releases
+@pytest.mark.parametrize(
+    "scenario", [*map("module {}".format, MODULES), *map("pipeline {}".format, PIPELINES)]
+)
+def test_each_sharded_module_and_each_pipeline_matches_the_wheel(programs, scenario, side):
+    assert_trains_as_on_the_wheel(programs, side, scenario, scenario)
+
+
+@pytest.mark.parametrize("name", ["compiled", "compiled autograd"])
+def test_a_compiled_pipeline_matches_the_wheels_eager_one(programs, name):
+    assert_trains_as_on_the_wheel(programs, "ours", f"pipeline {name}", "pipeline base")
+
+
+@both_releases
+@pytest.mark.parametrize("name", ["pool", "jagged pool"])
+def test_a_sharded_pool_matches_the_wheel(programs, name, side):
+    for rank in RANKS:
+        found = (programs.result(each, "ranks", f"module {name}", rank) for each in (side, "wheel"))
+        assert_equal(*found)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp16", "weighted", "sequences"])
@@ -181,6 +265,13 @@ def test_sharded_quantized_inference_matches_the_wheel_and_the_unsharded_model(p
     assert_close(ours, programs.result("wheel", "single", f"serve {way}"))
     unsharded = "serve sequences" if "sequences" in way else "serve int8"
     assert_close(ours, programs.result("wheel", "single", unsharded)["outputs"])
+
+
+@pytest.mark.parametrize("kind", ["position weights", "collisions bags", "collisions sequences"])
+def test_the_other_sharded_quantized_modules_match_the_wheel(programs, kind):
+    ours, wheel = (programs.result(side, "single", f"serve {kind}") for side in ("ours", "wheel"))
+    assert wheel.unique().numel() > 20
+    assert_close(ours, wheel)
 
 
 @pytest.mark.parametrize("scenario", ["script plain", "script sharded"])

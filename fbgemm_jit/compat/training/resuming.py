@@ -70,6 +70,8 @@ def _save(original: Callable[..., dict[str, Any]], optimizer: Any) -> dict[str, 
 def _load(original: Callable[..., None], optimizer: Any, state_dict: Mapping[str, Any]) -> None:
     original(optimizer, state_dict)
     for module, keys in _counting_modules(optimizer).items():
+        if module.iter.is_meta:
+            continue
         saved = [state_dict.get(KEY, {}).get(key, {}) for key in keys]
         for name, count in _counts(module).items():
             # A table that is new since the checkpoint has counted less than the others.

@@ -1,17 +1,21 @@
-"""python -m tests.compat.torchrec_programs {wheel,ours} PROGRAM FOLDER [--rank N] [--only TEXT]
+"""python -m tests.compat.torchrec_programs SIDE PROGRAM FOLDER [--rank N] [--only TEXT]
 
 Saves what each of the program's scenarios returns, or its traceback, under FOLDER/SIDE.
+The side is `wheel`, `ours`, or `newest`, which is ours under the newest release of TorchRec.
 """
 
 import argparse
 import importlib
+import sys
 import traceback
 from pathlib import Path
 
 import torch
 
+from tests.compat.processes import NEWEST
+
 parser = argparse.ArgumentParser(usage=__doc__)
-parser.add_argument("side", choices=["wheel", "ours"])
+parser.add_argument("side", choices=["wheel", "ours", "newest"])
 parser.add_argument("program")
 parser.add_argument("folder", type=Path)
 parser.add_argument("--rank", type=int, default=0)
@@ -20,7 +24,9 @@ run = parser.parse_args()
 run.output = run.folder / run.side
 run.output.mkdir(parents=True, exist_ok=True)
 
-if run.side == "ours":
+if run.side == "newest":
+    sys.path.insert(0, str(NEWEST))
+if run.side != "wheel":
     importlib.import_module("fbgemm_jit").install()
 
 results = {}

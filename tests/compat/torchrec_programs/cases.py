@@ -86,5 +86,8 @@ def batch(step, rank=0, variable=False):
 
 def loss(outputs):
     """Each element has its own gradient, so one that reaches the wrong place shows."""
-    flat = torch.cat([outputs[name].flatten() for name in TABLE_OF])
+    return loss_of_vector(torch.cat([outputs[name].flatten() for name in TABLE_OF]))
+
+
+def loss_of_vector(flat):
     return (flat - torch.arange(len(flat)).sin()).square().sum() / 8

@@ -13,7 +13,7 @@ FUSED_OPTIMIZERS = {
 }
 
 
-def collection(device, sequences=False, weighted=False, mean=False):
+def configs(sequences=False, mean=False):
     tables = [
         {
             "name": table,
@@ -24,11 +24,15 @@ def collection(device, sequences=False, weighted=False, mean=False):
         for table, rows in cases.ROWS.items()
     ]
     if sequences:
-        configs = [torchrec.EmbeddingConfig(**table) for table in tables]
-        return torchrec.EmbeddingCollection(configs, device=torch.device(device))
+        return [torchrec.EmbeddingConfig(**table) for table in tables]
     pooling = torchrec.PoolingType.MEAN if mean else torchrec.PoolingType.SUM
-    configs = [torchrec.EmbeddingBagConfig(**table, pooling=pooling) for table in tables]
-    return torchrec.EmbeddingBagCollection(configs, weighted, torch.device(device))
+    return [torchrec.EmbeddingBagConfig(**table, pooling=pooling) for table in tables]
+
+
+def collection(device, sequences=False, weighted=False, mean=False):
+    if sequences:
+        return torchrec.EmbeddingCollection(configs(True), device=torch.device(device))
+    return torchrec.EmbeddingBagCollection(configs(False, mean), weighted, torch.device(device))
 
 
 def keyed(batch, weighted=False, variable=False):

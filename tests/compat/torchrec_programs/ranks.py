@@ -2,13 +2,11 @@
 
 import datetime
 import functools
+import unittest
 
 import torch
 import torch.distributed as dist
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    DenseTableBatchedEmbeddingBagsCodegen,
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from torch.distributed import checkpoint
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, sharding_plan
@@ -19,12 +17,30 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     QCommsConfig,
     get_qcomm_codecs_registry,
 )
-from torchrec.distributed.types import ShardedTensor, ShardingPlan
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim import CombinedOptimizer, WarmupOptimizer
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from tests.compat.torchrec_programs import cases, models
+from tests.compat.torchrec_programs import cases, models, pipelines, sharded_modules
+from tests.compat.torchrec_programs.shards import CPU, kernels, parts, whole
 
-CPU = torch.device("cpu")
+ROWWISE = {"optimizer": training.OptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": cases.LR}
+# Rules that need counts which TorchRec does not save. Unlike Adam, the CPU wheel has the first.
+COUNTING = {
+    "cowclip": {
+        "weight_decay_mode": training.WeightDecayMode.COWCLIP,
+        "cowclip_regularization": training.CowClipDefinition(
+            counter_halflife=2, weight_norm_coefficient=0.1, lower_bound=0.01
+        ),
+    },
+    "counter": {
+        "weight_decay_mode": training.WeightDecayMode.COUNTER,
+        "counter_based_regularization": training.CounterBasedRegularizationDefinition(
+            learning_rate_mode=training.LearningRateMode.TAIL_ID_LR_INCREASE,
+            max_counter_update_freq=2,
+        ),
+    },
+}
 
 
 def sharder_for(case):
@@ -33,6 +49,8 @@ def sharder_for(case):
         from examples.lion import Lion  # here, so that the wheel's side never imports ours
 
         options["fused_params"] = {"optimizer": Lion(lr=cases.LR)}
+    if case.optimizer in COUNTING:
+        options["fused_params"] = COUNTING[case.optimizer] | ROWWISE
     if case.collectives:
         kind = CommType(case.collectives)
         config = QCommsConfig(
@@ -59,29 +77,10 @@ def plan_for(case, tables, sharder):
     )
 
 
-def parts(tensor):
-    """This rank's pieces of a tensor, each with its place in the whole."""
-    if not isinstance(tensor, ShardedTensor):
-        yield ..., tensor.detach()
-        return
-    for shard in tensor.local_shards():
-        spans = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
-        yield tuple(slice(start, start + size) for start, size in spans), shard.tensor.detach()
-
-
-def whole(tensor):
-    result = torch.zeros(tensor.size())
-    for place, part in parts(tensor):
-        result[place] = part
-    if isinstance(tensor, ShardedTensor):
-        dist.all_reduce(result)
-    return result
-
-
 def build(case):
     tables = models.collection("meta", case.sequences, case.weighted, case.mean)
     fused = case.sharding != "data_parallel" and not case.dense_kernel
-    if fused and case.optimizer != "lion":
+    if fused and case.optimizer in models.FUSED_OPTIMIZERS:
         optimizer = models.FUSED_OPTIMIZERS[case.optimizer]
         _apply_optimizer_in_backward(optimizer, tables.parameters(), {"lr": cases.LR})
     sharder = sharder_for(case)
@@ -93,20 +92,6 @@ def build(case):
         for place, part in parts(tensor):
             part.copy_(cases.first_rows()[models.table_in(key)][place])
     return model
-
-
-def kernels(model):
-    """Which kind of FBGEMM module serves this rank's tables, and which package it came from."""
-    kinds = {
-        SplitTableBatchedEmbeddingBagsCodegen: "fused",
-        DenseTableBatchedEmbeddingBagsCodegen: "dense",
-    }
-    found = set()
-    for lookup in model.module.tables._lookups:
-        for group in getattr(lookup, "module", lookup)._emb_modules:
-            kernel = type(group.emb_module)
-            found.add((kinds[kernel], kernel.__module__.partition(".")[0]))
-    return sorted(found)
 
 
 def train(case, model, steps):
@@ -154,15 +139,52 @@ def save_halfway(case, folder):
     return train(case, model, range(cases.STEPS // 2, cases.STEPS))
 
 
-def resume(case, folder):
+def resume(case, folder, step=None):
     model = build(case)
     state = saved_state(model)
     checkpoint.load(state, checkpoint_id=folder)
     model.load_state_dict(state["model"])
     model.fused_optimizer.load_state_dict(state["optimizer"])
-    # TorchRec's checkpoints do not hold Adam's count of steps.
-    model.fused_optimizer.set_optimizer_step(cases.STEPS // 2)
+    if step:  # which the wheel's checkpoints lack
+        model.fused_optimizer.set_optimizer_step(step)
     return train(case, model, range(cases.STEPS // 2, cases.STEPS))
+
+
+def resume_from_memory(case, has_counts):
+    """Through the optimizer that a program steps, and with no loader that writes in place."""
+    first, second = build(case), build(case)
+    train(case, first, range(cases.STEPS // 2))
+    source, target = (
+        WarmupOptimizer(CombinedOptimizer([("sparse", each.fused_optimizer)]), [], cases.LR)
+        for each in (first, second)
+    )
+    state = source.state_dict()
+    second.load_state_dict(first.state_dict())
+    if has_counts:
+        target.load_state_dict(state)
+    else:
+        with unittest.TestCase().assertLogs("fbgemm_jit") as logs:
+            target.load_state_dict({key: state[key] for key in state.keys() - {"fused_counts"}})
+        assert "call set_optimizer_step" in logs.output[0]
+        second.fused_optimizer.set_optimizer_step(cases.STEPS // 2)
+    return train(case, second, range(cases.STEPS // 2, cases.STEPS))
+
+
+def checkpoints(run):
+    call, is_ours = functools.partial, run.side != "wheel"
+    for optimizer in ["rowwise_adagrad", "cowclip"] + ["adam", "lion", "counter"] * is_ours:
+        case, folder = cases.Case("mixed", optimizer), run.output / optimizer
+        yield f"checkpoint {optimizer}", call(save_halfway, case, folder)
+        if is_ours:
+            yield f"checkpoint {optimizer} resumed", call(resume, case, folder)
+    for optimizer, step in [("rowwise_adagrad", None), ("cowclip", cases.STEPS // 2)] * is_ours:
+        case, folder = cases.Case("mixed", optimizer), run.folder / "wheel" / optimizer
+        yield f"checkpoint {optimizer} of the wheel", call(resume, case, folder, step)
+    if is_ours:
+        case, other = (cases.Case(way, "adam") for way in ("mixed", "row_wise"))
+        yield "checkpoint adam resharded", call(resume, other, run.output / "adam")
+        yield "checkpoint adam in memory", call(resume_from_memory, case, True)
+        yield "checkpoint adam without counts", call(resume_from_memory, case, False)
 
 
 def scenarios(run):
@@ -174,13 +196,13 @@ def scenarios(run):
         timeout=datetime.timedelta(minutes=5),
     )
     for name, case in cases.CASES.items():
-        if run.side == "ours" or case.oracle == "wheel":
+        if run.side != "wheel" or case.oracle == "wheel":
             yield name, functools.partial(train_anew, case)
-    for optimizer in ["rowwise_adagrad"] + ["adam", "lion"] * (run.side == "ours"):
-        case, folder = cases.Case("mixed", optimizer), run.output / optimizer
-        yield f"checkpoint {optimizer}", functools.partial(save_halfway, case, folder)
-        yield f"checkpoint {optimizer} resumed", functools.partial(resume, case, folder)
+    yield from checkpoints(run)
+    for sequences in (False, True) if run.side != "wheel" else ():  # whose CPU cannot reset rows
+        yield f"eviction {sequences}", functools.partial(sharded_modules.eviction, sequences)
+    for kind, programs in (("module", sharded_modules.PROGRAMS), ("pipeline", pipelines.PROGRAMS)):
+        yield from ((f"{kind} {name}", program) for name, program in programs.items())
     if run.side == "ours":
-        case, folder = cases.Case("mixed", "rowwise_adagrad"), run.folder / "wheel/rowwise_adagrad"
-        yield "checkpoint of the wheel resumed", functools.partial(resume, case, folder)
+        yield from ((f"pipeline {name}", each) for name, each in pipelines.COMPILED.items())
     dist.destroy_process_group()

@@ -3,15 +3,20 @@
 import copy
 import functools
 import types
+from unittest import mock
 
 import torch
 import torchrec
-from torchrec.distributed import sharding_plan
+from torchrec.distributed import quant_embedding, quant_embeddingbag, sharding_plan
 from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbeddingBag
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel, GroupedEmbeddingConfig
 from torchrec.distributed.global_settings import set_propogate_device
+from torchrec.distributed.mc_modules import InferManagedCollisionCollectionSharder
+from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.quant_embedding import QuantEmbeddingCollectionSharder
 from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.utils import copy_to_device
 from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import (
     DEFAULT_FUSED_PARAMS,
@@ -24,12 +29,18 @@ from torchrec.modules.keyed_jagged_tensor_pool import KeyedJaggedTensorPool
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.modules.tensor_pool import TensorPool
 from torchrec.pt2.utils import register_fake_classes
+from torchrec.quant import embedding_modules as quantized_modules
 from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
 from torchrec.sparse import jagged_tensor
 
-from tests.compat.torchrec_programs import cases, models, plain
+from tests.compat.torchrec_programs import cases, models, plain, sharded_modules
 
 CPU = torch.device("cpu")
+QUANTIZED_PLACEMENTS = {
+    "table_wise": sharding_plan.table_wise(1, compute_kernel="quant"),
+    "row_wise": sharding_plan.row_wise(compute_kernel="quant"),
+    "column_wise": sharding_plan.column_wise([0, 1], compute_kernel="quant"),
+}
 
 
 def contents(jagged):
@@ -99,6 +110,40 @@ def partial_load(writes):
     return [module.split_embedding_weights() for module in modules]
 
 
+def copied_model():
+    """TorchRec's copy keeps the rows, so a step of either module is one of the other."""
+    from tests.compat.training.test_placement import train, twins
+
+    module, expected = twins(CPU)
+    train([module, expected])
+    (other,) = copy_to_device(torch.nn.Sequential(module), CPU, CPU)
+    for each in (other, module, other):
+        train([each, expected], 2)
+    return [each.split_embedding_weights() for each in (module, expected)]
+
+
+def stashed_cache():
+    """Gives whether each forward loaded its batch, and the rows beside those of a plain module."""
+    from tests.compat.training.modules import batch_for, feed
+    from tests.compat.training.test_placement import FEATURES, twins
+
+    module, expected = twins(CPU, cache_sets=8)
+    config = mock.Mock(spec=GroupedEmbeddingConfig)
+    config.embedding_tables = [mock.Mock(compute_kernel=EmbeddingComputeKernel.FUSED_UVM_CACHING)]
+    kernel = types.SimpleNamespace(_config=config, _emb_module=module)
+    lookup = types.SimpleNamespace(_emb_modules=[kernel], _feature_splits=[len(FEATURES)])
+    loaded, keys = [], list("abcde")
+    for _ in range(3):
+        batch = batch_for(module, 6)
+        outputs = [feed(each, batch) for each in (module, expected)]
+        loaded.append(torch.isin(batch.ids[0], module.lxu_cache_state).all().item())
+        features = torchrec.KeyedJaggedTensor(keys, batch.indices, offsets=batch.offsets)
+        assert MemoryStashingManager.stash_emo_cache(lookup, features)
+        MemoryStashingManager.restore_emo_cache()
+        torch.stack(outputs).sin().sum().backward()
+    return loaded, [each.split_embedding_weights() for each in (module, expected)]
+
+
 def tensor_pool():
     pool = TensorPool(10, 4, torch.float32, device=CPU, enable_uvm=True)
     pool.update(torch.tensor([7, 2]), torch.randn(2, 4))
@@ -152,23 +197,64 @@ def sharded(way, sequences=False):
     sharder = (
         QuantEmbeddingCollectionSharder if sequences else QuantEmbeddingBagCollectionSharder
     )(fused_params=DEFAULT_FUSED_PARAMS)
-    placement = {
-        "table_wise": sharding_plan.table_wise(1, compute_kernel="quant"),
-        "row_wise": sharding_plan.row_wise(compute_kernel="quant"),
-        "column_wise": sharding_plan.column_wise([0, 1], compute_kernel="quant"),
-    }[way]
-    plan = sharding_plan.construct_module_sharding_plan(
-        model.tables, dict.fromkeys(cases.ROWS, placement), sharder, 2, 2, "cpu"
-    )
     state = copy.deepcopy(model.state_dict())
-    set_propogate_device(True)
-    model, _ = shard_quant_model(
-        model, 2, "cpu", "cpu", [sharder], sharding_plan=ShardingPlan({"tables": plan})
-    )
+    model = shard_quantized(model, sharder, QUANTIZED_PLACEMENTS[way])
     model.load_state_dict(
         {key: rows for key, rows in state.items() if ".tbes." not in key}, strict=False
     )
     return model
+
+
+def shard_quantized(model, sharder, placement):
+    plan = sharding_plan.construct_module_sharding_plan(
+        model.tables, dict.fromkeys(cases.ROWS, placement), sharder, 2, 2, "cpu"
+    )
+    set_propogate_device(True)
+    model, _ = shard_quant_model(
+        model, 2, "cpu", "cpu", [sharder], sharding_plan=ShardingPlan({"tables": plan})
+    )
+    return model
+
+
+def serve_position_weighted():
+    model = sharded_modules.Flat(sharded_modules.Flat(sharded_modules.position_weighted(CPU)))
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    model = quantize_inference_model(model).tables
+    sharder = quant_embeddingbag.QuantFeatureProcessedEmbeddingBagCollectionSharder
+    return serve_shards(model, sharder(DEFAULT_FUSED_PARAMS), QUANTIZED_PLACEMENTS["table_wise"])
+
+
+def serve_collisions(sequences):
+    tables = sharded_modules.managed_collisions(sequences, CPU)
+    for step in range(2):  # which fills the maps of ids
+        tables(models.keyed(cases.batch(step)))
+    kind, sharder, inner = (
+        quantized_modules.QuantManagedCollisionEmbeddingBagCollection,
+        quant_embeddingbag.QuantManagedCollisionEmbeddingBagCollectionSharder,
+        QuantEmbeddingBagCollectionSharder,
+    )
+    if sequences:
+        kind = quantized_modules.QuantManagedCollisionEmbeddingCollection
+        sharder = quant_embedding.QuantManagedCollisionEmbeddingCollectionSharder
+        inner = QuantEmbeddingCollectionSharder
+    model = sharded_modules.Flat(tables.eval())
+    quant_prep_enable_quant_state_dict_split_scale_bias(tables)
+    model = quantize_inference_model(model, {torch.typename(type(tables)): kind})
+    assert isinstance(model.tables, kind)
+    sharder = sharder(inner(DEFAULT_FUSED_PARAMS), InferManagedCollisionCollectionSharder())
+    return serve_shards(model, sharder, QUANTIZED_PLACEMENTS["row_wise"])
+
+
+@torch.no_grad()
+def serve_shards(model, sharder, placement):
+    """TorchRec does not carry these modules' rows over to their shards, so they are drawn anew."""
+    model = shard_quantized(model, sharder, placement)
+    for tables in model.tables.tbes_configs():
+        for rows in tables.split_embedding_weights_with_scale_bias(split_scale_bias_mode=2):
+            for part in rows:
+                part.copy_(torch.randint(1, 60, part.shape))
+    return model(models.keyed(cases.batch(0)))
 
 
 def serve_sharded(way, sequences=False):
@@ -210,17 +296,21 @@ def export(strict):
 
 
 def scenarios(run):
+    # TorchRec's copies patch this class, which a CPU build of torch lacks.
+    vars(torch._C._distributed_c10d).setdefault("ProcessGroupNCCL", type("NCCL", (), {}))
     call = functools.partial
     yield "keyed jagged tensors", call(keyed_jagged_tensors, False)
     yield "keyed jagged tensors variable", call(keyed_jagged_tensors, True)
     yield "keyed tensors", keyed_tensors
     yield "tensor pool", tensor_pool
     yield "integer pool", integer_pool
-    for writes in (False, True) if run.side == "ours" else ():
-        yield f"partial load {writes}", call(partial_load, writes)
+    if run.side != "wheel":  # whose cache needs a GPU
+        yield from ((f"partial load {w}", call(partial_load, w)) for w in (False, True))
+        yield "copied model", copied_model
+        yield "stashed cache", stashed_cache
     for optimizer in models.FUSED_OPTIMIZERS:
         # The CPU wheel has no Adam, so torch's own tables and optimizer stand in.
-        fused = run.side == "ours" or optimizer != "adam"
+        fused = run.side != "wheel" or optimizer != "adam"
         yield f"dlrm {optimizer}", call(dlrm, optimizer, fused)
     yield "serve int8", serve
     yield "serve int4", call(serve, torch.quint4x2)
@@ -231,8 +321,11 @@ def scenarios(run):
         yield f"serve {way}", call(serve_sharded, way)
         if way != "column_wise":  # which TorchRec refuses on the CPU
             yield f"serve {way} sequences", call(serve_sharded, way, True)
+    yield "serve position weights", serve_position_weighted
+    yield "serve collisions bags", call(serve_collisions, False)
+    yield "serve collisions sequences", call(serve_collisions, True)
     yield "script plain", call(script, quantized, run.output / "plain.script")
     yield "script sharded", call(script, call(sharded, "table_wise"), run.output / "sharded.script")
     yield "export", call(export, False)
-    if run.side == "ours":  # torch refuses the queue that the wheel's module holds
+    if run.side != "wheel":  # torch refuses the queue that the wheel's module holds
         yield "export strict", call(export, True)

@@ -22,7 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from fbgemm_jit.compat.sharded import clip_grad_norm_
 from fbgemm_jit.errors import InputError
-from tests.compat.torchrec_programs import cases, models, plain, ranks
+from tests.compat.torchrec_programs import cases, models, plain, shards
 from tests.compat.training import modules
 
 STEPS, MAX_NORM = 3, 2.0
@@ -88,10 +88,10 @@ def build(case):
     ways = {table: WAYS[way] for table, way in zip(cases.ROWS, case.ways.split(), strict=True)}
     plan = sharding_plan.construct_module_sharding_plan(tables, ways, sharder, 2, 2, "cpu")
     model = DistributedModelParallel(
-        Model(tables), device=ranks.CPU, plan=ShardingPlan({"tables": plan}), sharders=[sharder]
+        Model(tables), device=shards.CPU, plan=ShardingPlan({"tables": plan}), sharders=[sharder]
     )
     for table, rows in tables_of(model).items():
-        for place, part in ranks.parts(rows):
+        for place, part in shards.parts(rows):
             part.copy_(cases.first_rows()[table][place])
     dense = KeyedOptimizerWrapper(
         dict(in_backward_optimizer_filter(model.named_parameters())),
@@ -122,7 +122,7 @@ def assert_is_as_the_twin(case, model, norms, batches_by_step, rates):
             assert twin_norms[-1] > MAX_NORM
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
-    found = {table: ranks.whole(rows) for table, rows in tables_of(model).items()}
+    found = {table: shards.whole(rows) for table, rows in tables_of(model).items()}
     torch.testing.assert_close(
         (found, model.module.head.weight, twin_norms if norms is None else norms),
         (tables, head.weight, twin_norms),
@@ -154,7 +154,7 @@ def pipeline_with_warm_up():
     optimizer.register_step_pre_hook(lambda *_: norms.append(clip_grad_norm_(model, MAX_NORM)))
     stages = [warmup.WarmupStage(max_iters=4, value=0.2)]
     pipeline = TrainPipelineSparseDist(
-        model, warmup.WarmupOptimizer(optimizer, stages, cases.LR), ranks.CPU
+        model, warmup.WarmupOptimizer(optimizer, stages, cases.LR), shards.CPU
     )
     batches = (features(case, step) for step in range(STEPS))
     for _ in range(STEPS):

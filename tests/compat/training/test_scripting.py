@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.batches import random_batch
 from tests.compat.training.modules import OURS, assert_close, batch_for, feed, split, train, wheel
 from tests.compat.training.test_dense import ROWS, dense
 from tests.compat.training.test_placement import CASES, assert_same, placed
+from tests.compat.training.test_rules import Fading
 from tests.compat.training.test_split import ROWWISE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore:The TorchScript")
@@ -56,6 +59,16 @@ def test_scripted_tables_of_every_placement_follow_their_mode(case, device):
         train([each.train(mode) for each in modules], 2)
     assert_same(*modules)
     assert_same(pickle.loads(pickle.dumps(module)), expected)
+
+
+def test_attributes_that_torchscript_cannot_convert_still_count():
+    reporter = mock.Mock()
+    config = types.SimpleNamespace(create_reporter=lambda: reporter)
+    options = {"optimizer": Fading(), "stats_reporter_config": config}
+    modules = torch.jit.script(split(**options)), split(optimizer=Fading())
+    train(modules, 2)
+    assert_same(*modules)
+    assert reporter.report_data_amount.called
 
 
 def test_scripted_tables_may_wait_for_a_step():
