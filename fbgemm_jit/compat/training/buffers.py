@@ -29,16 +29,18 @@ def apply_split(
     preallocated_host_buffer: Tensor | None = None,
 ) -> None:
     """Calls `apply_split_helper` as FBGEMM does, since programs replace either of the two."""
-    # A replacement that was written for an older FBGEMM does not know these.
-    newer: dict[str, Any] = {}
+    options: dict[str, Any] = {"uvm_host_mapped": uvm_host_mapped}
+    # A replacement that was written for an older FBGEMM does not know the other two.
     if module.use_mtia and not module.is_qr_tbe:
-        newer["make_persistent"] = True
+        options["make_persistent"] = True
     if preallocated_host_buffer is not None:
-        newer["preallocated_host_buffer"] = preallocated_host_buffer
-    setters = module.register_buffer, functools.partial(setattr, module)
-    tables = module.current_device, module.use_cpu, module.feature_table_map, split, prefix, dtype
-    options = enforce_hbm, make_dev_param, dev_reshape, list[str]()
-    apply_split_helper(*setters, *tables, *options, uvm_host_mapped=uvm_host_mapped, **newer)
+        options["preallocated_host_buffer"] = preallocated_host_buffer
+    arguments: tuple[Any, ...] = (
+        *(module.register_buffer, functools.partial(setattr, module)),
+        *(module.current_device, module.use_cpu, module.feature_table_map, split, prefix, dtype),
+        *(enforce_hbm, make_dev_param, dev_reshape, []),
+    )
+    apply_split_helper(*arguments, **options)
 
 
 def add_tables(

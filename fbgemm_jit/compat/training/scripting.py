@@ -38,11 +38,11 @@ def in_python(method: Method) -> Method:
         finally:
             module.training = mode
 
-    return cast(Method, torch.jit.ignore(call))  # type: ignore[no-untyped-call]
+    return cast(Method, torch.jit.ignore(call))
 
 
 def _original(scripted: Any) -> Any:
-    module = getattr(getattr(scripted, LINK), "module", None)
+    module: Any = getattr(getattr(scripted, LINK), "module", None)
     names = module and module._store.names
     if module is None or any(
         getattr(scripted, name) is not tensor_of(module, name)
