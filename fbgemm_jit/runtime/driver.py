@@ -18,7 +18,32 @@ MEM_ADVISE_SET_ACCESSED_BY = 5
 DEVICE_CPU = -1
 DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS = 89
 DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91
+DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
+MEM_ALLOCATION_TYPE_PINNED = 1
+MEM_LOCATION_TYPE_DEVICE = 1
+MEM_ACCESS_FLAGS_PROT_READWRITE = 3
+MEM_ALLOC_GRANULARITY_MINIMUM = 0
 STREAM_CAPTURE_MODE_RELAXED = 2
+
+
+# As in cuda.h, less the prefix CUmem.
+class Location(ctypes.Structure):
+    _fields_ = ("type", c_int), ("id", c_int)
+
+
+class AllocationProp(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("requestedHandleTypes", c_int),
+        ("location", Location),
+        ("win32HandleMetaData", c_void_p),
+        ("allocFlags", c_uint64),
+    )
+
+
+class AccessDesc(ctypes.Structure):
+    _fields_ = ("location", Location), ("flags", c_int)
+
 
 # Exported symbols, whose arguments never change. Newer headers map some names to later versions.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -38,6 +63,14 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemFree_v2": (c_uint64,),
     "cuMemAdvise": (c_uint64, c_size_t, c_int, c_int),
     "cuMemPrefetchAsync": (c_uint64, c_size_t, c_int, c_void_p),
+    "cuMemGetAllocationGranularity": (POINTER(c_size_t), POINTER(AllocationProp), c_int),
+    "cuMemAddressReserve": (POINTER(c_uint64), c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemAddressFree": (c_uint64, c_size_t),
+    "cuMemCreate": (POINTER(c_uint64), c_size_t, POINTER(AllocationProp), c_uint64),
+    "cuMemRelease": (c_uint64,),
+    "cuMemMap": (c_uint64, c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemUnmap": (c_uint64, c_size_t),
+    "cuMemSetAccess": (c_uint64, c_size_t, POINTER(AccessDesc), c_size_t),
     "cuStreamGetCaptureInfo": (c_void_p, POINTER(c_int), POINTER(c_uint64)),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
 }
@@ -45,6 +78,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 class DriverError(Error, RuntimeError):
     """CUDA's driver is missing, or refused a call."""
+
+
+class OutOfMemory(DriverError):
+    """The driver lacks memory, or addresses."""
 
 
 def call(ordinal: int, name: str, *arguments: object) -> None:
@@ -93,7 +130,8 @@ def _call(name: str, *arguments: object) -> None:
     if status := _function(name)(*arguments):
         text = c_char_p()
         _function("cuGetErrorName")(status, byref(text))
-        raise DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
+        kind = OutOfMemory if text.value == b"CUDA_ERROR_OUT_OF_MEMORY" else DriverError
+        raise kind(f"{name} failed with {text.value.decode() if text.value else status}")
 
 
 @functools.cache

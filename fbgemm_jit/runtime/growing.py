@@ -6,10 +6,13 @@ import mmap
 import torch
 from torch import Tensor
 
+from fbgemm_jit.runtime import device_pages
 from fbgemm_jit.runtime.mapping import NO_RESERVE, rooms_for
 from fbgemm_jit.runtime.memory import HUGE_PAGE, prefer_huge_pages
 
 _MOVED_AT_ONCE = 4 * HUGE_PAGE
+# A GPU's driver deals in pages of 2 MiB, so anything smaller than this is torch's, and is copied.
+_LEAST_IN_DEVICE_PAGES = 8 << 20
 
 
 class GrowingMemory:
@@ -18,12 +21,29 @@ class GrowingMemory:
     def __init__(self, device: torch.device) -> None:
         self._whole = self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
         self._pages: mmap.mmap | None = None
+        self._device_pages: device_pages.DevicePages | None = None
 
     def grow(self, size: int, kept: int) -> None:
         """Makes `bytes` at least so long. What follows the first `kept` may turn into zeros."""
         if size > len(self._whole):
-            self._move(size, min(kept, len(self.bytes)))
+            is_large, kept = size >= _LEAST_IN_DEVICE_PAGES, min(kept, len(self.bytes))
+            ordinal = device_pages.ordinal_for(self.bytes.device) if is_large else None
+            if ordinal is None:
+                self._move(size, kept)
+            else:
+                self._map_more(size, kept, ordinal)
         self.bytes = self._whole[: max(size, len(self.bytes))]
+
+    def _map_more(self, size: int, kept: int, ordinal: int) -> None:
+        old, pages = self._whole, self._device_pages
+        if pages:
+            whole, kept = pages.grow(size), len(old)
+        else:
+            pages = device_pages.DevicePages(old.device, ordinal)
+            whole = pages.grow(size)
+            whole[:kept] = old[:kept]
+        whole[kept:].zero_()
+        self._device_pages, self._whole, self.bytes = pages, whole, whole[:size]
 
     def _move(self, size: int, kept: int) -> None:
         old, old_pages, done = self._whole, self._pages, 0

@@ -11,6 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,9 @@ class Allocation:
     def is_managed(self) -> bool:
         return self.release == "cuMemFree_v2"
 
+    def calls_to_free(self) -> list[tuple[Any, ...]]:
+        return [(self.release, self.address)]
+
 
 _live: dict[int, Allocation] = {}
 _dead: collections.deque[Allocation] = collections.deque()
@@ -74,7 +78,7 @@ def zeros(
         if size > sys.maxsize:
             raise InputError(f"a tensor of shape {list(shape)} is too large to address")
         ordinal = _ordinal(device)
-        _free_the_dead()
+        free_the_dead()
         kind = "pinned host"
         try:
             if managed and driver.has(ordinal, driver.DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS):
@@ -129,7 +133,7 @@ def as_device(tensor: Tensor, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         count = tensor.untyped_storage().nbytes() // tensor.itemsize
         whole = tensor.detach().as_strided((count,), (1,), 0).view(torch.uint8)
-        flat = _relabelled(whole, device).view(tensor.dtype)
+        flat = relabelled(whole, device).view(tensor.dtype)
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
@@ -200,11 +204,17 @@ def _owner(allocation: Allocation) -> Tensor:
 def _retire(allocation: Allocation) -> None:
     # A child leaves it in _live: even unmapping it could hit what the child has put there since.
     if allocation.process == os.getpid():
-        _dead.append(_live.pop(allocation.address))
-        _free_the_dead()
+        free_when_idle(_live.pop(allocation.address))
 
 
-def _free_the_dead() -> None:
+def free_when_idle(allocation: Allocation) -> None:
+    """Frees it once no queued kernel can use it. A forked child leaves it to its parent."""
+    if allocation.process == os.getpid():
+        _dead.append(allocation)
+        free_the_dead()
+
+
+def free_the_dead() -> None:
     """Waiting would spoil the capture of a CUDA graph, so then they are left for the next call."""
     with contextlib.suppress(IndexError):  # Another thread may take the last.
         while _dead[0].process == os.getpid() and not _is_capturing():
@@ -212,7 +222,8 @@ def _free_the_dead() -> None:
             try:
                 for ordinal in tuple(allocation.users):
                     driver.call(ordinal, "cuCtxSynchronize")
-                driver.call(allocation.ordinal, allocation.release, allocation.address)
+                for call in allocation.calls_to_free():
+                    driver.call(allocation.ordinal, *call)
             except driver.DriverError as error:
                 # A GPU may still be using it, so it stays mapped.
                 _live[allocation.address] = allocation
@@ -223,7 +234,7 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and CUDA.is_capturing()
 
 
-def _relabelled(flat: Tensor, device: torch.device) -> Tensor:
+def relabelled(flat: Tensor, device: torch.device) -> Tensor:
     """DLPack is torch's one public way to wrap an address as a tensor on a device of our choice."""
     capsule = dlpack.to_dlpack(flat)  # type: ignore[attr-defined]
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -56,6 +56,10 @@ def test_constants_and_prototypes_are_the_headers(tmp_path):
     facts = {f"CU_{k}": v for k, v in vars(driver).items() if k.isupper() and isinstance(v, int)}
     facts |= {f"kDL{name.upper()}": value for name, value in host_memory._DLPACK_TYPES.items()}
     facts |= {advice.name: advice.value for advice in uvm.cudaMemoryAdvise}
+    for struct in (driver.Location, driver.AllocationProp, driver.AccessDesc):
+        name = f"CUmem{struct.__name__}"
+        facts[f"sizeof({name})"] = ctypes.sizeof(struct)
+        facts |= {f"offsetof({name}, {f})": getattr(struct, f).offset for f, _ in struct._fields_}
     for name, arguments in driver.PROTOTYPES.items():
         version = _FIRST_VERSIONS.get(name)
         function = f"PFN_{name}_{version}()" if version else name
@@ -74,7 +78,7 @@ def mock(monkeypatch):
 
 def like(device, dtype=torch.float32):
     """A CUDA tensor that needs no GPU for as long as no kernel reads it."""
-    return host_memory._relabelled(torch.zeros(8, dtype=torch.uint8), device).view(dtype)
+    return host_memory.relabelled(torch.zeros(8, dtype=torch.uint8), device).view(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int64], ids=str)

@@ -22,7 +22,7 @@ class MockDriver:
         self.refused, self.is_capturing = set(), False
         # By stream, and by thread.
         self.captures, self.modes = {}, {}
-        # WSL2 has neither of the attributes that are asked for.
+        # It stands for a driver that has none of the attributes that are asked for.
         self.is_wsl = False
         monkeypatch.setattr(driver, "_function", functools.cache(self._function))
         for name in ("device", "_context"):
@@ -62,7 +62,7 @@ class MockDriver:
                 self.contexts.append(context)
             case "cuCtxPopCurrent_v2", _:
                 self.contexts.pop()
-            case "cuDeviceGetAttribute", (value, 89 | 91, 10 | 11):
+            case "cuDeviceGetAttribute", (value, 89 | 91 | 102, 10 | 11):
                 value[0] = not self.is_wsl
             case "cuMemAllocManaged" | "cuMemHostAlloc", (address, size, _):
                 # Small allocations start anywhere in a page, and none is cleared.
