@@ -95,6 +95,8 @@ class KeyedRows:
         self.words, self.counts = words, counts
         self.capacity = self._room = 0
         self.reserve(keys=max(self.progress.used, 1))
+        for rows in self.live_rows():
+            key_index.insert(self.index, self.vector("keys")[rows], rows)
 
     @property
     def progress(self) -> Progress:
