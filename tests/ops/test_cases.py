@@ -79,7 +79,9 @@ def test_opcheck(case, device):
 
 @pytest.mark.only_on("cpu", "cuda")
 @each_case()
-def test_it_compiles_whole_with_dynamic_sizes(case, device):
+def test_it_compiles_whole_with_dynamic_sizes(case, device, monkeypatch):
+    for option in ("capture_dynamic_output_shape_ops", "capture_scalar_outputs"):
+        monkeypatch.setattr(torch._dynamo.config, option, True)  # torch 2.4 needs them
     operator, counter = ours(case), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     compiled = torch.compile(
