@@ -4,10 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import gc
+import json
 import mmap
 import os
 import pickle
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +105,42 @@ def test_a_file_grows_with_its_keys_and_has_no_holes(tmp_path):
     tables = make("cpu", ADAGRAD, [fj.KeyedTable(DIM, path=path)], seed=None, pooling="none")
     step(tables, batches[0] + 1), step(twin, batches[0] + 1)
     assert_alike(tables, twin)
+
+
+def test_the_format_is_as_the_manual_has_it(tmp_path):
+    tables = keyed("cpu", path=tmp_path / "user", max_rows=10**6)
+    step(tables, *random_keys(40_000).split(4000))
+    tables.evict(0, tables.table_keys(0)[::7]), tables.flush()
+    data = (tmp_path / "user").read_bytes()
+    sections = json.loads(data[32:][: int.from_bytes(data[12:16], "little")])["sections"]
+    pad = lambda size: size + -size % 65536  # noqa: E731
+    found = {name: data[at : at + pad(size)] for name, (at, size) in sections.items()}
+    assert [*found] == [
+        "numbers",
+        "counts",
+        "growth",
+        "weights",
+        "state_sum",
+        "keys",
+        "status",
+        "ticks",
+        "free_rows",
+    ]
+    at = pad(sum(sections["free_rows"]))
+    for rows, _ in struct.iter_unpack("<2q", found["growth"]):
+        for name in [*found][3:] if rows else ():
+            more = pad(rows * sections[name][1] // 64) - len(found[name])
+            found[name], at = found[name] + data[at : at + more], at + more
+    assert at == len(data)
+    used, free = struct.unpack_from("<2q", found["numbers"], 64)
+
+    def column(name, dtype, width=1):
+        return torch.frombuffer(bytearray(found[name]), dtype=dtype)[: used * width].view(used, -1)
+
+    is_live = column("status", torch.uint8)[:, 0] != 0
+    assert (used, free) == (40_000, 5715)
+    assert torch.equal(column("keys", torch.int64)[is_live, 0], tables.table_keys(0))
+    assert torch.equal(column("weights", torch.float32, DIM)[is_live], tables.table_values(0))
 
 
 def test_a_checkpoint_names_its_file_and_its_step(tmp_path):
@@ -280,6 +318,7 @@ def test_a_closed_file_is_let_go(tmp_path):
     before, tables = len(os.listdir("/proc/self/fd")), keyed("cpu", path=tmp_path / "user")
     step(tables, *random_keys(9000).split(1000))
     assert len(os.listdir("/proc/self/fd")) == before + 2
+    fj.quantize(tables, "int8", deltas=True)
     output = look_up(tables, [1])
     tables.close()
     assert len(os.listdir("/proc/self/fd")) == before
@@ -293,6 +332,8 @@ def test_a_closed_file_is_let_go(tmp_path):
         lambda: tables.update_rows(0, torch.tensor([1]), torch.ones(1, DIM)),
         lambda: tables.prefetch(torch.tensor([1])),
         lambda: fj.quantize(tables, "int8"),
+        tables.take_delta,
+        tables.state_dict,
     ):
         with raises("are closed"):
             use()
@@ -348,6 +389,15 @@ def test_prefetch_asks_for_the_rows_of_its_keys(tmp_path, monkeypatch):
         for row, count in ((2, 2), (4000, 1))
     ]
     assert len(held(tables)) == 5000
+
+
+def test_a_scan_reads_ahead(tmp_path, monkeypatch):
+    tables, sizes = keyed("cpu", path=tmp_path / "user"), []
+    see(tables, range(50_000))
+    monkeypatch.setattr(keyed_file, "advise", lambda *call: sizes.append(call[2]))
+    values(tables, range(0, 50_000, 6))
+    tables.table_values(0)
+    assert sum(sizes) == 50_000 * 4 * DIM
 
 
 FILLS_THE_DISK = """

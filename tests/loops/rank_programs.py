@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
-from fbgemm_jit import Feature, Table, TableBatchedEmbedding, optim, quantize
+from fbgemm_jit import Feature, KeyedTable, Table, TableBatchedEmbedding, optim, quantize
 from fbgemm_jit.errors import InputError
 from tests.fused import support as fused
 
@@ -481,6 +481,42 @@ def files_start_alike_and_share_a_checkpoint(start=None, budget=0):
         model = make()
         model.load_state_dict(saved[0])
         assert_ranks_agree(model)
+
+
+@scenario(looked_up={"start": "looked_up"}, loaded={"start": "loaded"})
+def keyed_files_start_alike_and_train_as_in_memory(start):
+    rank = dist.get_rank()
+
+    def make(path):
+        specs = [KeyedTable(8, max_rows=20, min_count=2, path=path), KeyedTable(8, max_rows=20)]
+        torch.manual_seed(0)
+        return Model([TableBatchedEmbedding(specs, optim.SGD(lr=LR), seed=5)])
+
+    def contents(model):
+        return [model.tables[0]._store.keyed.save(t) for t in range(2)]
+
+    model, twin = make(path := f"keyed-{start}-{rank}"), make(None)
+    for each in (model, twin):
+        with torch.no_grad():
+            for _ in range(2 + rank):
+                each.tables[0](
+                    torch.arange(10) + 100 * rank, lengths=torch.tensor([9 - rank, 1 + rank])
+                )
+    if start == "loaded" and rank == 0:
+        steps(twin, sgd(twin), batches())
+        model.load_state_dict(twin.state_dict())
+    for _ in range(2):
+        for ddp in map(DDP, (model, twin)):
+            steps(ddp, sgd(ddp), batches())
+        saved = [model.state_dict() if rank == 0 else None]
+        dist.broadcast_object_list(saved)
+        model.tables[0].close()
+        model = make(path)
+        model.load_state_dict(saved[0])
+        torch.testing.assert_close(contents(model), contents(twin), rtol=0, atol=0)
+    with pytest.raises(InputError, match="give each rank a copy"):
+        model.tables[0].close()
+        DDP(make(path + "new" * rank))
 
 
 @scenario()

@@ -29,6 +29,8 @@ from fbgemm_jit.runtime.mapping import advise
 # step before it and the table's own step after it.
 _TICK, _HANDOVERS, _STEP_BEFORE, _OWN_STEP_AFTER, _OWN_WORDS = *range(4), 8
 _NUMBERS_BYTES = 8 * (_OWN_WORDS + len(Progress._fields))
+# By default, Linux reads no more for one piece of advice.
+_READ_AT_ONCE = 128 << 10
 
 # Gets the name of a column, or "counts" or "words", and the tensor to write that to.
 Fill = Callable[[str, Tensor], object]
@@ -200,17 +202,22 @@ class KeyedFile(JournaledFile):
     def prefetch(self, ids: Tensor) -> None:
         with self._lock:
             rows = self._find(ids)
-            self.read_ahead(self._trained, rows[rows >= 0].unique())
+            rows = rows[rows >= 0].unique()
+            for key in self._trained if len(rows) else ():
+                is_apart = (rows.diff() - 1) * self._columns[key][1] > mmap.PAGESIZE
+                firsts = torch.cat([rows[:1], rows[1:][is_apart]]).tolist()
+                lasts = torch.cat([rows[:-1][is_apart], rows[-1:]]).tolist()
+                for first, last in zip(firsts, lasts, strict=True):
+                    self._read_ahead(key, first, last + 1)
 
-    def read_ahead(self, keys: list[str], rows: Tensor) -> None:
-        """Asks the disk for some columns of rows that are in ascending order."""
-        for name, size in (self._columns[key] for key in keys) if len(rows) else ():
-            is_apart = rows.diff() * size > mmap.PAGESIZE + size
-            firsts = torch.cat([rows[:1], rows[1:][is_apart]]).tolist()
-            lasts = torch.cat([rows[:-1][is_apart], rows[-1:]]).tolist()
-            start = self._segments.mappings[name].address
-            for first, last in zip(firsts, lasts, strict=True):
-                advise(mmap.MADV_WILLNEED, start + first * size, (last + 1 - first) * size)
+    def note_reading(self, key: str, rows: Tensor | slice) -> None:
+        """Has the disk read ahead, if these are most of the rows in some range."""
+        if isinstance(rows, slice):
+            self._read_ahead(key, *rows.indices(self.table.capacity)[:2])
+        elif len(rows) * self._columns[key][1] > _READ_AT_ONCE:
+            first, last = map(int, rows.aminmax())
+            if last - first < 4 * len(rows):
+                self._read_ahead(key, first, last + 1)
 
     def flush(self, is_idle: bool) -> None:
         self.file.flush_mappings(self._segments.mappings.values())
@@ -221,6 +228,12 @@ class KeyedFile(JournaledFile):
             self.begin_changes()
         for key, part in zip(self._trained, parts, strict=True):
             self._column(key).view(torch.uint8).index_copy_(0, ids, part)
+
+    def _read_ahead(self, key: str, first: int, end: int) -> None:
+        name, size = self._columns[key]
+        start = self._segments.mappings[name].address
+        for at in range(first * size, end * size, _READ_AT_ONCE):
+            advise(mmap.MADV_WILLNEED, start + at, min(end * size - at, _READ_AT_ONCE))
 
     def _new_table(self) -> KeyedRows:
         layout = self._layout

@@ -156,6 +156,8 @@ class Store:
         """Gives the rows or the state of valid ids, or of a slice: a view, unless of a file."""
         if self.files and self.plan.tables[table].region == "file":
             return self.files.read(table, key, rows)
+        if self.files and table in self.files.keyed:
+            self.files.keyed[table].note_reading(key, rows)
         whole = self.view(module, key, table, writes=False)
         if isinstance(rows, slice):
             return whole[rows]
