@@ -18,7 +18,7 @@ _TRAINING = (
     "training.dense",
 )
 _INFERENCE = *_CONFIGS, "configs.feature_gates", "common.row_sizes", "inference.module"
-_SSD = *_CONFIGS, "configs.key_value", "unsupported"
+_SSD = *_CONFIGS, "configs.key_value", "key_value.tensor", "key_value.training", "unsupported"
 _TBE_UTILS = (
     "configs.enums",
     "configs.row_types",
@@ -59,7 +59,7 @@ PATHS: dict[str, tuple[str, ...]] = {
     "tbe": (),
     "tbe.cache": (*_CONFIGS, "ops.unique_indices"),
     "tbe.cache.cache_config": _CONFIGS,
-    "tbe.cache.kv_embedding_ops_inference": (*_INFERENCE, "unsupported"),
+    "tbe.cache.kv_embedding_ops_inference": (*_INFERENCE, "key_value.inference"),
     "tbe.cache.split_embeddings_cache_ops": ("ops.unique_indices",),
     "tbe.cache.uvm": ("ops.uvm",),
     "tbe.config": _CONFIGS,

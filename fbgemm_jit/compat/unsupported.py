@@ -1,4 +1,4 @@
-"""The SSD and key-value classes, which programs import and test for, but cannot build."""
+"""The SSD classes that TorchRec does not use. Programs may import them, but not build them."""
 
 import enum
 from typing import Any
@@ -47,14 +47,9 @@ def tensor_pad4(value: Tensor) -> Tensor:
 class _Unsupported:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"{type(self).__name__} is not supported: fbgemm_jit has no SSD or key-value tables. "
-            "Use SplitTableBatchedEmbeddingBagsCodegen or IntNBitTableBatchedEmbeddingBagsCodegen "
-            "(in TorchRec, the fused or quant kernel without virtual tables)"
+            f"{type(self).__name__} is not supported. To serve SSD or key-value tables, use "
+            "KVEmbeddingInference, or fbgemm_jit.QuantizedTable with a path"
         )
-
-
-class SSDTableBatchedEmbeddingBags(_Unsupported, nn.Module):
-    pass
 
 
 class SSDIntNBitTableBatchedEmbeddingBags(_Unsupported, nn.Module):
@@ -65,14 +60,6 @@ class TurboSSDInferenceModule(_Unsupported, nn.Module):
     @classmethod
     def from_embedding_specs(cls, *args: Any, **kwargs: Any) -> "TurboSSDInferenceModule":
         return cls()
-
-
-class KVEmbeddingInference(_Unsupported, nn.Module):
-    pass
-
-
-class PartiallyMaterializedTensor(_Unsupported):
-    pass
 
 
 class IterData(_Unsupported):

@@ -46,7 +46,12 @@ LEFT_OUT = {
 # The exceptions to the last pattern.
 KEPT = {"sparse_ops:get_source_mask", "sparse_ops:repeat_arange"}
 # The parameters that we take after all of FBGEMM's.
-ADDED = {"SplitTableBatchedEmbeddingBagsCodegen": [("update", "POSITIONAL_OR_KEYWORD", "backward")]}
+ADDED = dict.fromkeys(
+    ("SplitTableBatchedEmbeddingBagsCodegen", "SSDTableBatchedEmbeddingBags"),
+    (("update", "POSITIONAL_OR_KEYWORD", "backward"),),
+)
+# These lack the members that work on FBGEMM's own caches. The members that they have must agree.
+PARTIAL = "SSDTableBatchedEmbeddingBags", "KVEmbeddingInference"
 # The CPU wheel cannot import the first, and has dropped the second, which is its older name.
 COMPARED = [path for path in PATHS if path not in ("tbe.cache.uvm", "uvm")]
 
@@ -130,7 +135,7 @@ def class_faults(title, ours, theirs):
     for base in (enum.Enum, int, str, tuple, Exception, torch.nn.Module):
         if issubclass(ours, base) != issubclass(theirs, base):
             yield f"{title} differs in being a {base.__name__}"
-    if issubclass(ours, unsupported._Unsupported):
+    if issubclass(ours, unsupported._Unsupported | torch.Tensor):  # the wheel only mimics a tensor
         return
     if issubclass(theirs, enum.Enum):
         if members(ours) != members(theirs):
@@ -145,7 +150,7 @@ def class_faults(title, ours, theirs):
         yield f"{title} has other abstract methods"
     for name in members_of(theirs):
         if not hasattr(ours, name):
-            yield f"{title}.{name} is missing"
+            yield from [f"{title}.{name} is missing"] * (theirs.__name__ not in PARTIAL)
         elif member_kind(ours, name) is not member_kind(theirs, name):
             yield f"{title}.{name} is not a {member_kind(theirs, name) or 'plain member'}"
         elif inspect.isroutine(getattr(theirs, name)):

@@ -49,9 +49,17 @@ class KeyedAccess:
                 values[chunk] = row_values.read(self._module, self._position, rows[chunk].relu())
             return values.masked_fill_(rows[:, None] < 0, 0)
 
-    def state(self, key: str) -> Tensor:
+    def state(self, key: str, keys: Tensor | None = None) -> Tensor:
+        """Copies a state of all keys, or of some that the table has."""
         with self._keyed.turn():
-            return self._table.read(key, self._rows(None))
+            return self._table.read(key, self._present_rows(keys))
+
+    def write_state(self, key: str, keys: Tensor, values: Tensor) -> None:
+        """Overwrites a state of some distinct keys that the table has."""
+        with self._keyed.turn():
+            if len(rows := self._present_rows(keys)):
+                with self._keyed.rewriting(self._position, rows):
+                    self._table.write(key, rows, values.detach())
 
     def statistics(self) -> dict[str, int]:
         with self._keyed.turn():
@@ -115,6 +123,12 @@ class KeyedAccess:
         if keys is not None:
             return key_index.find(self._table.index, self._checked(keys))
         return self._table.vector("status")[: self._table.progress.used].nonzero()[:, 0]
+
+    def _present_rows(self, keys: Tensor | None) -> Tensor:
+        rows = self._rows(keys)
+        if keys is not None and len(absent := (rows < 0).nonzero()):
+            raise InputError(f"{self._owner} has no row for the key {int(keys[int(absent[0])])}")
+        return rows
 
     def _checked(self, keys: Tensor) -> Tensor:
         return checked_vector(as_signed(keys), "keys").to(self._table.device, torch.int64)

@@ -1,0 +1,1 @@
+"""FBGEMM's key-value modules, as adapters over keyed tables and tables in files."""
