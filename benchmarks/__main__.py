@@ -9,6 +9,7 @@ from benchmarks import (
     dlrm,
     fused,
     gpu,
+    library,
     limits,
     loops,
     names,
@@ -32,6 +33,7 @@ PARTS = (
     "fused",
     "serving",
     "serving-further",
+    "library",
     "codecs",
     "operators",
     "files",
@@ -81,6 +83,8 @@ def main() -> None:
             PLAIN_PARTS[part]()
         elif part == "codecs":
             codecs.run(options.threads)
+        elif part == "library":
+            library.run(options.shapes, options.formats)
         elif part == "operators":
             operators.run(options.threads, options.shapes)
         else:

@@ -7,6 +7,7 @@ from benchmarks import (
     codecs,
     fused,
     gpu,
+    library,
     limits,
     loops,
     names,
@@ -93,6 +94,16 @@ def test_a_batch_too_small_to_share_is_all_serial(capsys):
     serial.run([SHAPE, Shape("shared", 50, (64,), 1024, 8)])
     small, shared = capsys.readouterr().out.splitlines()[2:]
     assert small.count("100.0%") == 2 and "100.0%" not in shared
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore:The TorchScript type")
+def test_a_library_is_timed_from_cpp_and_agrees_with_the_wheels(capsys, tmp_path):
+    pytest.importorskip("fbgemm_gpu")
+    library.build_program(library.SOURCE, program := tmp_path / "library", *library.LINKING)
+    library.run_lookups(program, [Shape("small", 50, (12, 12), 8, 3)], ["int8"], [32])
+    library.run_operators(program, [2])
+    output = capsys.readouterr().out
+    assert "| small | int8 | 32 |" in output and output.count("| `") == 8
 
 
 def test_disagreement_is_noticed():

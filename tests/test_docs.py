@@ -23,8 +23,9 @@ def snippets(page):
 def run_page(page, folder):
     os.chdir(folder)
     names = {"torch": torch, "fj": fj, "__name__": __name__}
-    for code in snippets(page):
-        exec(compile(code, page.name, "exec"), names)
+    for number, code in enumerate(snippets(page)):
+        (path := folder / f"{page.stem}-{number}.py").write_text(code, "utf-8")  # for TorchScript
+        exec(compile(code, path, "exec"), names)
     return "ran"
 
 

@@ -81,6 +81,9 @@ def _define(
 
 def _serve(store: Store, inputs: Inputs) -> Tensor:
     refuse_tangents("a lookup", inputs.per_sample_weights)
+    if inputs.states is None:
+        lists = "states", "hyperparameters", "host", "cache", "files"
+        inputs = inputs._replace(**{name: getattr(inputs, name) or () for name in lists})  # type: ignore[arg-type]
     return launch.lookup(store, inputs)
 
 
@@ -184,7 +187,13 @@ def _update(
         launch.update(store, grad, inputs, step)
 
 
-_define("quantized_embedding_forward(...) -> Tensor", _serve, fake_lookup)
+# None stands for an empty list. AOTInductor passes that, and in C++ it saves a microsecond.
+_define(
+    "quantized_embedding_forward(...) -> Tensor",
+    _serve,
+    fake_lookup,
+    SCHEMA.replace("Tensor[] ", "Tensor[]? "),
+)
 own_library.impl("quantized_embedding_forward", torch.library.fallthrough_kernel, "Autograd")
 _lookup_op = _define(
     "embedding_forward(Tensor? anchor, ...) -> (Tensor, Tensor)",

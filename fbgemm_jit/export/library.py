@@ -100,9 +100,11 @@ def _schemas() -> dict[str, list[str]]:
         packet, _, overload = name.partition(".")
         schema = torch._C._get_schema(f"fbgemm_jit::{packet}", overload)
         schemas[name] = str(schema).partition("::")[2]
-    # AOTInductor passes None for an empty list, which the stable ABI would refuse.
-    lookup = "quantized_embedding_forward"
-    schemas[lookup] = schemas[lookup].replace("Tensor[] ", "Tensor[]? ")
+    for name in (*KERNELS, *ALIASES):
+        # The stable ABI takes the tensors out of a list. Told that the list is written to,
+        # TorchScript makes a new one for each call.
+        arguments, arrow, results = schemas[name].partition("->")
+        schemas[name] = arguments.replace("Tensor[]", "Tensor[](z!)") + arrow + results
     schemas = {_FIRST_OPERATOR: "", **schemas}
     public = [schema for name, schema in schemas.items() if name in declared]
     return {"fbgemm_jit": [*schemas.values()], "fbgemm": public}

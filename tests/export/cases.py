@@ -62,7 +62,7 @@ def keyed(**options):
     module.set_remapping(0, random_remapping(fixed[0]))
     module.table_weights(0).copy_(source.table_weights(0))
     keys = torch.tensor([-5, -1, 7, 2**63 - 1, -(2**63), *range(100, 140)])
-    module.update_rows("user", keys, torch.randn(len(keys), 3))
+    module.update_rows("user", keys[1:], torch.randn(len(keys) - 1, 3))
     ids = torch.cat([keys[:6], torch.arange(6), keys[-6:] + 3, torch.arange(6)])
     return calls_in(lambda: module(ids, torch.arange(0, 25, 2)))
 

@@ -17,6 +17,7 @@ int (*find(const char* library, const char* name))(Parameters...) {
 }
 
 inline bool serves(Device device) { return device != kCpu; }
+inline int ordinal(Device device) { return device.index; }
 
 // Such as 86 for sm_86.
 inline int capability(Device device) {

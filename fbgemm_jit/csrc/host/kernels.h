@@ -131,7 +131,7 @@ int64_t run_on_gpu(Device device, void* fault, const Launch& launch) {
   const Tensor mailbox = gpu::host_visible(8);
   int64_t* report = static_cast<int64_t*>(memset(mailbox.data(), 0, mailbox.bytes()));
   cuda::Stream words{};
-  words.handle = int64_t(stream), words.device = device.index, words.sender = 1;
+  words.handle = int64_t(stream), words.device = gpu::ordinal(device), words.sender = 1;
   words.mailbox = int64_t(report), words.report_is_taken = int64_t(report + 7);
   const int status = launch(words);
   gpu::wait(device, stream);
@@ -163,9 +163,14 @@ class Scratch {
   int64_t few_[kFew];
 };
 
-// Runs a struct of csrc/ops, as `run` of ops/launch.py does. `names` fill in its messages.
+struct Outcome {
+  const Build& build;
+  Problem problem;
+};
+
+// Runs a struct of csrc/ops with the kernel of this name.
 template <class Operation>
-void run(Text name, Device device, const Operation& operation, Names names = {}) {
+Outcome attempt(Text name, Device device, const Operation& operation) {
   static Kernel kernel(name);
   const Build& build = kernel.on(device);
   Problem problem{};
@@ -182,9 +187,17 @@ void run(Text name, Device device, const Operation& operation, Names names = {})
   } else {
     status = call_with(thread_team());
   }
-  if (!status) return;
+  return {build, status ? problem : Problem{}};
+}
+
+// Does as `run` of ops/launch.py. `names` fill in the operation's messages.
+template <class Operation>
+void run(Text name, Device device, const Operation& operation, Names names = {}) {
+  const Outcome outcome = attempt(name, device, operation);
+  const Problem& problem = outcome.problem;
+  if (!problem.check) return;
   const auto value = [&](int i) { return spelled(problem.values[i]); };
-  throw std::runtime_error(format(build.record["messages"].at(problem.check - 1).bytes,
+  throw std::runtime_error(format(outcome.build.record["messages"].at(problem.check - 1).bytes,
                                   {value(0), value(1), value(2), value(3), value(4)}, names));
 }
 

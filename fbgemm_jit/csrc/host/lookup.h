@@ -131,9 +131,6 @@ inline Tensor look_up(Tables& tables, const Inputs& in) {
   void* rows = tables.weights.address_of(in.weights, "weights", device);
   require(!gpu::serves(device) || uintptr_t(rows) % 16 == 0,
           "on a GPU the tables' weights must be 16-byte aligned");
-  if (device == kCpu && tables.advised_rows != rows) {
-    prefer_huge_pages(tables.advised_rows = rows, tables.weights.size);
-  }
   // A GPU reads row 0 in place of a bad id, and an empty table's may outreach all the others.
   const Tensor padded = tables.padding ? in.weights.padded({0, tables.padding}) : Tensor();
   make_contiguous("indices", in.indices);

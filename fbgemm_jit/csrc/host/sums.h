@@ -44,12 +44,6 @@ inline Tensor asynchronous_complete_cumsum(Tensor& t_in) {
   return sums;
 }
 
-// Writes a copy in int64.
-inline void check_offsets(Text name, const Tensor& offsets, int64_t most, int64_t* safe) {
-  run("CheckOffsets", offsets.device(),
-      ops::CheckOffsets{offsets.numel(), offsets.integers(), most, safe}, {{"offsets", name}});
-}
-
 inline Tensor segment_sum_csr(int64_t batch_size, Tensor& csr_seg, Tensor& values) {
   const Device device = values.device();
   dense("values", values, device, kAnyDims, kNumbers);
@@ -58,21 +52,27 @@ inline Tensor segment_sum_csr(int64_t batch_size, Tensor& csr_seg, Tensor& value
   require(batch_size >= 0, "batch_size is {}, but cannot be negative", batch_size);
   const int64_t count = csr_seg.numel() - 1, size = values.numel();
   if (!count) return values.new_empty({0});
+  const int64_t batches = batch_size ? size / batch_size : INT64_MAX;
+  Tensor sums = values.new_empty({count});
+  const auto sums_directly = [&](auto number, Text kernel) {
+    using Int = decltype(number);
+    const ops::DirectSums<Int> direct{
+        count, batch_size, batches, csr_seg.integers(), values.data<Int>(), sums.data<Int>()};
+    return !gpu::serves(device) && !attempt(kernel, device, direct).problem.check;
+  };
+  if (values.dtype() == kInt32 && sums_directly(int32_t(), "DirectSums<int32_t>")) return sums;
+  if (values.dtype() == kInt64 && sums_directly(int64_t(), "DirectSums<int64_t>")) return sums;
   Tensor bounds = Tensor::empty({count + 1}, kInt64, device);
-  check_offsets("csr_seg", csr_seg, batch_size ? size / batch_size : INT64_MAX,
-                bounds.data<int64_t>());
-  if (device == kCpu) {
-    for (int64_t i = 0, *each = bounds.data<int64_t>(); i <= count; ++i) each[i] *= batch_size;
-  } else {
-    bounds = aten("aten::mul", "Tensor", bounds.alias(), Tensor::of_words(&batch_size, 1, device));
-  }
+  run("CheckOffsets", device,
+      ops::CheckOffsets{count + 1, csr_seg.integers(), batches, bounds.data<int64_t>()},
+      {{"offsets", "csr_seg"}});
+  bounds = aten("aten::mul", "Tensor", bounds.alias(), Tensor::of_words(&batch_size, 1, device));
   if (!kIntegers.has(values.dtype())) {
     const auto none = std::nullopt;
     return aten("aten::segment_reduce", "", values.flattened().to(kFloat64), Text("sum"), none,
                 none, MaybeTensor(bounds.alias()), int64_t(0), /*unsafe=*/int64_t(1), none)
         .to(values.dtype());
   }
-  Tensor sums = values.new_empty({count});
   const Scratch running(size + 1, device);
   running_sums("values", device, values.to(kInt64).integers(), size, running.words);
   run("SegmentSums", device,
@@ -87,7 +87,10 @@ inline Tensor offsets_range(Tensor& offsets, int64_t range_size) {
   require(range_size >= 0 && range_size <= most, "range_size is {}, but must be from 0 to {}",
           range_size, most);
   const Scratch starts(segments, device);
-  check_offsets("offsets", offsets, range_size, starts.words);
+  const int64_t block = gpu::serves(device) ? 1 : 1024;
+  const ops::CheckOffsets all{segments, offsets.integers(), range_size, starts.words};
+  run("CheckStarts", device, ops::CheckStarts{divide_up(segments, block), block, all},
+      {{"offsets", "offsets"}});
   Tensor result = offsets.new_empty({range_size});
   const int64_t chunk = gpu::serves(device) ? 4 : 1024;
   run("CountUp", device,

@@ -23,7 +23,10 @@ struct Form {
     require(bool(tensor), "the tables' {} is missing", name);
     if (tensor.device() == device) check_storage(name, tensor);
     const bool is_whole = tensor.numel() == size && tensor.is_contiguous();
-    if (is_whole && tensor.dtype() == dtype && tensor.device() == device) return tensor.data();
+    if (is_whole && tensor.dtype() == dtype && tensor.device() == device) {
+      if (device == kCpu) merge_pages_once(tensor.data(), size * dtype.size());
+      return tensor.data();
+    }
     fail(
         "the tables' {} must be {} contiguous elements of {} on {}, but is {} on {} with shape "
         "{}{}",
@@ -105,7 +108,6 @@ struct Tables {
   std::deque<Pass> passes;
   std::vector<Place> places;
   int64_t file_count = record["file_count"].integer();
-  std::atomic<void*> advised_rows{};
 
   explicit Tables(Record record) : record(record) {
     for (const Record pass : record["passes"]) passes.emplace_back(pass);

@@ -2,7 +2,6 @@
 // as often, and they leak each string that an operator takes.
 #pragma once
 
-#include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -10,6 +9,7 @@
 
 #include "common/call.h"
 #include "host/errors.h"
+#include "host/huge_pages.h"
 
 // Since torch 2.13.
 extern "C" __attribute__((weak)) const char* torch_exception_get_what_without_backtrace();
@@ -80,14 +80,6 @@ inline std::string spelled(Device device) {
   return device.type == kCpu.type ? "cpu" : "torch's device type " + spelled(device.type);
 }
 
-// As `prefer_huge_pages` of runtime/memory.py.
-inline void prefer_huge_pages(void* data, int64_t bytes) {
-  constexpr int64_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
-  const int64_t skipped = -uintptr_t(data) % kHugePage;
-  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) & -kHugePage, MADV_HUGEPAGE);
-}
-
 // Owns one reference. It is false if it stands for None.
 class Tensor {
  public:
@@ -116,7 +108,7 @@ class Tensor {
     }
     Tensor tensor = made_by(aoti_torch_empty_strided, dims, sizes, strides, dtype.code, device.type,
                             device.index);
-    if (bytes >> 22 && device == kCpu) prefer_huge_pages(tensor.data(), tensor.bytes());
+    if (bytes > kHugePage && device == kCpu) advise_huge_pages(tensor.data(), tensor.bytes());
     return tensor;
   }
 

@@ -22,6 +22,42 @@ struct CheckClosedOffsets : CheckOffsets {
   }
 };
 
+// For `map`. Is `CheckOffsets` on blocks of offsets, which a CPU checks without branches.
+struct CheckStarts {
+  int64_t count, block_size;
+  CheckOffsets all;
+
+  FJ_INLINE int64_t work() const { return all.count; }
+
+  FJ_INLINE Problem operator()(int64_t block) const {
+    int64_t i = block * block_size;
+    const int64_t end = lesser(i + block_size, all.count);
+    Problem first = all(i++);
+    while (end - i >= kRun && (all.offsets.wide ? copy_run<int64_t>(i) : copy_run<int32_t>(i))) {
+      i += kRun;
+    }
+    for (; i < end; ++i) {
+      if (const Problem problem = all(i); problem.check && !first.check) first = problem;
+    }
+    return first;
+  }
+
+  static constexpr int kRun = 16;
+
+  // Tells whether they are sound.
+  template <class Int>
+  FJ_INLINE bool copy_run(int64_t first) const {
+    const Int* given = static_cast<const Int*>(all.offsets.data) + first;
+    int64_t copies[kRun];
+    Int signs = 0;
+    for (int k = 0; k < kRun; ++k) {
+      signs |= given[k] | Int(uint64_t(given[k]) - uint64_t(given[k - 1])), copies[k] = given[k];
+    }
+    memcpy(all.safe + first, copies, sizeof copies);
+    return signs >= 0 && given[kRun - 1] <= all.most;
+  }
+};
+
 // For `map`, on chunks of the result. Each segment counts up from its entry of `firsts`, or from 0.
 struct CountUp {
   int64_t count, chunk_size, size, segments;
@@ -31,16 +67,31 @@ struct CountUp {
   FJ_INLINE int64_t work() const { return 2 * size; }
 
   FJ_INLINE Problem operator()(int64_t chunk) const {
+    void* numbers = const_cast<void*>(result.data);
+    result.wide ? fill(chunk, static_cast<uint64_t*>(numbers))
+                : fill(chunk, static_cast<uint32_t*>(numbers));
+    return {};
+  }
+
+  // In whole blocks where the chunk has room, since the surplus is overwritten by what follows.
+  template <class Number>
+  FJ_INLINE void fill(int64_t chunk, Number* numbers) const {
+    constexpr int kBlock = 16;
     int64_t at = chunk * chunk_size;
     const int64_t end = lesser(at + chunk_size, size);
-    for (; at < end && (!segments || at < starts[0]); ++at) result.set(at, 0);
+    for (; at < end && (!segments || at < starts[0]); ++at) numbers[at] = 0;
     int64_t i = last_where(segments, [&](int64_t i) { return starts[i] <= at; });
     for (; at < end; ++i) {
       const int64_t stop = i + 1 < segments ? lesser(starts[i + 1], end) : end;
       const int64_t shift = (firsts ? firsts[i] : 0) - starts[i];
-      for (; at < stop; ++at) result.set(at, wrapping_add(at, shift));
+      const int64_t next = greater(at, stop);
+      for (; at < stop && at + kBlock <= end; at += kBlock) {
+        const Number first = Number(wrapping_add(at, shift));
+        for (int k = 0; k < kBlock; ++k) numbers[at + k] = first + k;
+      }
+      for (; at < stop; ++at) numbers[at] = Number(wrapping_add(at, shift));
+      at = next;
     }
-    return {};
   }
 };
 

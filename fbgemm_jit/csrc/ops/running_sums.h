@@ -72,4 +72,40 @@ struct SegmentSums {
   }
 };
 
+// For `map` on a CPU, where it is ten times as quick as running sums. It has a problem with any
+// input that is wrong or could overflow, and leaves the rest to those.
+template <class Int>
+struct DirectSums {
+  int64_t count, batch_size, batches;
+  Integers offsets;
+  const Int* terms;
+  Int* sums;
+
+  FJ_INLINE int64_t work() const { return batches * batch_size / 4; }
+
+  FJ_INLINE Problem operator()(int64_t i) const {
+    const uint64_t first = offsets[i], last = offsets[i + 1];
+    if (first > last || last > uint64_t(batches)) return {kSegmentOverflows, {}};
+    // With 25 bits in each term, a block's sum fits in 32.
+    Int bits = 0;
+    uint64_t sum = 0;
+    int64_t at = first * batch_size;
+    const int64_t end = last * batch_size, size = end - at;
+    for (; at + 128 <= end; at += 128) sum += add_up<128>(terms + at, bits);
+    for (; at + 16 <= end; at += 16) sum += add_up<16>(terms + at, bits);
+    for (; at < end; ++at) sum += add_up<1>(terms + at, bits);
+    sums[i] = Int(sum);
+    const bool fits = !((uint64_t(bits) >> 25) | (size >> 31)) && sums[i] == int64_t(sum);
+    return {fits ? 0 : int64_t(kSegmentOverflows), {}};
+  }
+
+  // The count is fixed, so that compilers use vectors even at -O2.
+  template <int kCount>
+  static FJ_INLINE uint32_t add_up(const Int* some, Int& bits) {
+    uint32_t sum = 0;
+    for (int k = 0; k < kCount; ++k) sum += uint32_t(some[k]), bits |= some[k];
+    return sum;
+  }
+};
+
 }  // namespace fj::ops

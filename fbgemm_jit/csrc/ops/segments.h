@@ -139,11 +139,63 @@ struct SelectSegments {
   int64_t plans;
   Transfer values, weights;
 
+  // A CPU plans a modest selection of single segments in two plain loops, unless anything is wrong.
+  bool plans_quickly([[maybe_unused]] const Chosen& chosen) const {
+#ifdef __CUDACC__
+    return false;
+#else
+    if (group != 1 || (items | count) >> 16) return false;
+    const auto with_lengths = [&](auto length) {
+      return indices.wide ? plan_as<decltype(length), int64_t>(chosen)
+                          : plan_as<decltype(length), int32_t>(chosen);
+    };
+    return lengths.wide ? with_lengths(int64_t()) : with_lengths(int32_t());
+#endif
+  }
+
+  template <class Length, class Index>
+  bool plan_as(const Chosen chosen) const {
+    const SelectSegments self = *this;  // a copy, which no store can alias
+    const Length* old = static_cast<const Length*>(lengths.data);
+    uint64_t total = 0, bits = 0;
+    for (int64_t j = 0; j < self.items; ++j)
+      self.scratch[j] = total, total += old[j], bits |= old[j];
+    if (bits >> 31 || total > uint64_t(rows)) return false;
+    total = 0;
+    for (int64_t i = 0; i < self.count; ++i) {
+      const uint64_t j = static_cast<const Index*>(self.indices.data)[i];
+      if (j >= uint64_t(self.items)) return false;
+      chosen.firsts[i] = self.scratch[j], chosen.offsets[i] = total;
+      total += reinterpret_cast<Length*>(self.new_lengths)[i] = old[j];
+    }
+    return !chosen.finish(total).check;
+  }
+
+  // So many bytes stay in a cache, and need neither threads nor prefetching.
+  static constexpr int64_t kSmall = 1 << 18;
+
+  // A short segment goes as one block if there is room. What follows overwrites the surplus.
+  static void copy_small(const Chosen chosen, const Transfer rows) {
+    constexpr int64_t kBlock = 128;
+    for (int64_t i = 0; rows.target_rows && i < chosen.count; ++i) {
+      const int64_t from = chosen.firsts[i], to = chosen.offsets[i], size = rows.row_bytes;
+      const int64_t bytes = (chosen.offsets[i + 1] - to) * size;
+      const int64_t room = lesser(rows.source_rows - from, rows.target_rows - to) * size;
+      bytes <= kBlock&& kBlock <= room
+          ? memcpy(rows.target + to * size, rows.source + from * size, kBlock)
+          : memcpy(rows.target + to * size, rows.source + from * size, bytes);
+    }
+  }
+
   template <class Steps>
   void operator()(Steps& steps) const {
     int64_t* firsts = scratch + items * group + 1;
     const Chosen chosen{count, firsts, firsts + count, hint};
-    if (plans) {
+    const bool is_sound = plans && plans_quickly(chosen);
+    if (is_sound && (values.source_rows + hint) * (values.row_bytes + weights.row_bytes) < kSmall) {
+      return copy_small(chosen, values), copy_small(chosen, weights);
+    }
+    if (plans && !is_sound) {
       const OffsetsOf all{items * group, lengths, {scratch, true}, 0, rows};
 #ifdef __CUDACC__
       steps.scan(all);

@@ -39,14 +39,14 @@ def _list(kind: type, items: Iterable[Any]) -> Any:
 
 
 class _Tables(nn.Module):
-    __constants__ = ("is_quantized",)
+    __constants__ = ("is_quantized", "is_placed", "has_keys", "needs_no_bags", "feature_count")
 
     def __init__(self, module: Any) -> None:
         super().__init__()
         module._follow_loader()
         store, plan = module._store, module._store.plan
         self.training, self.is_quantized = module.training, plan.is_quantized
-        self.text, self.handle = store.text, store.handle
+        self.text, self.handle, self.is_placed = store.text, store.handle, plan.is_placed
         self.needs_no_bags = plan.pooling == "none" and len(plan.features) == 1
         self.feature_count, self.has_keys = len(plan.features), plan.has_keys
         self.host, self.cache, self.files = (_list(Tensor, each) for each in store.placed(module))
@@ -143,11 +143,13 @@ class _Tables(nn.Module):
         sizes: list[int] | None,
     ) -> Tensor:
         batch = indices, offsets, weights, sizes, text, self.handle, self.weights
-        placed = self.host, self.cache, self.files
         if self.is_quantized:
-            none: list[Tensor] = []
+            if self.is_placed:  # in copies, since a library's operator empties its lists
+                placed = self.host.copy(), self.cache.copy(), self.files.copy()
+            else:
+                placed = None, None, None  # type: ignore[assignment]
             output: Tensor = torch.ops.fbgemm_jit.quantized_embedding_forward(
-                *batch, False, none, none, None, self.fp8_exponent, self.remapping, *placed
+                *batch, False, None, None, None, self.fp8_exponent, self.remapping, *placed
             )
         else:
             states, numbers = (
@@ -156,7 +158,13 @@ class _Tables(nn.Module):
             )
             rule = self.training, states, numbers, self.step, self.seed
             output, _ = torch.ops.fbgemm_jit.embedding_forward(
-                None if is_frozen else self.anchor, *batch, *rule, None, *placed
+                None if is_frozen else self.anchor,
+                *batch,
+                *rule,
+                None,
+                self.host,
+                self.cache,
+                self.files,
             )
         return output
 

@@ -17,6 +17,7 @@ _MESSAGES = (
     "permute[{0}] and permute[{1}] are both {2}, but a permutation has no repeats",
     "output_offset gives segment {0} a length of {1}, but its source, segment {2}, has only {3}",
 )
+_CHECK_STARTS = Operation("map", "ranges", "CheckStarts", _MESSAGES)
 _COUNT_UP = Operation("map", "ranges", "CountUp")
 _FIND_FIRSTS = Operation("map", "ranges", "FindFirsts", _MESSAGES)
 _INVERT = Operation("steps", "ranges", "Invert", _MESSAGES)
@@ -38,7 +39,11 @@ def offsets_range(offsets: Tensor, range_size: SymInt) -> Tensor:
     most = torch.iinfo(offsets.dtype).max
     fits = (range_size >= 0) & (range_size <= most)
     checks.require(fits, "range_size is {}, but must be from 0 to {}", range_size, most)
-    return _count_up(offsets, range_size, checked_offsets("offsets", offsets, range_size))
+    starts, count = torch.empty_like(offsets, dtype=torch.int64), offsets.shape[0]
+    block = 1 if backend_of(offsets).is_gpu else 1024
+    fields = (count + block - 1) // block, block, count, Integers(offsets), range_size, starts
+    run(_CHECK_STARTS, starts, *fields, offsets="offsets")
+    return _count_up(offsets, range_size, starts)
 
 
 @operator("lengths_range")

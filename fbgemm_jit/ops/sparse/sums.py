@@ -14,10 +14,12 @@ _MESSAGES = (
     "{terms}[{0}] is {1}, which makes the sum overflow int{2}",
     "the sum of values[{0}:{1}] overflows int{2}",
 )
+_TYPES = {torch.int32: "int32_t", torch.int64: "int64_t"}
 _RUNNING_SUMS = {
     dtype: Operation("steps", "running_sums", f"RunningSums<{name}>", _MESSAGES)
-    for dtype, name in ((torch.int32, "int32_t"), (torch.int64, "int64_t"))
+    for dtype, name in _TYPES.items()
 }
+_DIRECT_SUMS = {d: Operation("map", "running_sums", f"DirectSums<{n}>") for d, n in _TYPES.items()}
 _CHECK_SUMS = Operation("map", "running_sums", "CheckSums", _MESSAGES)
 _SEGMENT_SUMS = Operation("map", "running_sums", "SegmentSums", _MESSAGES)
 
@@ -90,6 +92,11 @@ def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tens
     if has_no_data(values) or not count:
         return values.new_empty(count)
     batches = len(values) // batch_size if batch_size else 2**63 - 1
+    if shortcut.takes(values) and (direct := _DIRECT_SUMS.get(values.dtype)):
+        offsets = csr_seg.data_ptr(), csr_seg.dtype is torch.int64
+        words = count, batch_size, batches, *offsets, values.data_ptr()
+        if (sums := shortcut.attempt(direct, values.new_empty(count), *words)) is not None:
+            return sums
     bounds = checked_offsets("csr_seg", csr_seg, batches).mul_(batch_size)
     if values.is_floating_point():
         # A GPU reports falling offsets only later, and torch must not meet them.
