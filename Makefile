@@ -12,13 +12,16 @@ NEWEST_FBGEMM := fbgemm-gpu-cpu==1.9.0
 TORCHREC_BIN := .venv-torchrec/bin
 TORCHREC_READY := .venv-torchrec/.ready
 
-.PHONY: demo demo-sasrec demo-serving demo-cpp demo-torchrec test test-cuda test-newest fuzz matrix matrix-quick lint bench
+.PHONY: demo demo-sasrec demo-stream demo-serving demo-cpp demo-torchrec test test-cuda test-newest fuzz matrix matrix-quick lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
 
 demo-sasrec: $(READY)
 	$(BIN)/python examples/sasrec.py
+
+demo-stream: $(READY)
+	$(BIN)/python -m examples.stream
 
 demo-serving: $(READY)
 	$(BIN)/python -m examples.serving

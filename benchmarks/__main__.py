@@ -9,6 +9,8 @@ from benchmarks import (
     dlrm,
     fused,
     gpu,
+    keyed,
+    keyed_peers,
     library,
     limits,
     loops,
@@ -31,6 +33,9 @@ PARTS = (
     "names",
     "models",
     "fused",
+    "keyed",
+    "keyed-sizes",
+    "keyed-peers",
     "serving",
     "serving-further",
     "library",
@@ -48,6 +53,8 @@ PARTS = (
 # The parts that take no options. Those on a GPU run only if they are named.
 PLAIN_PARTS: dict[str, Callable[[], None]] = {
     "models": loops.run_models,
+    "keyed-sizes": keyed.run_sizes,
+    "keyed-peers": keyed_peers.run,
     "row-cache": placement.run_cache,
     "lopsided": limits.run_lopsided,
     "serial": serial.run,
@@ -85,6 +92,8 @@ def main() -> None:
             codecs.run(options.threads)
         elif part == "library":
             library.run(options.shapes, options.formats)
+        elif part == "keyed":
+            keyed.run(keyed.SHAPES, options.threads)
         elif part == "operators":
             operators.run(options.threads, options.shapes)
         else:

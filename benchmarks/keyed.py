@@ -41,17 +41,18 @@ def run(shapes: Sequence[Shape], threads: Sequence[int]) -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     for shape in shapes:
         fixed = _module(fj.Table(shape.rows, shape.dims[0]))
-        keyed, bounded = (_filled(shape, most) for most in (None, shape.rows))
-        sides = [(fixed, torch.clone), (keyed, as_keys), (bounded, as_keys)]
+        keyed, bounded = (filled(shape, most) for most in (None, shape.rows))
+        sides: list[Any] = [(fixed, torch.clone), (keyed, as_keys), (bounded, as_keys)]
         lookups, steps = zip(*(_calls(shape, *side) for side in sides), strict=True)
         known = {}
         for count in threads:
             torch.set_num_threads(count)
             known[count] = f"{_compare(lookups)} | {_compare(steps)}"
-        fixed_steps, keyed, sides, lookups, steps = steps[0], None, [], (), ()
+        fixed_steps = steps[0]
+        del keyed, sides, lookups, steps
         for count in threads:
             torch.set_num_threads(count)
-            growing = _filled(shape, None, shape.rows // 2)
+            growing = filled(shape, None, shape.rows // 2)
             new = [_with_new_keys(shape, each, fixed_steps) for each in (growing, bounded)]
             print(f"| {shape.name} | {count} | {known[count]} | {new[0]} | {new[1]} |", flush=True)
             del growing
@@ -65,7 +66,7 @@ def run_sizes(shape: Shape = SHAPES[0]) -> None:
         sized = dataclasses.replace(shape, rows=rows)
         extra = " | ".join(f"{_bytes_per_key(sized, most):.1f}" for most in (None, rows))
         sides: list[Any] = [(_module(fj.Table(rows, shape.dims[0])), torch.clone)]
-        sides += [(_filled(sized, None, form=f), f) for f in (as_keys, lambda ids: ids << 40)]
+        sides += [(filled(sized, None, form=f), f) for f in (as_keys, lambda ids: ids << 40)]
         print(f"| {rows:,} | {extra} | {_compare([_calls(sized, *s)[1] for s in sides])} |")
 
 
@@ -74,7 +75,7 @@ def _module(table: fj.Table | fj.KeyedTable) -> fj.TableBatchedEmbedding:
 
 
 @torch.no_grad()
-def _filled(
+def filled(
     shape: Shape, max_rows: int | None, rows: int = 0, form: Callable[[Tensor], Tensor] = as_keys
 ) -> fj.TableBatchedEmbedding:
     """Each key gets the row that its id has in a fixed table."""
@@ -134,6 +135,6 @@ def _bytes_per_key(shape: Shape, max_rows: int | None) -> float:
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
-    _filled(shape, max_rows)  # after which the allocator has its scratch
-    before, tables = resident(), _filled(shape, max_rows)
+    filled(shape, max_rows)  # after which the allocator has its scratch
+    before, tables = resident(), filled(shape, max_rows)
     return (resident() - before) / tables.table_statistics(0)["size"] - 4 * (shape.dims[0] + 1)

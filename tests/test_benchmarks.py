@@ -7,6 +7,8 @@ from benchmarks import (
     codecs,
     fused,
     gpu,
+    keyed,
+    keyed_peers,
     library,
     limits,
     loops,
@@ -53,6 +55,16 @@ def test_loops_are_reported(capfd):
 def test_calls_by_name_are_reported(capsys):
     names.run([Shape("small", 50, (8, 8), 8, 3)], [torch.get_num_threads()])
     assert capsys.readouterr().out.splitlines()[-1].count("|") == 10
+
+
+def test_keyed_tables_are_reported(capsys):
+    shape = Shape("small", 400, (8,), 8, 3)
+    keyed.run([shape], [torch.get_num_threads()])
+    assert capsys.readouterr().out.splitlines()[-1].count("|") == 11
+    keyed.run_sizes(shape)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| 400 |")
+    keyed_peers.run(shape)
+    assert "| `KeyedTable`, full |" in capsys.readouterr().out
 
 
 def test_every_format_is_served(capsys):

@@ -55,3 +55,14 @@ def test_the_serving_example_trades_size_for_error_and_plots_it(tmp_path, pytest
     assert error["fp32"] == error["trained"] != error["int2"]
     assert abs(error["int8"] - error["trained"]) < 1e-3
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_stream_example_learns_by_key_and_feeds_a_server(tmp_path, pytestconfig):
+    plot = tmp_path / "plot.png"
+    command = [sys.executable, "-m", "examples.stream", "--ratings", "6000", "--plot", plot]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
+    error = {name: float(n) for name, n in re.findall(r"(?m)^(\w+).* (\d\.\d{4})$", output)}
+    # A server that got no delta would predict the middle of the scale, for an error of 1.2.
+    assert error["keyed"] < error["served"] < 1.12 and error["keyed"] < error["modulo"]
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -1,7 +1,7 @@
 """The checkpoints of the native modules: what they say of their tables, and how they are read."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,9 @@ from fbgemm_jit.ops.codecs import Minifloat
 from fbgemm_jit.runtime.memory import checked_address
 
 HOST, REGIONS_KEY, STEPS_KEY, FILES_KEY = "host_", "table_stores", "file_steps", "file_identities"
-_REGIONS: tuple[Region, ...] = "device", "host", "file"
+# A keyed table counts as on the device.
+_Saved = Literal["device", "host", "file"]
+_REGIONS: tuple[_Saved, ...] = "device", "host", "file"
 # What tells which table each row belongs to.
 IDENTITY_KEYS = frozenset({"table_shapes", "table_names"})
 FP8_KEY = "fp8_exponent"
@@ -194,7 +196,7 @@ def saved_meaning(entries: Mapping[str, Any], prefix: str) -> Meaning | None:
     return recorded
 
 
-def regions(numbers: list[int], prefix: str) -> list[Region]:
+def regions(numbers: list[int], prefix: str) -> list[_Saved]:
     if not all(number in range(len(_REGIONS)) for number in numbers):
         raise InputError(f"the checkpoint's {prefix + REGIONS_KEY} is damaged: {numbers}")
     return [_REGIONS[number] for number in numbers]

@@ -161,9 +161,9 @@ def test_update_rows_is_undone_by_a_kill(tmp_path):
     def die_at(line):
         tables = keyed("cpu", path=path)
         write = lambda: tables.update_rows(0, keys, torch.ones(2, DIM))  # noqa: E731
-        at_line(line, lambda: os._exit(9), write, [access], lambda text: "FRESH" in text)
+        at_line(line, lambda: os._exit(9), write, [access], lambda text: "for chunk" in text)
 
-    for line in (0, 1):
+    for line in (1, 2):  # once the rows are written, and never
         in_child(lambda line=line: die_at(line))
         with contextlib.closing(keyed("cpu", path=path)) as tables:
             outcomes.append(values(tables, keys))

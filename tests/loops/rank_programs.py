@@ -23,9 +23,10 @@ from torch.utils.checkpoint import checkpoint
 from fbgemm_jit import Feature, KeyedTable, Table, TableBatchedEmbedding, optim, quantize
 from fbgemm_jit.errors import InputError
 from tests.fused import support as fused
+from tests.keyed import rank_scenarios
 
 RANKS, ROWS, LR = 2, (11, 17), 0.1
-SCENARIOS = {}
+SCENARIOS = dict(rank_scenarios.SCENARIOS)
 
 
 def scenario(**variants):

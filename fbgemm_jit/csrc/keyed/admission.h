@@ -125,7 +125,7 @@ struct StartRows : EachNew {
 #ifndef __CUDACC__
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
 #endif
-    table.status[row] = kFresh;
+    table.status[row] = kLive;
   }
 };
 

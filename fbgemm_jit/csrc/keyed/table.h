@@ -5,8 +5,7 @@
 
 namespace fj::keyed {
 
-// A fresh row has got its key or its values since the last delta, and not by an update.
-enum RowStatus : uint8_t { kFree, kLive, kFresh };
+enum RowStatus : uint8_t { kFree, kLive };
 
 // What changes as a table trains, apart from its rows.
 struct Progress {

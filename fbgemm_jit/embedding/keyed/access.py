@@ -11,7 +11,7 @@ from fbgemm_jit.embedding.checks import as_signed, checked_vector
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
 from fbgemm_jit.embedding.store import Store, encode_rows, files, key_index, row_chunks
-from fbgemm_jit.embedding.store.keyed_rows import FRESH, KeyedRows
+from fbgemm_jit.embedding.store.keyed_rows import KeyedRows
 from fbgemm_jit.embedding.store.magnitudes import peaks_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import evaluate
@@ -88,7 +88,6 @@ class KeyedAccess:
                     part = values[chosen[chunk].to(values.device)].to(table.device)
                     encode_rows(self._as_stored(rows[chunk], part.float()), stored)
                     table.write("weights", rows[chunk], stored)
-                    table.vector("status")[rows[chunk]] = FRESH
         count_write(self._module.weights)
 
     def _add(self, keys: Tensor) -> Tensor:
@@ -99,10 +98,8 @@ class KeyedAccess:
             plan = dataclasses.replace(store.plan, features=(self._position,), **unnamed)
             store.prepared[key] = plan.text
         inputs = self._module._inputs_for_update(keys, keys.new_tensor([0, len(keys)]))
-        inputs, held = (
-            inputs._replace(plan=store.prepared[key]),
-            in_use.begin_adding(store, store.updater.waiting),
-        )
+        inputs = inputs._replace(plan=store.prepared[key])
+        held = in_use.begin_adding(store, store.updater.waiting)
         rows = find_rows(store, inputs, Absent.IS_FORCED, Stamp.TIME_AND_COUNT, held_ticks=held)
         if backend_of(like).is_gpu:
             faults.raise_pending(store.mailbox(like.device))

@@ -16,7 +16,7 @@ from fbgemm_jit.runtime.growing import GrowingMemory
 from fbgemm_jit.runtime.structs import Struct
 
 # These follow csrc/keyed/table.h and csrc/keyed/counts.h.
-FREE, LIVE, FRESH = range(3)
+FREE, LIVE = range(2)
 IDLE_BLOCK, LINE_BYTES = 256, 64
 TABLE = Struct(
     "keyed::Table",

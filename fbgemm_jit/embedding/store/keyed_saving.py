@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import key_index
-from fbgemm_jit.embedding.store.keyed_rows import FRESH, LINE_BYTES, KeyedRows
+from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES, LIVE, KeyedRows
 from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.embedding.store.magnitudes import check_cast
 from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES, SCALING_BYTES
@@ -94,7 +94,7 @@ def load(
     key_index.insert(table.index, keys, rows)
     if not key_index.find(table.index, keys).equal(rows):
         raise InputError(f"{owner} is damaged: it has a key twice")
-    table.vector("status")[rows] = FRESH
+    table.vector("status")[rows] = LIVE
     table.vector("free_rows")[: len(free)] = free
     table.progress = table.progress._replace(used=used, free_count=len(free), tick=tick)
     _load_ages(table, saved if is_whole else None, rows, tick)
