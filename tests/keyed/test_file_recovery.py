@@ -19,7 +19,7 @@ from fbgemm_jit.embedding.store import files, keyed_file, segments
 from fbgemm_jit.embedding.store.keyed_file import KeyedFile
 from tests.embedding.support import assert_same_bits, raises
 from tests.embedding.test_files import at_line, in_child
-from tests.keyed.support import DIM, by_key, held, keyed, see, step, values
+from tests.keyed.support import DIM, by_key, first_values, held, keyed, see, step, values
 from tests.keyed.test_files import SPECS, assert_alike, batch, mixed, train
 
 IN_FILES, KEYED = SPECS[:3], (0, 2)
@@ -168,6 +168,24 @@ def test_update_rows_is_undone_by_a_kill(tmp_path):
         with contextlib.closing(keyed("cpu", path=path)) as tables:
             outcomes.append(values(tables, keys))
     assert_same_bits(outcomes, [old, torch.ones(2, DIM)])
+
+
+def test_a_killed_load_leaves_no_key_with_the_row_of_another(tmp_path):
+    source, path, sizes = keyed("cpu"), tmp_path / "user", set()
+    see(source, range(100, 300))
+
+    def die_at(line):
+        load = lambda: keyed("cpu", path=path).load_state_dict(source.state_dict())  # noqa: E731
+        at_line(line, lambda: os._exit(9), load, [keyed_file], lambda text: " fill(" in text)
+
+    for line in range(9):
+        with contextlib.closing(keyed("cpu", path=path)) as tables:
+            see(tables, range(100))
+        in_child(lambda line=line: die_at(line))
+        with contextlib.closing(keyed("cpu", path=path)) as tables:
+            sizes.add(len(keys := tables.table_keys(0)))
+            assert torch.equal(tables.table_values(0), first_values(keys))
+    assert sizes == {0, 200}
 
 
 @pytest.mark.parametrize("action", ["flush", "close", "interrupt"])

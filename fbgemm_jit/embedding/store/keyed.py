@@ -112,14 +112,14 @@ class KeyedTables:
                 else:
                     self.tables[t] = table
 
-    def overwrite_file(self, position: int, used: int, fill: Fill) -> None:
+    def overwrite_file(self, position: int, used: int, fill: Fill, is_source: bool = False) -> None:
         """Gives a table in a file all of another, which has used so many rows."""
         assert self._files is not None
         with self.editing():
             self.begin_changes()
             file = self._files.keyed[position]
             try:
-                file.overwrite(used, fill)
+                file.overwrite(used, fill, is_source)
             finally:
                 self.tables[position] = file.table
 

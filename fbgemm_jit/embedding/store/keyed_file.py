@@ -115,8 +115,8 @@ class KeyedFile(JournaledFile):
         if len(twins := self._rows_not_indexed()):
             if not accepts_torn:
                 raise InputError(
-                    f"{self.file.path!r} has a key twice, as after a load that was cut short; put "
-                    "back a copy, or pass accept_torn_files=True to go on with what is there"
+                    f"{self.file.path!r} is damaged: it has a key twice; put back a copy, or "
+                    "pass accept_torn_files=True to go on with what is there"
                 )
             self.begin_changes()
             self._column("status")[twins] = FREE
@@ -177,18 +177,22 @@ class KeyedFile(JournaledFile):
         self.begin_changes()
         self._segments.reserve(rows)
 
-    def overwrite(self, used: int, fill: Fill) -> None:
-        """Takes all of another table that has used so many rows. `table` is then a new one."""
+    def overwrite(self, used: int, fill: Fill, is_source: bool) -> None:
+        """Takes all of a table that has used so many rows. `table` is then a new one.
+
+        Meanwhile it has no keys, so that a kill leaves none with another's row. If it `is_source`,
+        `fill` only reads it.
+        """
         self.reserve(used)
         self.was_lent, self._numbers[_OWN_STEP_AFTER] = True, 0
         try:
-            self._column("status")[used:] = FREE
-            for key in self._columns:
-                fill(key, self._column(key)[:used])
+            self._column("status")[used if is_source else 0 :] = FREE
             fill("counts", self._counts)
             fill("words", self._words)
+            for key in sorted(self._columns, key="status".__eq__):
+                fill(key, self._column(key)[:used])
         finally:  # after Ctrl-C too, since the index would name the rows of other keys
-            self.resume(accepts_torn=True)
+            self.resume(accepts_torn=False)
 
     def checksum(self) -> int:
         """Covers all but the rows and their states, which the file's marks stand for."""

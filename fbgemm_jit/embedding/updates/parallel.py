@@ -237,4 +237,5 @@ def _start_keyed_files_alike(store: Any, were_written: list[bool], group: Any) -
             own = torch.tensor([file.table.progress.used, file.checksum()], device=cpu)
             found = gather(own, group)
             if was_written or (found != found[0]).any():
-                keyed.overwrite_file(t, int(found[0, 0]), lambda _, to: broadcast(to, cpu, group))
+                used, is_first = int(found[0, 0]), group.rank() == 0
+                keyed.overwrite_file(t, used, lambda _, to: broadcast(to, cpu, group), is_first)
