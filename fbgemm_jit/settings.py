@@ -54,19 +54,22 @@ def compiler() -> str:
 
 
 def compiler_command() -> list[str]:
-    """`CXX` may be a path with spaces, or a command such as `ccache g++`."""
+    """Gives the compiler's command.
+
+    `CXX` may be a path with spaces, or a command such as `ccache g++`.
+    """
     return [compiler()] if os.path.isfile(compiler()) else words("CXX")
 
 
 def build_environment() -> dict[str, str]:
-    """Without the variables from which a compiler would take flags behind the key's back."""
+    """Gives a build's environment, without variables that would add flags behind the key's back."""
     hidden = *NVCC_FLAGS, "CCC_OVERRIDE_OPTIONS"
     return {name: text for name, text in os.environ.items() if name not in hidden}
 
 
 @contextlib.contextmanager
 def with_flag(flag: str) -> Iterator[None]:
-    """For both compilers, and all threads."""
+    """Adds a flag to all builds within the block, for both compilers and on all threads."""
     before = {n: os.environ.get(n, "") for n in (HOST_FLAGS[-1], NVCC_FLAGS[-1])}
     os.environ.update({name: f"{flags} {flag}" for name, flags in before.items()})
     try:
@@ -96,6 +99,7 @@ def _path(name: str) -> Path | None:
 
 
 def words(name: str) -> list[str]:
+    """Splits an environment variable into words, as a shell would."""
     try:
         return shlex.split(os.environ.get(name, ""))
     except ValueError as error:

@@ -49,7 +49,7 @@ def prebuild(
 
 
 def choose_targets(model: Any, names: str | Sequence[str] | None) -> list[Target]:
-    """Gives the named ones, or else this CPU's and those of the GPUs that have the model."""
+    """Gives the named targets, or else this CPU's and those of the GPUs that hold the model."""
     if names is not None:
         return [*{named_target(str(name)): None for name in _as_list(names)}]
     tensors = *model.parameters(), *model.buffers()

@@ -20,6 +20,7 @@ _ENCODE, _DECODE = (
 
 
 def with_companions(wanted: Iterable[Need]) -> Iterator[Need]:
+    """Gives these needs, each followed by the operators that its tables may call."""
     for need in wanted:
         yield need
         if not isinstance(need, TableNeed):

@@ -20,6 +20,7 @@ _IDS = torch.int32, torch.int64
 
 
 def needs_of(model: nn.Module) -> Iterator[Need]:
+    """Lists the kernels that the tables of a model may need."""
     for module in model.modules():
         if isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen):
             # With its cache, which it may not have yet.
@@ -50,7 +51,10 @@ def needs_of(model: nn.Module) -> Iterator[Need]:
 
 
 def _by_rule(layouts: list[Layout]) -> Iterator[Layout]:
-    """A table's own rule has the kernels of a module in which all tables have it."""
+    """Gives a layout for each rule in use, as if all tables had that rule.
+
+    A table's own rule takes the same kernels as such a module.
+    """
     for layout in layouts:
         tables = tuple(table._replace(rule=None) for table in layout.plan.tables)
         for rule in {group.rule for group in layout.plan.rule_groups if group.tables} or [None]:
@@ -59,7 +63,7 @@ def _by_rule(layouts: list[Layout]) -> Iterator[Layout]:
 
 
 def _needs_at_a_step(layout: Layout) -> Iterator[Need]:
-    """Those that scale, measure and sum a gradient that waits, whether or not it is summed yet."""
+    """Lists the kernels that scale, measure and sum a gradient that waits for a step."""
     outputs = {layout.plan.kernel_output(layout.dtype), torch.float32}
     forms = [(torch.float32, True), *((output, False) for output in outputs)]
     for (output, is_summed), purpose in itertools.product(forms, ("", "scales", "sums", "norms")):

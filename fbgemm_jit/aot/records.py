@@ -20,6 +20,7 @@ _TYPE = re.compile(r"[\w<>:, -]+", re.ASCII)
 
 
 def read(path: Path) -> list[Need]:
+    """Reads the needs in a recorded list."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:

@@ -35,11 +35,12 @@ class Entry:
 
     @classmethod
     def keyed(cls, parent: Path, kind: str, inputs: Mapping[str, object]) -> "Entry":
+        """Gives the entry under `parent` whose name has the hash of a kernel's inputs."""
         key = _digest(json.dumps(inputs, sort_keys=True).encode())[:KEY_DIGITS]
         return cls(parent / f"{kind}-{key}", inputs)
 
     def manifest(self) -> dict[str, Any]:
-        """Empty if it is missing or damaged."""
+        """Reads the manifest, or gives an empty dict if it is missing or damaged."""
         with contextlib.suppress(ValueError):
             found = json.loads(_read(self.folder / MANIFEST_NAME))
             if isinstance(found, dict):
@@ -51,7 +52,10 @@ class Entry:
         trust.check(*folder.parents[1::-1], folder, folder / MANIFEST_NAME, self.library)
 
     def is_intact(self) -> bool:
-        """Reads and never writes. Opening a truncated library would kill the process."""
+        """Whether the library matches its checksum.
+
+        Opening a truncated one would kill the process.
+        """
         self.check_trust()
         code = _read(self.library)
         return bool(code) and self.manifest().get("sha256") == _digest(code)
@@ -98,7 +102,10 @@ class Entry:
                     raise
 
     def remove(self) -> None:
-        """A process that has opened the library can go on using it."""
+        """Deletes the library, its drafts and its log.
+
+        A process that has opened the library can go on using it.
+        """
         drafts = self.folder.parent.glob(f"{self.folder.name}.build-{'[0-9a-f]' * 12}")
         for folder in (self.folder, *drafts):
             self._discard(folder)
@@ -132,7 +139,7 @@ class Entry:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _discard(self, folder: Path) -> None:
-        """Renames it first, so that nobody opens or publishes a half of it."""
+        """Deletes a folder. It is renamed first, so that nobody opens or publishes half of it."""
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder.rename(self._new_draft_name()), ignore_errors=True)
 

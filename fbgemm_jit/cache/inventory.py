@@ -15,6 +15,8 @@ _PART = re.compile(rf"([a-z0-9_]+-[0-9a-f]{{{KEY_DIGITS}}})(\.log|\.lock|\.build
 
 
 class Item(NamedTuple):
+    """A cached kernel, as `cache list` shows it."""
+
     entry: Entry
     torch: str
     architecture: str
@@ -26,6 +28,7 @@ class Item(NamedTuple):
 
 
 def items(root: Path) -> Iterator[Item]:
+    """Lists the kernels under a cache's root."""
     for folder in _children(root):
         if target := _TARGET.fullmatch(folder.name):
             parts: dict[str, list[Path]] = {}
@@ -37,7 +40,7 @@ def items(root: Path) -> Iterator[Item]:
 
 
 def remove(item: Item) -> bool:
-    """Leaves one that is being built, and tells whether it did otherwise."""
+    """Removes a kernel unless it is being built, and tells whether it was removed."""
     try:
         with item.entry.lock(0):
             item.entry.remove()
@@ -49,7 +52,7 @@ def remove(item: Item) -> bool:
 
 
 def _children(folder: Path) -> list[Path]:
-    """Not links, which could lead out of the cache."""
+    """Lists a folder, without links, which could lead out of the cache."""
     try:
         return sorted(path for path in folder.iterdir() if not path.is_symlink())
     except (FileNotFoundError, NotADirectoryError):

@@ -11,7 +11,7 @@ from fbgemm_jit.cache import trust
 
 
 def roots() -> Iterator[Path]:
-    """Each may hold a kernel. The last is the one to build in."""
+    """Gives the folders that may hold kernels. The last is the one to build in."""
     chosen = settings.cache_dir()
     if chosen:
         yield chosen

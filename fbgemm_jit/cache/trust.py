@@ -19,7 +19,7 @@ class Untrusted(Exception):
 
 
 def check(*paths: Path) -> None:
-    """Raises `Untrusted` for the first that exists and that a stranger can write to."""
+    """Raises `Untrusted` for the first existing path that a stranger can write to."""
     for path in paths:
         try:
             status = path.stat()
@@ -32,7 +32,10 @@ def check(*paths: Path) -> None:
 
 
 def make_folder(folder: Path, depth: int = 1) -> None:
-    """Makes one that is `depth` below the cache's root. No umask lets a stranger write to it."""
+    """Makes a folder `depth` levels below the cache's root.
+
+    No umask lets a stranger write to it.
+    """
     if folder.is_dir():
         return
     make_folder(folder.parent, depth - 1)
@@ -60,6 +63,7 @@ def share(path: Path) -> None:
 
 
 def _objection(path: Path, status: os.stat_result) -> Untrusted | None:
+    """Gives the error for a path whose owner or group is not trusted, or else None."""
     if status.st_gid == settings.cache_group():
         return None
     # Whoever can change this package can already have its users run anything.
@@ -78,14 +82,21 @@ def _objection(path: Path, status: os.stat_result) -> Untrusted | None:
 
 
 def _is_mounted_read_only(path: Path) -> bool:
-    """That is a deployment's own doing, and such files often keep another machine's owner."""
+    """Whether the path is on a read-only mount.
+
+    Such files are trusted: the mount is a deployment's own doing, and they often keep another
+    machine's owner.
+    """
     with contextlib.suppress(OSError):
         return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
     return False
 
 
 def _has_private_group(status: os.stat_result) -> bool:
-    """Many systems give each user a group of the same name, and with it a umask of 002."""
+    """Whether the file's group has only its owner in it.
+
+    Many systems give each user a group of the same name, and with it a umask of 002.
+    """
     import grp  # here, since Windows has neither
     import pwd
 
@@ -101,7 +112,10 @@ def _has_private_group(status: os.stat_result) -> bool:
 
 
 def _has_access_list(path: Path) -> bool:
-    """With one, the group's bits stand for every user and group that it names."""
+    """Whether the path has a POSIX ACL.
+
+    With one, the group's bits stand for every user and group that it names.
+    """
     with contextlib.suppress(OSError):
         return sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(path)
     return False

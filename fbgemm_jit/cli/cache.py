@@ -61,16 +61,19 @@ def clear() -> None:
 
 
 def summary(items: Sequence[Item]) -> str:
+    """Gives the number and the size of some kernels, in words."""
     total = sum(item.size for item in items)
     return f"{len(items)} kernel{'s' * (len(items) != 1)} ({total / 2**20:.1f} MiB)"
 
 
 def age(text: str) -> float:
+    """Parses an age such as "30d" into seconds."""
     # No "m", which could be minutes or months.
     return _quantity(text, {"s": 1, "h": 3600, "d": 86400, "w": 7 * 86400}, "30d or 12h")
 
 
 def size(text: str) -> float:
+    """Parses a size such as "500M" into bytes."""
     units = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
     return _quantity(re.sub(r"(?i)i?b$", "", text), units, "500M or 2G")
 

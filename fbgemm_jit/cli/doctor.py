@@ -115,7 +115,7 @@ def _cuda() -> str:
 
 
 def _check_torch_knows(sm: str) -> None:
-    """It has no code for a GPU that is older than all those that it was built for."""
+    """Refuses a GPU that is older than all those that this torch was built for."""
     known = [
         int(number) for name in torch.cuda.get_arch_list() for number in re.findall(r"\d+", name)
     ]
@@ -164,7 +164,10 @@ def _cache() -> str:
 
 
 def _check_prebuilt(entries: list[Entry], description: str) -> None:
-    """One kernel must suit this machine, and open, which none does on a `noexec` mount."""
+    """Checks that some cached kernel suits this machine, and opens.
+
+    None does on a `noexec` mount.
+    """
     targets = dict.fromkeys([host_target(), *map(CUDA.target, _gpus())])
     usable = [(t.folder_name, settings.compiler(), [*t.flags]) for t in targets]
     for entry in entries:
@@ -197,7 +200,10 @@ def _kernel() -> str:
 
 @contextlib.contextmanager
 def _building_anew() -> Iterator[None]:
-    """A hit would not try the compiler. The log of a failure stays in the cache."""
+    """Forces a build within the block, since a cache hit would not try the compiler.
+
+    The log of a failure stays in the cache.
+    """
     flag = f"-DFJ_DOCTOR_{secrets.token_hex(8)}"
     try:
         with settings.with_flag(flag):

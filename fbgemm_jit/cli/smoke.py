@@ -22,6 +22,7 @@ class WrongResult(Exception):
 
 
 def checks(device: torch.device) -> dict[str, Callable[[], str]]:
+    """Gives the trial's checks by name."""
     return {
         "train": functools.partial(train, device, "device"),
         "serve": functools.partial(serve, device),
@@ -32,6 +33,7 @@ def checks(device: torch.device) -> dict[str, Callable[[], str]]:
 
 
 def train(device: torch.device, placement: Literal["device", "host"]) -> str:
+    """Checks three training steps against torch's."""
     tables, random = _tables(device, _TABLES, _ROWS, placement), torch.Generator().manual_seed(0)
     rows = _values(tables).requires_grad_()
     squares = torch.zeros(len(rows), 1, dtype=torch.float64)
@@ -51,6 +53,7 @@ def train(device: torch.device, placement: Literal["device", "host"]) -> str:
 
 
 def serve(device: torch.device) -> str:
+    """Checks int8 rows and their lookup."""
     tables = _tables(device, _TABLES, _ROWS)
     served, (ids, offsets) = fj.quantize(tables, "int8"), _batch(torch.Generator().manual_seed(0))
     exact, rows = _values(tables), _values(served)
@@ -62,6 +65,7 @@ def serve(device: torch.device) -> str:
 
 
 def operators(device: torch.device) -> str:
+    """Checks three operators against torch's."""
     random = torch.Generator().manual_seed(0)
     lengths = torch.randint(6, (3, 400), generator=random)
     values = torch.randn(int(lengths.sum()), generator=random)
@@ -123,7 +127,7 @@ def _values(tables: fj.TableBatchedEmbedding | fj.QuantizedTableBatchedEmbedding
 
 
 def _batch(random: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Has empty bags, and in each table a row that takes a third of the ids."""
+    """Makes a random batch with empty bags, and one row that takes a third of the ids."""
     offsets = _offsets(torch.randint(12, (_TABLES * _BAGS,), generator=random))
     ids = torch.randint(_ROWS, (int(offsets[-1]),), generator=random)
     ids[::3] = 7

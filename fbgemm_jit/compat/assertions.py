@@ -2,6 +2,6 @@
 
 
 def expect(holds: bool, message: str) -> None:
-    """Unlike the statement, it also runs under `python -O`."""
+    """Raises an AssertionError unless a condition holds, also under `python -O`."""
     if not holds:
         raise AssertionError(message)

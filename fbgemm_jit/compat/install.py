@@ -42,7 +42,11 @@ class _Importer:
 
 
 def exports(*adapters: str) -> dict[str, Any]:
-    """Each adapter's `__all__`, or else the public names that it defines, and all its constants."""
+    """Gives what these adapters export, by name.
+
+    That is each adapter's `__all__`, or else the public names that it defines, and all its
+    constants.
+    """
     found = {}
     for source in adapters:
         adapter = importlib.import_module(f"{__package__}.{source}")
@@ -59,7 +63,10 @@ def _defined_in(adapter: types.ModuleType) -> Iterator[str]:
 
 
 def _submodule(parent: str, name: str) -> types.ModuleType:
-    """FBGEMM imports many of its modules eagerly, so programs reach them as attributes."""
+    """Imports a submodule when it is read as an attribute.
+
+    FBGEMM imports many of its modules eagerly, so programs reach them as attributes.
+    """
     if not _Importer.find_spec(f"{parent}.{name}"):
         raise AttributeError(f"module {parent!r} has no attribute {name!r}")
     return importlib.import_module(f"{parent}.{name}")

@@ -51,7 +51,7 @@ CODE = {
 
 
 def adapters_of(path: str) -> list[types.ModuleType]:
-    """Gives those that have been imported."""
+    """Gives the adapters behind one of FBGEMM's modules that have been imported."""
     starts = tuple(f"{__package__}.{adapter}." for adapter in CODE[path].adapters)
     return [module for name, module in sys.modules.copy().items() if f"{name}.".startswith(starts)]
 

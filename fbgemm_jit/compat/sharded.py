@@ -77,7 +77,10 @@ def _shards_and_replicas(model: Any) -> tuple[list[nn.Parameter], list[nn.Parame
 
 
 def attach_to_torchrec() -> None:
-    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    """Wraps TorchRec's optimizers, so that their step applies an update that waits.
+
+    It never imports TorchRec, which is loaded already if it is making the tables.
+    """
     if _KERNELS in sys.modules:
         _wrap_torchrec()
 
@@ -108,7 +111,10 @@ def fused_optimizers(optimizer: Any) -> Iterator[Any]:
 
 
 def _updaters(optimizer: Any) -> Iterator[Updater | None]:
-    """One for each module under a TorchRec optimizer: None if it updates in the backward pass."""
+    """Gives the updater of each module under a TorchRec optimizer.
+
+    That is None for a module that updates in the backward pass.
+    """
     for part in fused_optimizers(optimizer):
         store = getattr(part._emb_module, "_store", None)
         if store is None or store.plan.rule:
@@ -182,7 +188,7 @@ def _get_grad(original: Callable[..., Any], table: Tensor) -> Any:
 
 
 def _set_grad(original: Callable[..., None], table: Tensor, grad: Tensor | None) -> None:
-    """So that `model.zero_grad()` drops what is pending."""
+    """Sets a table's `.grad`, and for None also drops what is pending, as `zero_grad` means to."""
     original(table, grad)
     for updater in _waiting(table) if grad is None else ():
         updater.show(None)

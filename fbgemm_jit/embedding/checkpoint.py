@@ -30,11 +30,15 @@ DELTA = "delta_"
 
 
 def is_about_placement(key: str) -> bool:
-    """Such keys come and go, since a checkpoint loads into a module with any placements."""
+    """Whether a checkpoint's key is there only under some placements.
+
+    Such keys come and go, since a checkpoint loads into a module with any placements.
+    """
     return key.startswith(HOST) or key in (REGIONS_KEY, STEPS_KEY, FILES_KEY)
 
 
 def is_optional(key: str) -> bool:
+    """Whether a checkpoint loads with or without this key."""
     return key == meaning.KEY or key.startswith(DELTA) or is_about_placement(key)
 
 
@@ -173,7 +177,7 @@ def _fp8_files(store: Store) -> list[int]:
 
 
 def _fp8_bias(store: Store) -> int:
-    """The bias that was given, or else that of the files, or else the default."""
+    """Gives the bias that was given, or else that of the files, or else the default."""
     plan, tables = store.plan, _fp8_files(store)
     bias: Any = plan.fp8_exponent_bias
     if tables and store.options.takes_fp8_bias:
@@ -189,7 +193,7 @@ def _fp8_bias(store: Store) -> int:
 
 
 def saved_meaning(entries: Mapping[str, Any], prefix: str) -> Meaning | None:
-    """Gives None for a checkpoint of the first release, which does not say."""
+    """Reads a checkpoint's `Meaning`, or gives None for one of release 0.1, which has none."""
     entry = entries.get(meaning.KEY)
     if (recorded := Meaning.read(entry)) is None and is_plain(entry):
         raise InputError(f"the checkpoint's {prefix + meaning.KEY} is damaged")
@@ -197,6 +201,7 @@ def saved_meaning(entries: Mapping[str, Any], prefix: str) -> Meaning | None:
 
 
 def regions(numbers: list[int], prefix: str) -> list[_Saved]:
+    """Decodes a checkpoint's record of where each table lives."""
     if not all(number in range(len(_REGIONS)) for number in numbers):
         raise InputError(f"the checkpoint's {prefix + REGIONS_KEY} is damaged: {numbers}")
     return [_REGIONS[number] for number in numbers]

@@ -128,7 +128,7 @@ def encoded_shape(shape: Sequence[int], inputs: Inputs, plan: Plan) -> tuple[int
 
 
 def checked_shape(inputs: Inputs, layout: Layout) -> tuple[int, ...]:
-    """Is `output_shape`, with the checks that need real sizes."""
+    """Gives `output_shape`, after the further checks that need real sizes."""
     shape = output_shape(inputs, layout.plan)
     if inputs.indices.numel() > MAX_IDS or inputs.offsets.numel() > MAX_IDS:
         raise InputError(

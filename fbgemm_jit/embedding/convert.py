@@ -50,7 +50,7 @@ def read_modules(modules: Modules) -> tuple[list[Table], list[Tensor], list[dict
 
 
 def shared_options(implied: list[dict[str, Any]], given: dict[str, Any]) -> dict[str, Any]:
-    """The options that the caller gave, and the others where all modules agree on them."""
+    """Gives the options that the caller gave, and the others where all modules agree on them."""
     options = dict(given)
     for name in implied[0].keys() - given.keys() if implied else ():
         values = {entry[name] for entry in implied}

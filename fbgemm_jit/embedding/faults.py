@@ -29,6 +29,7 @@ _MUST_GROW, _TOO_MANY_KEYS, _ROWS_IN_USE, _KEPT_OUT = range(16, 20)
 
 
 def describe(status: int, fault: Iterable[int], layout: Layout) -> Exception:
+    """Makes the exception for a kernel's status and fault."""
     feature, position, value, previous, ids, bag = fault
     if status == DEVICE_ERROR:
         return device_error(feature)
@@ -93,7 +94,10 @@ def _refusal_of_keys(status: int, count: int, plan: Plan, table: int) -> Excepti
 
 
 def sender_for(mailbox: Mailbox, layout: Layout) -> int:
-    """A module's calls may have several plans, and each counts its own features."""
+    """Gives the number by which a fault in the mailbox names this layout.
+
+    A module's calls may have several plans, and each counts its own features.
+    """
     mailbox.senders.append(layout)
     return mailbox.senders.index(layout)
 
@@ -108,6 +112,7 @@ def raise_pending(mailbox: Mailbox) -> None:
 
 
 def stale_rows() -> InputError:
+    """Makes the error for a gradient whose rows have changed since its lookup."""
     return InputError(
         "the gradient of per_sample_weights needs the rows that its lookup saw, but the tables "
         "have changed since, as they do when a module is called twice before one backward; "

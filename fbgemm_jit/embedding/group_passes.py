@@ -10,7 +10,10 @@ from fbgemm_jit.runtime.backends import Backend
 
 
 class GroupPasses:
-    """Runs like one pass. It gives each group's pass only its own states and hyperparameters."""
+    """Updates a module that has several rules, with a pass for each rule group.
+
+    It is run like one pass. It gives each group's pass only its own states and hyperparameters.
+    """
 
     def __init__(
         self, plan: Plan, passes: dict[RuleGroup, Pass], backend: Backend, device: torch.device

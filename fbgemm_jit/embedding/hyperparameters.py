@@ -18,10 +18,13 @@ OWN_CONSTRUCTOR = "the constructor of a user's optimizer"
 
 
 class Hyperparameters(Mapping[str, float]):
-    """Reads like a dict. Assigning to an entry takes effect at the next update."""
+    """An optimizer's numbers by name, which read like a dict.
+
+    Assigning to an entry takes effect at the next update.
+    """
 
     def __init__(self, module: Any, table: int | None = None) -> None:
-        """They are the module's, or those of a table that has its own optimizer."""
+        """Shows the module's numbers, or those of a table that has its own optimizer."""
         self._module, self._table = module, table
 
     @staticmethod
@@ -67,7 +70,10 @@ class Hyperparameters(Mapping[str, float]):
         return numbers
 
     def _checks(self) -> tuple[bool, tuple[str, ...], Any]:
-        """Whether the optimizer is built in; and if not, what it derives, and its constructor."""
+        """Tells how new numbers are checked.
+
+        That is whether the optimizer is built in; and if not, what it derives, and its constructor.
+        """
         module = self._module
         if self._table is None:
             construct = module._store.prepared.get(OWN_CONSTRUCTOR)
@@ -169,12 +175,12 @@ class _Group(dict[str, Any]):
 
 
 def _steering(module: Any) -> list[Hyperparameters]:
-    """Those of each of a view's groups."""
+    """Gives the hyperparameters behind each parameter group of an `OptimizerView`."""
     return Hyperparameters.of_groups(module)[module._store.plan.rule == ONLY_OWN :]
 
 
 def _no_anchor() -> list[Tensor]:
-    """A view's parameters while it is no holder. torch refuses an optimizer that has none."""
+    """Gives a dummy parameter for a view that is no holder, since torch needs at least one."""
     return [torch.nn.Parameter(torch.empty(0, device="cpu"))]
 
 
@@ -187,7 +193,10 @@ def _group_entries(hyperparameters: Hyperparameters) -> dict[str, Any]:
 
 
 class OptimizerView(torch.optim.Optimizer):
-    """What torch's schedulers drive. It holds the tables only if they have update="step"."""
+    """Shows a module's hyperparameters as a torch optimizer, for schedulers to drive.
+
+    Its `step` updates the tables only if they have update="step".
+    """
 
     # Or schedulers warn that step() was not called first.
     _opt_called = True

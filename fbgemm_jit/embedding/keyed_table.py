@@ -92,7 +92,7 @@ class KeyedTable:
         return TablePlan(self.dim, self.name, path=path, padding_idx=padding, keys=keys), (0, 0)
 
     def _describe(self, note: str) -> str:
-        """For its module's `repr`."""
+        """Describes the table for its module's `repr`."""
         changed = (n for n in Keying._fields if getattr(self, n) != getattr(KeyedTable, n))
         note += f" in {self.path!r}" if self.path else ""
         return f"keyed x {self.dim}{note}" + "".join(f" {n}={getattr(self, n)!r}" for n in changed)

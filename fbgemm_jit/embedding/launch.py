@@ -40,6 +40,7 @@ def _profiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 
 def lookup(store: Store, inputs: Inputs, is_recorded: bool = False) -> Tensor:
+    """Checks a batch, looks it up, and gives the output."""
     # Not by `_profiled`, whose call would show in the time of a small lookup.
     if profiler._is_profiler_enabled and not is_recorded:
         with profiler.record_function("fbgemm_jit::lookup"):
@@ -142,6 +143,7 @@ def synchronize(store: Store, weights: Tensor) -> None:
 
 
 def copy_step(inputs: Inputs) -> Tensor:
+    """Copies the step count, by which a backward pass can tell that the rows have changed."""
     assert inputs.step is not None
     checked_address(inputs.step, "step")
     return inputs.step.clone()
@@ -149,6 +151,7 @@ def copy_step(inputs: Inputs) -> Tensor:
 
 @_profiled
 def sample_gradient(store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs) -> Tensor:
+    """Gives the gradient of `per_sample_weights`."""
     launcher, grad = launcher_for(store, inputs), checked_gradient(store, grad, inputs)
     result = grad.new_empty(inputs.indices.shape, dtype=torch.float32)
     launcher.run(store, "sample_gradient", inputs, grad, result, lookup_step)
@@ -180,6 +183,7 @@ def update(
 
 @_profiled
 def weight_gradient(store: Store, grad: Tensor, inputs: Inputs) -> Tensor:
+    """Gives the dense or sparse gradient of rows that have no fused optimizer."""
     launcher, weights = launcher_for(store, inputs), inputs.weights
     plan = launcher.plan
     if plan.rule is not None or plan.is_quantized:

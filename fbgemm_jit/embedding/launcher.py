@@ -96,7 +96,10 @@ class Launcher:
         destination: Tensor | None = None,
         later: Sequence[Tensor] = (),
     ) -> None:
-        """The batch's shapes must be checked. A gradient goes to `destination`, not to the rows."""
+        """Runs the passes of one `kind` over a batch whose shapes have been checked.
+
+        With a `destination`, a gradient goes there and not to the rows.
+        """
         rows_at = 0
         if destination is None:
             rows_at = address_of(inputs.weights, "weights", self.weights, self.device)

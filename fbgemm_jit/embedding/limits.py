@@ -18,12 +18,18 @@ _REMEDY = "cast only 'weights' to shrink a checkpoint, or take this one's rows w
 
 
 def as_stored(number: float) -> float:
-    """An infinity is stored as the largest float, since an average would make it NaN."""
+    """Gives a hyperparameter in the form in which it is stored.
+
+    An infinity is stored as the largest float, since an average would make it NaN.
+    """
     return math.copysign(sys.float_info.max, number) if math.isinf(as_read(number)) else number
 
 
 def as_read(stored: float) -> float:
-    """As `hyperparameter` in csrc/common/rule_math.h."""
+    """Gives the number that a stored hyperparameter stands for.
+
+    It matches `hyperparameter` in csrc/common/rule_math.h.
+    """
     return stored * math.inf if abs(stored) > 1e300 else stored
 
 
@@ -45,7 +51,7 @@ def has_built_in_checks(optimizer: object) -> bool:
 
 
 def is_built_in(rule: Rule | None) -> bool:
-    """For a pickle of the first release, which does not say."""
+    """Guesses whether a rule is built in, for a pickle of release 0.1, which does not say."""
     kind: Any = rule and rule.name in optim.__all__ and getattr(optim, rule.name)
     return has_built_in_checks(kind) and set(rule.hyperparameters) <= {*kind.__dataclass_fields__}  # type: ignore[union-attr]
 
@@ -144,7 +150,10 @@ def _cast(number: float, dtype: torch.dtype) -> float:
 
 
 def check_not_averaged(rule: Rule | None, entries: Mapping[str, Any]) -> None:
-    """An average of two steps in global decay's state would decay a row by the wrong factor."""
+    """Refuses an average of checkpoints under global decay.
+
+    An average of two steps in global decay's state would decay a row by the wrong factor.
+    """
     steps = entries.get("state_prev_iter")
     if not (rule and rule.name == "GlobalDecayRowwiseAdagrad" and isinstance(steps, Tensor)):
         return

@@ -26,6 +26,7 @@ def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 
 def current() -> Tensor | None:
+    """Gives the scale of the backward pass that is running, or None."""
     found = _scales and _scales.get(torch._C._current_graph_task_id())
     return found() if found else None
 

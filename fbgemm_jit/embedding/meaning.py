@@ -30,6 +30,8 @@ def own_rules(plan: Plan) -> list[list[int]]:
 
 
 class Meaning(NamedTuple):
+    """The codes for a checkpoint's rule, pooling, padding and features."""
+
     # The codes of the rule's name and of its options. A module from an old pickle lacks the latter.
     rule: int
     options: int
@@ -55,7 +57,7 @@ class Meaning(NamedTuple):
 
     @staticmethod
     def read(entry: object) -> "Meaning | None":
-        """Gives None for anything but a whole entry."""
+        """Parses a checkpoint's entry, or gives None if it is missing or damaged."""
         if not (isinstance(entry, Tensor) and is_plain(entry) and entry.dtype is torch.int64):
             return None
         if entry.layout is not torch.strided or entry.ndim != 1 or len(entry) < 7:
@@ -110,7 +112,10 @@ def _paddings(plan: Plan) -> list[int | None]:
 
 
 def _feature_code(plan: Plan, feature: int) -> int:
-    """Names add nothing to the entry's length, which some loaders hold to the module's own."""
+    """Packs a feature's table, pooling and name into one number.
+
+    Names add nothing to the entry's length, which some loaders hold to the module's own.
+    """
     pooling = 1 + _POOLINGS.index(plan.poolings[feature]) if plan.poolings else 0
     name = 1 + code(plan.feature_names[feature]) % 2**30 if plan.feature_names else 0
     return plan.features[feature] + pooling * _POOLING_UNIT + name * _NAME_UNIT

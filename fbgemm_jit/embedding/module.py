@@ -166,7 +166,7 @@ class TableBatchedEmbedding(NativeModule):
 
     @property
     def update(self) -> str:
-        """The mode in force, which is "auto" only until an optimizer holds the module."""
+        """When the rows are updated: "step", "backward", or "auto" until an optimizer has them."""
         updater = self._store.updater
         return str(updater.mode if updater else self._settings["update"])
 
@@ -180,7 +180,7 @@ class TableBatchedEmbedding(NativeModule):
         return Hyperparameters(self)
 
     def table_hyperparameters(self, table: int | str) -> Hyperparameters:
-        """Those of a table's own optimizer, or the module's if it has none."""
+        """Gives the numbers of a table's own optimizer, or the module's if it has none."""
         position = self._position(table)
         return Hyperparameters(self, position if self._store.plan.tables[position].rule else None)
 
@@ -469,7 +469,7 @@ class TableBatchedEmbedding(NativeModule):
         self._settings = Settings(update="auto", is_held=False, follows_schedule=False)
 
     def _current_hyperparameter_tensor(self) -> None:
-        """The first release's pickles of `as_optimizer()` name this method."""
+        """Does nothing, but release 0.1's pickles of `as_optimizer()` name this method."""
 
     def __getstate__(self) -> dict[str, Any]:
         pairs = zip(self._tables, self._store.plan.tables, strict=True)

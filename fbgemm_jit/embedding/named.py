@@ -14,6 +14,8 @@ from fbgemm_jit.errors import InputError
 
 
 class Request(NamedTuple):
+    """One lookup of a call by name: a group of features, and their flat batch."""
+
     group: Group
     batch: Batch
     # Only those that are not pooled need these, for the form of their output.

@@ -143,6 +143,7 @@ _kept_offsets = functools.lru_cache(8)(_dense_offsets)
 
 
 def join(names: Sequence[str], features: Sequence[Ids], is_pooled: bool) -> Batch:
+    """Joins some features' ids into one flat batch."""
     indices = _cat([each.values.reshape(-1) for each in features])
     if is_pooled:
         heights = [_count_bags(name, each) for name, each in zip(names, features, strict=True)]
@@ -203,12 +204,15 @@ def _unpack_jagged(name: str, ids: Any, weights: Any) -> Ids:
 
 
 def _carries_weights(ids: Ids) -> bool:
-    """A KeyedJaggedTensor has weights for all features or none, so its output keeps them."""
+    """Whether an unpooled output keeps its input's weights.
+
+    A KeyedJaggedTensor has weights for all features or none, so its output keeps them.
+    """
     return ids.reform is not None and ids.reform.keywords.get("weights") is not None  # type: ignore[attr-defined]
 
 
 def _check_memory(tensor: Tensor, name: str) -> None:
-    """torch would read a tensor whose memory has been freed."""
+    """Refuses a tensor whose memory has been freed, which torch would read all the same."""
     if may_skip_dispatcher(tensor):
         checked_address(tensor, f"a tensor of feature {name!r}")
 

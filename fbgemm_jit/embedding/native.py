@@ -27,7 +27,10 @@ _BY_NAME = "use warm_start(checkpoint) to take its tables by name"
 
 
 class NativeModule(StoredModule):
-    """Shows each tensor of its store as a buffer that has the name of its key in a checkpoint."""
+    """The base of the training and the serving module.
+
+    It shows each tensor of its store as a buffer, named as in a checkpoint.
+    """
 
     weights: Tensor
     _tables: tuple[Any, ...]
@@ -59,6 +62,7 @@ class NativeModule(StoredModule):
 
     @property
     def tables(self) -> tuple[Any, ...]:
+        """The descriptions of the module's tables, in order."""
         return self._tables
 
     def forward(
@@ -145,6 +149,7 @@ class NativeModule(StoredModule):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
+        """Loads a checkpoint of the same model. One that does not fit changes nothing."""
         # torch would copy the keys that match, and only then complain of the others.
         check = self._check_keys if strict else None if assign else self._check_rows_are_named
         hook = check and self._register_load_state_dict_pre_hook(check)
@@ -222,7 +227,7 @@ class NativeModule(StoredModule):
         return make_inputs(fields) if is_eager else Inputs(*fields)
 
     def _own_inputs(self, buffers: dict[str, Tensor], is_eager: bool) -> tuple[Any, ...]:
-        """The fields of `Inputs` from `training` to `remapping`."""
+        """Gives the fields of `Inputs` from `training` to `remapping`."""
         raise NotImplementedError
 
     def _adopt(self) -> None:
@@ -280,7 +285,10 @@ class NativeModule(StoredModule):
 
     @property
     def _may_mix_up_tables(self) -> bool:
-        """Quantized tables load only from a whole checkpoint."""
+        """Whether a partial load could give a table another's rows.
+
+        Quantized tables load only from a whole checkpoint.
+        """
         return len(self._tables) > 1 and not self._store.plan.is_quantized
 
     def _read_checkpoint(
@@ -310,7 +318,10 @@ class NativeModule(StoredModule):
             destination[prefix + "table_shapes"] = -self._buffers["table_shapes"]  # type: ignore[operator]
 
     def _summary(self, notes: Sequence[str], **options: object) -> str:
-        """For `extra_repr`, with a note for each table. An option that is false is left out."""
+        """Describes the module for `extra_repr`, with a note for each table.
+
+        An option that is false is left out.
+        """
         plan = self._store.plan
         shapes = [
             f"{table.name + ': ' if table.name else ''}{table._describe(note)}"

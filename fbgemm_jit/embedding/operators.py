@@ -100,7 +100,7 @@ def _look_up_to_train(store: Store, inputs: Inputs, copies_step: bool) -> tuple[
 def _look_up_keys(
     store: Store, inputs: Inputs, copies_step: bool
 ) -> tuple[Tensor, Any, Pin | None]:
-    """Is `_look_up_to_train` for a module with keyed tables. It gives the lookup's pin too."""
+    """Runs `_look_up_to_train` for a module with keyed tables, and gives the lookup's pin too."""
     launch.check(store, inputs)
     with tables_of(store).turn():
         rows, pin = in_use.rows_for_lookup(store, inputs)
@@ -233,7 +233,10 @@ class _Lookup(torch.autograd.Function):
         inputs: Inputs,
         store: Store | None,
     ) -> Any:
-        """With no `store`, it is the gradient of the operator."""
+        """Looks up a batch, and saves what the backward needs.
+
+        With no `store`, it goes through the operator.
+        """
         reads_rows_again = ctx.needs_input_grad[2]
         ctx.pin = None
         if store and store.keyed:

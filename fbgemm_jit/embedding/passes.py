@@ -60,7 +60,7 @@ class Call(NamedTuple):
 
 
 class Pass:
-    """Serves the features of one format, or with the format None remaps the ids of all.
+    """Runs a kernel over the features of one format, or with the format None remaps all ids.
 
     An update may serve only one `group`, and leave out the `frozen` tables. It checks all ids.
     Trained keyed tables have their rows as ids, except in a pass that `takes_keys` to find those.
@@ -242,7 +242,10 @@ class CudaPass(Pass):
         return room.copy_(starts.pin_memory() if room.is_cuda else starts, non_blocking=True), 0
 
     def update_with(self, call: Call, others: Sequence[tuple[Any, Call]]) -> None:
-        """Each pass stops itself on a bad batch. All but the last count a copy of the step."""
+        """Makes one step of several groups' updates.
+
+        Each pass stops itself on a bad batch. All but the last count a copy of the step.
+        """
         inputs, step = call.inputs, call.inputs.step
         assert step is not None
         weighted = inputs.per_sample_weights is not None
@@ -283,7 +286,7 @@ class CudaPass(Pass):
 
 
 def _first_and_stride(matrix: Tensor) -> int:
-    """Has the low bits of both, in elements."""
+    """Gives a number that is as aligned as both a matrix's start and its stride, in elements."""
     return matrix.data_ptr() // matrix.itemsize | (matrix.stride(0) if matrix.dim() == 2 else 0)
 
 

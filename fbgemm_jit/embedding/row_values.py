@@ -21,7 +21,7 @@ def read_all(module: Any, table: int) -> Tensor:
 
 
 def read(module: Any, table: int, rows: Tensor | slice) -> Tensor:
-    """Takes valid ids, or a chunk, of which it may give a view."""
+    """Gives the rows of valid ids, or of a slice, in float32. The result may be a view."""
     values = decode_rows(module._store.read(module, "weights", table, rows))
     scale = scale_of(module, table, rows)
     return values if scale is None else values * scale.to(values.device)

@@ -25,6 +25,7 @@ class LeftOut(Optimizer):
 
 
 def for_pickle(table: Any, plan: TablePlan) -> Any:
+    """Gives a table's description without a user's optimizer, whose class a pickle may lack."""
     optimizer = table.optimizer
     if not plan.rule or type(optimizer).__module__.startswith("fbgemm_jit."):
         return table
@@ -61,6 +62,7 @@ def with_frozen(plan: Plan, table: int, frozen: bool) -> Plan:
 
 
 def check(plan: Plan, follows_schedule: bool) -> None:
+    """Refuses frozen tables, rules and schedules that do not go together."""
     if plan.frozen and plan.rule is None:
         raise InputError(
             f"{plan.describe_table(min(plan.frozen))} cannot be frozen without a fused optimizer, "

@@ -25,6 +25,7 @@ _IS_WIDE = {torch.int32: False, torch.int64: True}
 
 
 def try_lookup(launcher: Launcher, store: Store, inputs: Inputs) -> Tensor | None:
+    """Serves the usual lookup on the CPU, or gives None if the call needs the full path."""
     indices, offsets, per_sample_weights, batch_sizes, _, _, weights, training = inputs[:8]
     if not (launcher.is_usual and batch_sizes is None and indices.is_cpu and offsets.is_cpu):
         return None

@@ -19,7 +19,7 @@ def split_columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
 
 
 class _Split(torch.autograd.Function):
-    """Is torch's split, but its backward copies nothing if `cat` or `stack` undid it."""
+    """Splits columns like torch, but its backward copies nothing if `cat` or `stack` undid it."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, widths: Sequence[int]) -> Any:

@@ -83,7 +83,7 @@ class Table:
         return plan, (self.rows, self.rows)
 
     def _describe(self, note: str) -> str:
-        """For its module's `repr`."""
+        """Describes the table for its module's `repr`."""
         changed = (name for name in LOOKUP_OPTIONS if getattr(self, name) != getattr(Table, name))
         return (
             f"{self.rows or 'keyed'} x {self.dim}{note}"

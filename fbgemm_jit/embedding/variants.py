@@ -85,6 +85,8 @@ class _Embedding(_TableKernel):
 
 @dataclasses.dataclass(frozen=True)
 class Lookup(_Embedding):
+    """The kernel of the forward pass."""
+
     kernel = "lookup"
     ids: str
     weighted: bool
@@ -96,11 +98,15 @@ class Lookup(_Embedding):
 
 @dataclasses.dataclass(frozen=True)
 class SampleGradient(_Embedding):
+    """The kernel for the gradient of `per_sample_weights`."""
+
     kernel = "sample_gradient"
 
 
 @dataclasses.dataclass(frozen=True)
 class Update(_Embedding):
+    """The kernel that sums each row's gradient, and applies the rule or stores the result."""
+
     kernel = "update"
     weighted: bool
     stochastic_rounding: bool
@@ -109,6 +115,8 @@ class Update(_Embedding):
 
 @dataclasses.dataclass(frozen=True)
 class Renorm(_Embedding):
+    """The kernel that applies `max_norm` before a lookup."""
+
     kernel = "renorm"
     # How far above its limit, as a fraction, a norm may be once the row is scaled and stored.
     rounding: float = dataclasses.field(repr=False)
@@ -127,6 +135,8 @@ class _EachId(_TableKernel):
 
 @dataclasses.dataclass(frozen=True)
 class Remap(_EachId):
+    """The kernel that turns the ids of pruned and of served keyed tables into rows."""
+
     kernel, algorithm = "remap", "remapping"
     entries: str
     hashed: bool
@@ -142,6 +152,8 @@ class Remap(_EachId):
 
 @dataclasses.dataclass(frozen=True)
 class Frequencies(_EachId):
+    """The kernel that counts how often each id occurs, for `scale_grad_by_freq`."""
+
     kernel = algorithm = "frequencies"
 
 
@@ -236,7 +248,10 @@ def reads_pieces(plan: Plan, format: str) -> bool:
 
 
 def columns_read(plan: Plan, format: str) -> list[int]:
-    """Is `dims_in` for a CUDA lookup, which in pieces counts scaling and padding as columns."""
+    """Gives the columns that a CUDA lookup reads of each feature.
+
+    That is `dims_in`, but a lookup in pieces counts scaling and padding as columns too.
+    """
     dims = plan.dims_in(format)
     if not reads_pieces(plan, format):
         return dims

@@ -51,7 +51,7 @@ def upgrade(module: Any, table_type: Any) -> None:
 
 
 def _placed(plan: Plan, tensors: list[Tensor], in_host: int) -> tuple[list[Tensor], ...]:
-    """Sorts out what was one list: the host's tensors, the cache's, and those of files."""
+    """Splits release 0.1's one list into the host's tensors, the cache's, and those of files."""
     in_host *= plan.uses_host
     end = in_host + _CACHE_TENSORS * plan.has_cache
     return tensors[:in_host], tensors[in_host:end], tensors[end:]

@@ -66,7 +66,7 @@ class _Table(NamedTuple):
 def warm_start(
     module: NativeModule, state_dict: Mapping[str, Any], prefix: str, sources: Sources | None
 ) -> WarmStart:
-    """Checks everything, and only then writes."""
+    """Copies a checkpoint's tables into a module. It checks everything before it writes."""
     if not isinstance(state_dict, Mapping) or not isinstance(sources, Mapping | None):
         raise InputError("state_dict and sources must be dicts")
     module._follow_loader()

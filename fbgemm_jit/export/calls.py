@@ -18,12 +18,15 @@ COMPUTED, COMPUTED_OR_NONE = object(), object()
 
 
 class OperatorCall(NamedTuple):
+    """One call of an operator, with the arguments that are known, by name."""
+
     # With its namespace, as in "fbgemm::offsets_range".
     name: str
     arguments: Mapping[str, Any]
 
 
 def calls_of(model: object, example_inputs: object) -> list[OperatorCall]:
+    """Lists the calls that a model makes of our operators."""
     if isinstance(model, torch.export.ExportedProgram):
         calls = [*_in_program(model)]
     elif isinstance(model, torch.jit.ScriptModule):
@@ -91,7 +94,7 @@ def _in_graph(module: Any, inputs: Sequence[Any]) -> Iterator[OperatorCall]:
 
 
 def _in_script(model: Any) -> Iterator[OperatorCall]:
-    """Follows every branch of `forward`."""
+    """Finds the operator calls of a scripted model, in every branch of `forward`."""
     if not model._c._has_method("forward"):
         raise InputError("the scripted module has no forward")
     graph = model.inlined_graph
@@ -141,7 +144,10 @@ def _through_tuples(value: Any) -> Any:
 
 
 def _asked_of(module: Any, call: OperatorCall) -> OperatorCall:
-    """FBGEMM's module works its arguments out in each call, by a method that we can call too."""
+    """Fills in a call's arguments by asking the scripted module that makes it.
+
+    FBGEMM's module works its arguments out in each call, by a method that we can call too.
+    """
     if not (hasattr(module, "getattr") and module._has_method("_arguments")):
         return call
     nothing: Tensor = torch.empty(0)

@@ -9,7 +9,7 @@ def words(numbers: Iterable[int]) -> bytes:
 
 
 def pack(value: object) -> bytes:
-    """Takes bytes, text, numbers, and lists and dicts of any of these."""
+    """Serializes bytes, text, numbers, and lists and dicts of any of these."""
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):

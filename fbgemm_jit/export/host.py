@@ -28,6 +28,8 @@ _CONTENTS_NAME = "contents.bin"
 
 
 class HostCode(NamedTuple):
+    """The built code of `csrc/host`."""
+
     code: bytes
     # Tells apart the host codes that could not read each other's contents.
     release: str
@@ -77,7 +79,10 @@ def host_code() -> HostCode:
 
 
 def write_library(contents: bytes, path: Path) -> None:
-    """The file appears whole, and a process that has the old one open keeps that."""
+    """Builds the shell around `contents`, and writes it to `path`.
+
+    The file appears whole, and a process that has the old one open keeps that.
+    """
     # torch refers to the contents for as long as the process lives.
     job = Job(_Shell(), _target((), ("-Wl,-z,nodelete", "-Wl,-z,noexecstack")))
     with job.explaining(), tempfile.TemporaryDirectory(prefix="fbgemm_jit-build-") as name:

@@ -93,7 +93,10 @@ def _check_served(model: object, names: Sequence[str]) -> None:
 
 
 def _schemas() -> dict[str, list[str]]:
-    """Of all operators, since a script does not load if any of its methods names an unknown one."""
+    """Lists the schemas of all operators.
+
+    A script does not load if any of its methods names an unknown one.
+    """
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fbgemm_jit::")]
     schemas = {}
     for name in sorted(name.partition("::")[2] for name in names):

@@ -27,12 +27,14 @@ _ENCODE = codecs.operation("encode_rows", _CODEC.struct, torch.float32, "Even")
 
 
 class Lookup(NamedTuple):
+    """What a library records of one module's lookup, and the kernels that it needs."""
+
     record: dict[str, Any]
     needs: list[Need]
 
 
 def kernel_name(need: Need) -> str:
-    """Is the same for two needs only if their builds are, on either device."""
+    """Names a need's kernel. Two needs share a name only if they share builds on both devices."""
     if isinstance(need, Operation):
         return need.operation
     return " or ".join(dict.fromkeys(need.variant_for(each).label() for each in ("cpu", "cuda")))
@@ -114,7 +116,10 @@ def _describe(plan: Plan, sizes: Sizes | None, text: str, handle: Tensor, sample
 
 
 def _describe_places(layout: Layout) -> dict[str, object]:
-    """The order of a call's `files` is that of embedding/store/served_keys.py."""
+    """Tells where each table's rows are found.
+
+    The order of a call's `files` is that of embedding/store/served_keys.py.
+    """
     tables, parts = layout.plan.tables, layout.parts["weights"]
     files = [("rows", t) for t, table in enumerate(tables) if table.path or table.keys]
     files += [("index", t) for t, table in enumerate(tables) if table.keys]

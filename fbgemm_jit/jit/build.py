@@ -89,7 +89,10 @@ def _cuda_tools(target: Target) -> _Tools:
 
 
 def _host_compiler(target: Target) -> list[str]:
-    """Left alone, a distribution's nvcc picks a GCC that is old enough for it."""
+    """Gives the flags that pass `CXX` to nvcc, if it is set.
+
+    Left alone, a distribution's nvcc picks a GCC that is old enough for it.
+    """
     is_named = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in target.flags)
     if is_named or not settings.compiler():
         return []
@@ -180,5 +183,5 @@ def _first_error(output: str) -> str:
 
 
 def _quote(flag: str) -> str:
-    """torch hands flags to ninja, and ninja to the shell, as they are."""
+    """Quotes a flag for ninja and the shell, to which torch hands it as it is."""
     return shlex.quote(flag).replace("$", "$$")

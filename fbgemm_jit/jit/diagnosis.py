@@ -47,7 +47,7 @@ def explain(error: BuildFailure | Untrusted | OSError) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def building_in(folder: Path) -> Iterator[None]:
-    """What fails in a private folder is no fault of the cache."""
+    """Explains a failure in a build's private folder, which is no fault of the cache."""
     try:
         yield
     except (BuildFailure, OSError) as error:

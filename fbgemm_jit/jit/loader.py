@@ -48,7 +48,7 @@ def load(variant: Variant, target: Target | None = None) -> Kernel:
 
 
 def open_kernel(entry: Entry) -> Kernel:
-    """The entry must be intact."""
+    """Opens the library of an intact entry, and gives its entry point."""
     try:
         return ctypes.CDLL(str(entry.library)).fj_run
     except (OSError, AttributeError) as error:
@@ -62,7 +62,10 @@ def check_platform() -> None:
 
 
 def cache_entry(variant: Variant, source: Source, target: Target, root: Path) -> Entry:
-    """The key asks no compiler and names no location, so a cache works wherever it is copied."""
+    """Gives a variant's place in the cache.
+
+    The key asks no compiler and names no location, so a cache works wherever it is copied.
+    """
     inputs = {
         **source.fingerprint(),
         "torch": [torch.__version__, torch.version.git_version],
@@ -85,6 +88,7 @@ class Job:
         self._entry: Entry | None = None
 
     def provide(self, may_build: bool | None = None) -> Entry:
+        """Gives the cache's intact entry, and builds it first if there is none."""
         check_platform()
         for root in location.roots():
             entry = cache_entry(self.variant, self.source, self.target, root)
@@ -104,6 +108,7 @@ class Job:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turns a failure within the block into a `BuildError` with a cause and a remedy."""
         try:
             yield
         except (BuildFailure, trust.Untrusted, OSError) as error:

@@ -30,6 +30,7 @@ if hasattr(os, "register_at_fork"):  # another thread may hold it, and never rel
 
 
 def meet(need: Need, target: Target | None = None) -> loader.Kernel:
+    """Records a need, and gives the kernel that meets it."""
     target = target or host_target()
     variant = need.variant_for(target.backend)
     met[need] = None

@@ -25,6 +25,8 @@ _OLDEST_SM_OF_CUDA_13 = 75
 
 
 class Toolkit(NamedTuple):
+    """An nvcc, with the GPU's SM and the SM that it builds for."""
+
     nvcc: Path
     release: tuple[int, int]
     # The GPU's SM, and the one that this nvcc builds for in its stead, which may be the same.
@@ -32,13 +34,16 @@ class Toolkit(NamedTuple):
     sm: int
 
     def flags(self) -> list[str]:
-        """A driver runs the code of an earlier SM of the same family, or else compiles its PTX."""
+        """Gives nvcc's flags for the GPU.
+
+        A driver runs the code of an earlier SM of the same family, or else compiles its PTX.
+        """
         codes = ("sm",) if self.sm == self.gpu else ("sm", "compute")
         return [f"-gencode=arch=compute_{self.sm},code={code}_{self.sm}" for code in codes]
 
 
 def find_toolkit(architecture: str) -> Toolkit:
-    """The first of those that come nearest to the GPU."""
+    """Finds the first toolkit among those whose code comes nearest to the GPU."""
     gpu = int(architecture.removeprefix("sm_"))
     if gpu < _OLDEST_SM:
         raise BuildFailure(

@@ -12,6 +12,7 @@ QUIET_SECONDS = 10.0
 
 @contextlib.contextmanager
 def announce(activity: str) -> Iterator[None]:
+    """Prints a line to stderr about the work within the block, with the time that it took."""
     opening = f"fbgemm_jit: {activity} ... "
     reminder = threading.Timer(QUIET_SECONDS, _write, [f"fbgemm_jit: still {activity}\n"])
     start, outcome = time.monotonic(), "failed after "

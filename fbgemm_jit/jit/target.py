@@ -44,6 +44,8 @@ _NVCC_FLAGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """A back end and an architecture to build for, with their flags."""
+
     backend: str
     architecture: str
     flags: tuple[str, ...]
@@ -67,7 +69,7 @@ def host_target() -> Target:
 
 
 def named_target(name: str) -> Target:
-    """Such as "avx2" or "sm_90", whether or not this machine could run it."""
+    """Gives the target for a name such as "avx2" or "sm_90", even if this machine cannot run it."""
     if found := re.fullmatch(r"sm_(\d{1,2})(\d)", name, re.ASCII):
         return cuda_target(int(found[1]), int(found[2]))
     if name not in (family := cpu_family()):
@@ -84,7 +86,7 @@ def cpu_family() -> list[str]:
 
 
 def required_features(isa: str) -> list[str]:
-    """What a CPU needs in order to run its kernels, by the names that compilers use."""
+    """Lists what a CPU needs for an instruction set, by the names that compilers use."""
     return [flag.removeprefix("-m") for flag in _ISA_FLAGS[isa] if flag.startswith("-m")]
 
 
@@ -95,7 +97,7 @@ def cpu_target(isa: str) -> Target:
 
 
 def cuda_target(major: int, minor: int) -> Target:
-    """For GPUs of this compute capability, whether or not the machine has one."""
+    """Gives the target for GPUs of this compute capability, even if the machine has none."""
     return Target("cuda", f"sm_{major}{minor}", (*_NVCC_FLAGS, *flags.for_nvcc()))
 
 
@@ -104,7 +106,7 @@ def _is_arm() -> bool:
 
 
 def _available_isas() -> list[str]:
-    """From the slowest to the fastest."""
+    """Lists this CPU's instruction sets, from the slowest to the fastest."""
     if _is_arm():
         return ["generic", "neon"]
     above_generic = {"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}
@@ -119,7 +121,7 @@ def _available_isas() -> list[str]:
 
 @functools.cache
 def _cpu_features() -> tuple[str, ...]:
-    """As Linux lists them, or none where it does not."""
+    """Gives the CPU's features as Linux lists them, or none on another system."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
         for line in lines:
             if line.startswith("flags"):

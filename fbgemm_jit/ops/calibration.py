@@ -34,7 +34,10 @@ def _calibrate(
     least_examples: int,
     weight: float,
 ) -> tuple[Tensor, Tensor]:
-    """`edges` are the boundaries between a segment's bins, or the bounds of equal bins."""
+    """Runs the calibration, and gives the predictions and their bins.
+
+    `edges` are the boundaries between a segment's bins, or the bounds of equal bins.
+    """
     device = logit.device
     logit = checks.dense("logit", logit, device, None, checks.REALS)
     count = logit.numel()

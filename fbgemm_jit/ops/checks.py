@@ -40,9 +40,10 @@ def check_tensor(
     device: torch.device,
     is_passed_on: bool = False,
 ) -> bool:
-    """None allows any. Tells whether a kernel can take the tensor as it is.
+    """Checks a tensor, and tells whether a kernel can take it as it is.
 
-    One that `is_passed_on` goes only to other operators, and so may be a wrapper.
+    None for `dims`, `dtypes` or `device` allows any. A tensor that `is_passed_on` goes only to
+    other operators, and so may be a wrapper.
     """
     if dims is not None and tensor.dim() != dims:
         raise InputError(f"{name} must be {dims}-D, but has shape {list(tensor.shape)}")
@@ -60,7 +61,10 @@ def check_tensor(
 
 
 def _only_shapes_matter(tensor: Tensor, device: torch.device) -> bool:
-    """Export mixes meta tensors with others. A real result cannot be made from one, though."""
+    """Whether a call gives no real result, so that a tensor's device does not matter.
+
+    Export mixes meta tensors with others. A real result cannot be made from one, though.
+    """
     return device.type == "meta" or (tensor.is_meta and type(tensor) is not Tensor)
 
 
@@ -71,12 +75,15 @@ def check_operand(
     dtypes: tuple[torch.dtype, ...] | None,
     device: torch.device,
 ) -> None:
-    """For a composite operator, which is given tensors before torch has unwrapped them."""
+    """Checks a tensor of a composite operator, which torch may not have unwrapped yet."""
     check_tensor(name, tensor, dims, dtypes, device, is_passed_on=True)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Such as a collective's pending result, a fake tensor, or one of `torch.func`."""
+    """Whether a tensor wraps another, as a fake tensor or one of `torch.func` does.
+
+    So does a collective's pending result.
+    """
     is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     return is_subclass or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
@@ -115,12 +122,12 @@ def dense(
 
 
 def device_of(first: Tensor, *others: Tensor) -> torch.device:
-    """That of the first, unless another is a meta tensor, which makes the result one too."""
+    """Gives the result's device: the first tensor's, unless another is a meta tensor."""
     return next((t.device for t in others if t.is_meta), first.device)
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """Is `tensor.to(device)`, but gives zeros for a meta tensor, which has nothing to copy."""
+    """Moves a tensor to a device. A meta tensor has nothing to copy, so it gives zeros."""
     if tensor.is_meta and device.type != "meta":
         return torch.zeros_like(tensor, device=device)
     return tensor.to(device)
@@ -129,6 +136,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 def vector(
     name: str, tensor: Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...] = INTEGERS
 ) -> Tensor:
+    """Checks a tensor of one dimension, and gives it fit for a kernel."""
     return dense(name, tensor, device, 1, dtypes)
 
 
@@ -138,7 +146,7 @@ def flat(
     device: torch.device,
     dtypes: tuple[torch.dtype, ...] | None = INTEGERS,
 ) -> Tensor:
-    """Is `vector` for an argument that FBGEMM reads element by element, whatever its shape."""
+    """Checks and flattens an argument that FBGEMM reads element by element, whatever its shape."""
     return dense(name, tensor, device, None, dtypes).flatten()
 
 
@@ -154,7 +162,7 @@ def offsets(name: str, tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def rows(name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    """Of any dtype, and any shape after the first axis."""
+    """Checks a tensor of rows, of any dtype and shape, and gives it fit for a kernel."""
     require(tensor.dim() > 0, "{} must have at least 1 dimension, but has 0", name)
     return dense(name, tensor, device)
 
@@ -167,7 +175,10 @@ def apart_from(written: list[Tensor], tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def writable(name: str, tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
-    """Gives it contiguous and on `device`. A copy is written back, unless there is an error."""
+    """Yields a tensor that a kernel is to write, contiguous and on `device`.
+
+    A copy is written back, unless there is an error.
+    """
     if not tensor.is_contiguous() and any(
         step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):

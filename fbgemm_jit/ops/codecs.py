@@ -111,7 +111,7 @@ def encode_rows(codec: Codec, values: Tensor, codes: Tensor, scaling: Tensor | N
 
 
 def decode_rows(codec: Codec, codes: Tensor, scaling: Tensor | None, values: Tensor) -> None:
-    """Fills `values`. The arguments are as for `encode_rows`."""
+    """Decodes rows into `values`. The arguments are as for `encode_rows`."""
     if has_no_data(values):
         return
     _check(codec, values, codes, scaling)
@@ -174,7 +174,7 @@ def _place(part: Tensor | None) -> Place:
 
 
 def _check(codec: Codec, values: Tensor, codes: Tensor, scaling: Tensor | None) -> None:
-    """All that keeps a kernel within its tensors."""
+    """Makes all the checks that keep a codec's kernel within its tensors."""
     if values.dim() != 2 or values.dtype not in FLOATS or values.is_neg():
         raise InputError(f"values must be a matrix of floats, but are {_describe(values)}")
     rows, dim = values.shape

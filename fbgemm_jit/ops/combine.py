@@ -94,7 +94,7 @@ def _combine_lengths(joined: _Joined, bag_counts: Sequence[int]) -> Combined:
 
 
 def _flags(joined: _Joined, flags: Tensor) -> Tensor:
-    """They stay where they are, since callers keep them on the CPU."""
+    """Checks `include_last_offsets`, and leaves it on its device, which is usually the CPU."""
     name = "include_last_offsets"
     flags = checks.vector(name, flags, flags.device, (torch.bool,))
     checks.check_length(name, flags, joined.count, "one for each of indices_list")

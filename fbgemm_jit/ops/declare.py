@@ -54,13 +54,15 @@ def operator(
     composite: bool = False,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[[Function], Function]:
-    """The function's signature is the schema, unless `name` is a whole one.
+    """Registers the decorated function as an operator.
 
-    The function then needs that schema's defaults: torch leaves out arguments that equal them.
-    It is its own fake kernel, unless it reads a tensor's contents other than by `read_size`.
-    Tracers look inside a `composite` operator, as they must if its result is one of its arguments.
-    If that has a keyword-only `ops`, it is given the namespace in which it was called, so that they
-    find FBGEMM's names there. An operator whose name starts with _ serves only the others.
+    The function's signature is the schema, unless `name` is a whole one.
+
+    The function then needs that schema's defaults: torch leaves out arguments that equal them. It
+    is its own fake kernel, unless it reads a tensor's contents other than by `read_size`. Tracers
+    look inside a `composite` operator, as they must if its result is one of its arguments. If that
+    has a keyword-only `ops`, it is given the namespace in which it was called, so that they find
+    FBGEMM's names there. An operator whose name starts with _ serves only the others.
     """
 
     def declare(function: Function) -> Function:

@@ -150,7 +150,7 @@ def _reserved_slots(percent: int, count: int) -> int:
 
 
 def _threshold(hour: int, exp_hours: int, threshold: int, has_stamps: bool) -> int:
-    """A slot whose metadata is below it may be evicted."""
+    """Gives the threshold below which a slot's metadata lets it be evicted."""
     message = "eviction_threshold is {}, but must be given exactly when input_metadata is"
     require(has_stamps == (threshold != -1), message, threshold)
     if exp_hours <= 0:

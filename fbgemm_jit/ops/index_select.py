@@ -86,7 +86,7 @@ def _group_gradient(
 def _add_back_together(
     grads: list[Tensor], indices: list[Tensor], rows: list[int]
 ) -> tuple[Tensor, ...]:
-    """Takes the tensors for one, whose rows are all of theirs."""
+    """Gives the gradients of a group's tensors in one call, as if their rows were one tensor."""
     grad, counts = concatenate(grads), [each.numel() for each in indices]
     sizes = upload(grad, [*counts, *accumulate(rows, initial=0)])
     members = torch.repeat_interleave(sizes[: len(rows)], output_size=len(grad))
@@ -261,7 +261,10 @@ def batch_index_select_tensor(
     input_columns: Tensor,
     permute_output_dim_0_1: bool = False,
 ) -> Tensor:
-    """Is `batch_index_select_dim0` with its lists in tensors, which are best kept on the CPU."""
+    """Selects rows as `batch_index_select_dim0` does, with its lists in tensors.
+
+    Those are best kept on the CPU.
+    """
     counts, rows, columns = (
         checks.flat(name, sizes, sizes.device).tolist()
         for name, sizes in zip(_LISTS, (input_num_indices, input_rows, input_columns), strict=True)

@@ -102,14 +102,16 @@ def has_no_data(tensor: Tensor) -> bool:
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """For a result that may be large, whose page faults would outlast the kernel."""
+    """Allocates a result. A large one gets huge pages, or its faults would outlast the kernel."""
     tensor = like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
     is_large = type(tensor) is Tensor and tensor.nbytes >= 2 * HUGE_PAGE
     return prefer_huge_pages(tensor) if is_large else tensor
 
 
 def run(operation: Operation, result: Tensor, /, *fields: Field, **names: str) -> None:
-    """Runs on the device of `result`. A tensor is passed as its address, and a float as a double.
+    """Runs an operation's kernel on the device of `result`.
+
+    A tensor is passed as its address, and a float as a double.
 
     `names` fill in the messages. With fake tensors it does nothing, so that an operator can be its
     own fake kernel.
@@ -162,7 +164,10 @@ def reporting_to(mailbox: Mailbox) -> Iterator[None]:
 
 
 def _mailbox(device: torch.device) -> Mailbox:
-    """By default all operators share one on each GPU. Of threads that race, the first sets it."""
+    """Gives the mailbox for a GPU's faults.
+
+    By default all operators share one on each GPU. Of threads that race, the first sets it.
+    """
     if own := _own_mailbox.get():
         return own
     return _mailboxes.get(device) or _mailboxes.setdefault(

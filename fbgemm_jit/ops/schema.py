@@ -17,7 +17,10 @@ _NAMES = {None: "()", torch.device: "Device", torch.dtype: "ScalarType"}
 
 
 def signature(function: Callable[..., Any]) -> str:
-    """All of the schema but the name. Parameters but `ops` must be positional and annotated."""
+    """Gives all of a function's schema but the name.
+
+    Parameters but `ops` must be positional and annotated.
+    """
     hints = dict(function.__annotations__)
     hints.pop("ops", None)
     result = _spell(hints.pop("return"))

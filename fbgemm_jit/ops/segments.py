@@ -79,7 +79,10 @@ def as_elements(name: str, values: Tensor, lengths_name: str, lengths: Tensor) -
 
 
 def checked_offsets(name: str, offsets: Tensor, most: int = _LARGEST[torch.int64]) -> Tensor:
-    """A copy in int64. They have to rise from no less than 0 to no more than `most`."""
+    """Checks offsets, and gives a copy in int64.
+
+    They have to rise from no less than 0 to no more than `most`.
+    """
     safe = torch.empty_like(offsets, dtype=torch.int64)
     run(_CHECK_OFFSETS, safe, safe.numel(), Integers(offsets), most, safe, offsets=name)
     return safe
@@ -95,7 +98,7 @@ def closed_offsets(name: str, offsets: Tensor, total_name: str, total: int) -> T
 
 
 def checked_indices(name: str, indices: Tensor, size: int) -> Tensor:
-    """A copy in int64, which torch's own operators can use on an axis of `size`."""
+    """Checks indices into an axis of `size`, and gives an int64 copy that is safe for torch."""
     count = indices.numel()
     require((size > 0) | (count == 0), "{} has {} entries, but nothing to choose from", name, count)
     safe = torch.empty_like(indices, dtype=torch.int64)
@@ -230,13 +233,16 @@ def add_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
 
 
 def concatenate(tensors: list[Tensor], axis: int = 0) -> Tensor:
-    """Is `torch.cat`, which under autocast on the CPU refuses the other 16-bit float."""
+    """Runs `torch.cat` outside autocast, under which the CPU refuses the other 16-bit float."""
     with torch._C._DisableAutocast():
         return torch.cat(tensors, axis)
 
 
 def checked_hint(name: str, hint: int | None, source_rows: int) -> int:
-    """Gives -1 for none. A gradient would have no row to add to, if rows could come of nothing."""
+    """Checks a size hint, and gives it, or -1 for none.
+
+    A gradient would have no row to add to, if rows could come of nothing.
+    """
     if hint is None:
         return -1
     require(hint >= 0, "{} is {}, but cannot be negative", name, hint)
@@ -254,7 +260,7 @@ def transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:
 
 
 def fill_pattern(fill: float, dtype: torch.dtype) -> int:
-    """Eight bytes of it, in this dtype."""
+    """Gives eight bytes that repeat `fill` in this dtype."""
     return 0 if fill == 0 and math.copysign(1, fill) > 0 else _pattern(fill, dtype)
 
 

@@ -22,6 +22,7 @@ _SmallScratch = ctypes.c_int64 * _SMALL_WORDS
 
 
 def takes(tensor: Tensor) -> bool:
+    """Whether a tensor is a plain one on the CPU, as the shortcut needs."""
     return type(tensor) is Tensor and tensor.is_cpu and backend_of(tensor) is CPU
 
 
@@ -40,7 +41,10 @@ def head(source: Tensor, offsets: Tensor) -> tuple[int, int, int, int] | None:
 
 
 def scratch(like: Tensor, words: int) -> tuple[Any, int]:
-    """Its owner, to be kept until the last call, and its address."""
+    """Allocates scratch memory, and gives its owner and its address.
+
+    Keep the owner until the last call.
+    """
     if words <= _SMALL_WORDS:
         array = _SmallScratch()
         return array, ctypes.addressof(array)
@@ -49,6 +53,7 @@ def scratch(like: Tensor, words: int) -> tuple[Any, int]:
 
 
 def succeeds(operation: Operation, *words: int) -> bool:
+    """Runs a kernel on the CPU, and tells whether it found no fault."""
     kernel, pack = cpu_kernel(operation)
     return not kernel(pack(*thread_team() + words), status.Fault())
 

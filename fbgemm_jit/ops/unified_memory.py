@@ -58,7 +58,7 @@ def new_host_mapped_tensor(self: Tensor, sizes: list[int]) -> Tensor:
 
 @operator("new_unified_tensor", _fake_new)
 def new_unified_tensor(self: Tensor, sizes: list[int], is_host_mapped: bool) -> Tensor:
-    """Is `new_host_mapped_tensor` or `new_managed_tensor`."""
+    """Allocates zeros as `new_host_mapped_tensor` or `new_managed_tensor` does."""
     return _new(self, sizes, managed=not is_host_mapped)
 
 

@@ -55,7 +55,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The built-ins load at first use, since making their classes is a seventh of our import."""
+    """Loads a built-in optimizer at first use.
+
+    Making all their classes would be a seventh of the package's import.
+    """
     for family in ("sgd", "adagrad", "adam", "counter") if name in __all__ else ():
         if found := getattr(importlib.import_module(f"{__name__}.{family}"), name, None):
             return globals().setdefault(name, found)

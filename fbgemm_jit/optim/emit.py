@@ -49,6 +49,7 @@ _ROW_FUNCTION = "template <class Row>\nstatic FJ_INLINE {}({_} const Step& s, {_
 
 
 def emit(rule: Rule) -> str:
+    """Gives the C++ of a rule, as `struct Rule`."""
     printer = _Printer(with_exact_steps(rule))
     members = [*_constants(rule), printer.update(), printer.lookup_scale()]
     # Last, since the functions above decide which values per step are needed.

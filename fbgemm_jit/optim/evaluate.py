@@ -19,7 +19,10 @@ _NOT_TORCHS: dict[str, Callable[..., Tensor]] = {
 def lookup_scale(
     rule: Rule, hyperparameters: Sequence[float], step: Tensor, read: Callable[[str], Tensor]
 ) -> Tensor:
-    """Gives float32 factors. `step` is the coming update's, and `read` gives the rows' state."""
+    """Computes the float32 factors that a lookup puts on some rows.
+
+    `step` is the coming update's, and `read` gives the rows' state.
+    """
     assert rule.lookup_scale is not None
     coded, values = step_states(rule), dict[int, Tensor]()
 
@@ -42,7 +45,7 @@ def lookup_scale(
 
 
 def steps_of_lookup_scale(rule: Rule) -> list[str]:
-    """Names the step states that it reads."""
+    """Names the states that hold a step, among those that `lookup_scale` reads."""
     needed, coded = {rule.lookup_scale}, step_states(rule)
     for i in reversed(range(len(rule.nodes))):
         needed.update(rule.nodes[i].inputs if i in needed else ())

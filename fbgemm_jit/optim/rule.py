@@ -22,6 +22,8 @@ class Scope(enum.IntEnum):
 
 
 class Node(NamedTuple):
+    """One operation of a rule. Its inputs are the positions of earlier ones."""
+
     op: str
     scope: int
     # Earlier nodes, by position.
@@ -31,6 +33,8 @@ class Node(NamedTuple):
 
 
 class StateSlot(NamedTuple):
+    """A state of a rule, and the node that gives its new value."""
+
     name: str
     kind: StateKind
     # The node of its new value. For a shared state, the node that says when it is refreshed.
@@ -41,6 +45,8 @@ class StateSlot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """A traced optimizer: its operations, and those that give the new row and states."""
+
     name: str
     hyperparameters: tuple[str, ...]
     nodes: tuple[Node, ...]
@@ -54,7 +60,10 @@ class Rule:
     options: str | None = dataclasses.field(default=None, compare=False)
 
     def scales_lookup(self, training: bool) -> bool:
-        """FBGEMM's module evaluates its rows as they are stored."""
+        """Whether a lookup applies `lookup_scale`.
+
+        FBGEMM's module evaluates its rows as they are stored.
+        """
         is_in_force = training or GIVEN_STEP not in self.hyperparameters
         return self.lookup_scale is not None and is_in_force
 

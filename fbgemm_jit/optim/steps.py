@@ -23,7 +23,10 @@ _NUDGE = 2.0**-24 + 2.0**-47
 
 
 def step_states(rule: Rule) -> set[int]:
-    """Gives their positions. `largest` compares stored numbers, so its state stays plain."""
+    """Gives the positions of the states that hold a step number.
+
+    `largest` compares stored numbers, so its state stays plain.
+    """
     measured, found = {slot.source for slot in rule.states}, set[int]()
     slots = [(i, s) for i, s in enumerate(rule.states) if s.kind != "shared" and i not in measured]
     for _ in range(MAX_STATES):  # one may be copied into another

@@ -62,7 +62,10 @@ def _fields(optimizer: Any) -> dict[str, object]:
 
 
 def _options(optimizer: Any, hyperparameters: dict[str, float]) -> str:
-    """Defaults are left out, so that a rule can gain an option and keep its checkpoints."""
+    """Spells the optimizer's choices of code as text.
+
+    Defaults are left out, so that a rule can gain an option and keep its checkpoints.
+    """
     declared = dataclasses.fields(optimizer) if dataclasses.is_dataclass(optimizer) else ()
     defaults = {field.name: field.default for field in declared}
     return ", ".join(

@@ -60,6 +60,7 @@ class Value:
     minimum = _binary("minimum")
 
     def pow(self, exponent: Value | float) -> Value:
+        """This value to the power of `exponent`."""
         # The general power is a library call for each element.
         quick = {2: self.square(), 3: self.square() * self, 0.5: self.sqrt(), -0.5: self.rsqrt()}
         if isinstance(exponent, int | float) and exponent in quick:
@@ -83,12 +84,15 @@ class Value:
         return apply("eq", self, 0)
 
     def square(self) -> Value:
+        """This value times itself."""
         return self * self
 
     def rsqrt(self) -> Value:
+        """The reciprocal of the square root."""
         return 1 / self.sqrt()
 
     def clamp(self, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+        """This value, raised to `min` and lowered to `max` where those are given."""
         raised = self if min is None else self.maximum(min)
         return raised if max is None else raised.minimum(max)
 
@@ -101,15 +105,19 @@ class Value:
         return self._fold("sum")
 
     def mean(self) -> Value:
+        """The mean over the row."""
         return self.sum() / Value("dim", Scope.ROW) if self._scope == Scope.ELEMENT else self
 
     def norm(self) -> Value:
+        """The L2 norm of the row."""
         return self.square().sum().sqrt()
 
     def max(self) -> Value:
+        """The largest element of the row."""
         return self._fold("max")
 
     def min(self) -> Value:
+        """The least element of the row."""
         return -(-self).max()
 
     def _fold(self, op: str) -> Value:
@@ -168,6 +176,7 @@ def as_value(operand: object) -> Value:
 
 
 def apply(op: str, *operands: object) -> Value:
+    """Gives the symbolic result of an operation."""
     inputs = tuple(map(as_value, operands))
     return Value(op, max(value._scope for value in inputs), inputs)
 

@@ -16,7 +16,7 @@ from fbgemm_jit.runtime.mapping import rooms_for
 
 
 def ordinal_for(device: torch.device) -> int | None:
-    """Gives None unless the device is a GPU whose driver can do that."""
+    """Gives the number of a GPU whose driver can grow memory in place, or else None."""
     if device.type != "cuda" or torch.version.hip is not None or sys.platform != "linux":
         return None
     ordinal = torch.cuda.current_device() if device.index is None else device.index
@@ -44,7 +44,7 @@ class _Addresses(host_memory.Allocation):
 
 
 class _Lease:
-    """Tensors keep it alive, and its end frees the addresses."""
+    """Owns a range of addresses. Tensors keep it alive, and its end frees them."""
 
     def __init__(self, addresses: _Addresses) -> None:
         self.addresses = addresses
@@ -52,7 +52,10 @@ class _Lease:
 
 
 class DevicePages:
-    """Nothing is ever copied: when its addresses run out, the same pages are mapped at new ones."""
+    """A GPU's memory that grows in place.
+
+    Nothing is ever copied: when its addresses run out, the same pages are mapped at new ones.
+    """
 
     def __init__(self, device: torch.device, ordinal: int) -> None:
         self._device, self._ordinal, granule = device, ordinal, c_size_t()

@@ -85,7 +85,7 @@ class OutOfMemory(DriverError):
 
 
 def call(ordinal: int, name: str, *arguments: object) -> None:
-    """In the context that torch uses for that GPU, whichever is current on this thread."""
+    """Calls the driver in torch's context for a GPU, whichever is current on this thread."""
     _call("cuCtxPushCurrent_v2", _context(ordinal))
     try:
         _call(name, *arguments)
@@ -95,6 +95,7 @@ def call(ordinal: int, name: str, *arguments: object) -> None:
 
 @functools.cache
 def device(ordinal: int) -> int:
+    """Gives the driver's handle of a GPU."""
     handle = c_int()
     _call("cuInit", 0)
     _call("cuDeviceGet", byref(handle), ordinal)
@@ -102,6 +103,7 @@ def device(ordinal: int) -> int:
 
 
 def has(ordinal: int, attribute: int) -> bool:
+    """Whether a GPU has one of the driver's attributes."""
     value = c_int()
     _call("cuDeviceGetAttribute", byref(value), attribute, device(ordinal))
     return bool(value.value)

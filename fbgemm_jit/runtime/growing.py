@@ -16,7 +16,10 @@ _LEAST_IN_DEVICE_PAGES = 8 << 20
 
 
 class GrowingMemory:
-    """Has `bytes`, which start as zeros. A tensor from before it grew must not be used again."""
+    """Memory that can grow, whose `bytes` start as zeros.
+
+    A tensor from before it grew must not be used again.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._whole = self.bytes = torch.empty(0, dtype=torch.uint8, device=device)

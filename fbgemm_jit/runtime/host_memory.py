@@ -29,6 +29,8 @@ _DLPACK_TYPES = {"cpu": 1, "cuda": 2}
 
 @dataclasses.dataclass
 class Allocation:
+    """A block of the host's memory that GPUs can address, and how to free it."""
+
     address: int
     size: int
     ordinal: int
@@ -107,7 +109,7 @@ def is_reachable(tensor: Tensor, device: torch.device) -> bool:
 
 
 def allocation_of(tensor: Tensor) -> Allocation | None:
-    """Finds it through any view, on either device."""
+    """Finds the allocation behind a tensor, through any view and on either device."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # Fake, or a wrapper.
         return None
     try:
@@ -155,7 +157,10 @@ def _ordinal(device: torch.device) -> int:
 
 
 def _mapped(size: int, ordinal: int) -> Tensor:
-    """torch's own pinned memory is rounded up to a power of two, and never given back."""
+    """Allocates pinned memory that is mapped for a GPU.
+
+    torch's own pinned memory is rounded up to a power of two, and never given back.
+    """
     if driver.has(ordinal, driver.DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM):
         return _registered(size, ordinal)
     # What the driver allocates has one address everywhere, also on WSL2.
@@ -168,7 +173,7 @@ def _mapped(size: int, ordinal: int) -> Tensor:
 
 
 def _registered(size: int, ordinal: int) -> Tensor:
-    """Pages of our own can be huge ones."""
+    """Allocates pages of our own, which can be huge ones, and registers them with the driver."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     address = prefer_huge_pages(torch.frombuffer(pages, dtype=torch.uint8)).data_ptr()
     allocation = Allocation(address, size, ordinal, "cuMemHostUnregister", {ordinal}, pages)
@@ -194,7 +199,7 @@ def _managed(size: int, ordinal: int, advised: bool) -> Tensor:
 
 
 def _owner(allocation: Allocation) -> Tensor:
-    """Its bytes. Their storage holds the only reference to an object whose end frees them."""
+    """Gives an allocation's bytes as a tensor, which frees them when its storage ends."""
     buffer = (ctypes.c_uint8 * allocation.size).from_address(allocation.address)
     _live[allocation.address] = allocation
     weakref.finalize(buffer, _retire, allocation).atexit = False
@@ -215,7 +220,10 @@ def free_when_idle(allocation: Allocation) -> None:
 
 
 def free_the_dead() -> None:
-    """Waiting would spoil the capture of a CUDA graph, so then they are left for the next call."""
+    """Frees the allocations that no tensor uses any more.
+
+    Waiting would spoil the capture of a CUDA graph, so then they are left for the next call.
+    """
     with contextlib.suppress(IndexError):  # Another thread may take the last.
         while _dead[0].process == os.getpid() and not _is_capturing():
             allocation = _dead.popleft()
@@ -235,7 +243,10 @@ def _is_capturing() -> bool:
 
 
 def relabelled(flat: Tensor, device: torch.device) -> Tensor:
-    """DLPack is torch's one public way to wrap an address as a tensor on a device of our choice."""
+    """Gives the same memory as a tensor on another device.
+
+    DLPack is torch's one public way to wrap an address as a tensor on a device of our choice.
+    """
     capsule = dlpack.to_dlpack(flat)  # type: ignore[attr-defined]
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     record = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")

@@ -10,7 +10,9 @@ from fbgemm_jit.runtime.status import Fault
 
 
 class Mailbox:
-    """The other side of `Stream` and `Report` in csrc/cuda/launcher.h.
+    """A record in the host's memory to which CUDA kernels post their first fault.
+
+    It is the other side of `Stream` and `Report` in csrc/cuda/launcher.h.
 
     A queued kernel may hold its addresses, so make it through `Backend.allocate_lasting`.
     """
@@ -33,7 +35,7 @@ class Mailbox:
         return self._words[0] != 0 and not CUDA.is_capturing()
 
     def take(self) -> list[int]:
-        """Waits for the device. Gives the status, which is 0 if all is well, then the fault."""
+        """Waits for the device, and takes its report: the status, or 0, and then the fault."""
         CUDA.wait(self._device)
         report = list(self._words)
         if report[0]:

@@ -16,7 +16,10 @@ _MADV_COLLAPSE = 25  # since Linux 6.1
 
 
 def checked_address(tensor: Tensor, name: str) -> int:
-    """Storage can be freed or shrunk under a tensor, and then even torch's own reads crash."""
+    """Gives a tensor's address, if its storage is there and large enough.
+
+    Storage can be freed or shrunk under a tensor, and then even torch's own reads crash.
+    """
     try:
         address, room = tensor.data_ptr(), tensor.untyped_storage().nbytes()
     except RuntimeError:
@@ -32,14 +35,14 @@ def checked_address(tensor: Tensor, name: str) -> int:
 
 
 def huge_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Is `torch.zeros`, in huge pages, and also for float8, which older torch cannot fill."""
+    """Allocates zeros in huge pages, also for float8, which older torch cannot fill."""
     tensor = prefer_huge_pages(torch.empty(shape, dtype=dtype, device=device))
     (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).zero_()
     return tensor
 
 
 def plain_address(tensor: Tensor) -> int:
-    """The quick way for the usual case. Gives 0 unless the elements lie in order, and are there."""
+    """Quickly gives a contiguous tensor's address, or 0 for any tensor that needs more care."""
     try:
         first = tensor.storage_offset()
         end = tensor.nbytes + (first and first * tensor.itemsize)
@@ -62,7 +65,9 @@ def count_write(tensor: Tensor) -> None:
 
 
 def prefer_huge_pages(tensor: Tensor, is_written: bool = False) -> Tensor:
-    """Without them, random rows of a table each miss the TLB, and a new output faults often.
+    """Asks the system to put a large tensor in huge pages, and gives the tensor.
+
+    Without them, random rows of a table each miss the TLB, and a new output faults often.
 
     Memory that `is_written` already has its pages merged, which takes as long as a copy. This is
     advice, so a refusal is no error.

@@ -16,13 +16,13 @@ def tables_of_features(feature_table_map: Iterable[int] | None, tables: int) -> 
 
 
 def as_vector(values: Tensor) -> Tensor:
-    """FBGEMM also takes a vector as one column."""
+    """Flattens a single column, which FBGEMM also takes as a vector."""
     is_column = values.dim() > 1 and all(size == 1 for size in values.shape[1:])
     return values.flatten() if is_column else values
 
 
 def as_offsets(offsets: Tensor, indices: Tensor) -> Tensor:
-    """Kernels take either width of integers, so only other types are cast."""
+    """Casts offsets to the dtype of `indices`, unless they are int32 or int64 already."""
     is_taken = offsets.dtype is torch.int64 or offsets.dtype is torch.int32
     return offsets if is_taken else offsets.to(indices.dtype)
 

@@ -98,7 +98,7 @@ class SplitState(NamedTuple):
 
 
 def check_location(location: int) -> None:
-    """TorchScript compiles it, so it takes the enum's value."""
+    """Refuses the location MTIA. It takes the enum's value, since TorchScript compiles it."""
     if location == EmbeddingLocation.MTIA.value:
         raise NotImplementedError(
             "fbgemm_jit does not support MTIA; use HOST with a CPU, or DEVICE, MANAGED or "
@@ -111,12 +111,12 @@ def round_up(a: int, b: int) -> int:
 
 
 def tensor_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A meta tensor has nothing to copy, so it gives zeros."""
+    """Moves a tensor to a device. A meta tensor has nothing to copy, so it gives zeros."""
     return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
 
 
 def get_bounds_check_version_for_platform() -> int:
-    """Version 2 is for AMD's GPUs."""
+    """Gives 1, the version of the bounds check. Version 2 is for AMD's GPUs."""
     return 1
 
 

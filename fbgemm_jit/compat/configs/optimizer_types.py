@@ -65,7 +65,10 @@ class EmbOptimType(enum.Enum):
     def byte_offsets_along_row(
         self, D: int, weights_precision: SparseType, optimizer_state_dtypes: _StateTypes = _ALL_FP32
     ) -> dict[str, tuple[int, int]]:
-        """Per-row states come first, and are padded to 4 bytes before a per-element one."""
+        """Gives the span of each state's bytes within a row.
+
+        Per-row states come first, and are padded to 4 bytes before a per-element one.
+        """
         states, spans = _IS_PER_ELEMENT.get(self.value, {}), {}
         start = pad4(D) * weights_precision.as_dtype().itemsize
         for name in sorted(states, key=states.__getitem__):

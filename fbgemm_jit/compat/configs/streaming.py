@@ -7,7 +7,10 @@ from torch import Tensor
 
 @dataclasses.dataclass
 class RESParams:
-    """TorchRec fills these in even when streaming is off. Nothing here reads them."""
+    """The settings of raw embedding streaming.
+
+    TorchRec fills these in even when streaming is off. Nothing here reads them.
+    """
 
     res_server_port: int = 0
     res_store_shards: int = 1

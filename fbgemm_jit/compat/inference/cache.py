@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Has the methods of FBGEMM's `AtomicCounter`."""
+    """A count with the methods of FBGEMM's `AtomicCounter`."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -20,7 +20,10 @@ __all__ = ["SplitEmbInferenceConverter"]
 
 
 class SplitEmbInferenceConverter:
-    """`pruning_ratio` is the share of each table's rows to drop, those of least norm first."""
+    """Replaces a model's trained tables by quantized ones, and can prune them.
+
+    `pruning_ratio` is the share of each table's rows to drop, those of least norm first.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,10 @@ class SplitEmbInferenceConverter:
         self.quantization_config = quantization_config
 
     def convert_model(self, model: nn.Module) -> nn.Module:
-        """Changes `model` in place. The new modules give FP16."""
+        """Converts the model's split modules in place, and returns it.
+
+        The new modules give FP16.
+        """
         converted: dict[nn.Module, nn.Module] = {}
         for path, module in [*model.named_modules(remove_duplicate=False)]:
             if path and isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
@@ -84,7 +90,10 @@ class SplitEmbInferenceConverter:
         return SparseType.FP16
 
     def _prune(self, values: Tensor) -> tuple[Tensor, Any]:
-        """Also gives each row's new number, or None. Rows that tie with the last one kept stay."""
+        """Gives the rows that are kept, and each row's new number, or None if all are kept.
+
+        Rows that tie with the last one kept stay.
+        """
         kept = math.ceil(len(values) * (1 - (self.pruning_ratio or 0)))
         if kept == len(values):
             return values, None

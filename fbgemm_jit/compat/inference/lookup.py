@@ -160,7 +160,10 @@ def _plans_of(store: Store, settings: tuple[Any, ...]) -> Plans:
 def _unchecked_lookup(
     store: Store, inputs: Inputs, plans: Plans, mode: int, warning: Tensor
 ) -> Tensor | None:
-    """The CPU's kernel checks every id and offset, so a sound batch needs no other check."""
+    """Tries a lookup without FBGEMM's bounds check, and gives None if it needs that.
+
+    The CPU's kernel checks every id and offset, so a sound batch needs no other check.
+    """
     if plans.calls_to_check > 0:
         plans.calls_to_check -= 1
         return None

@@ -179,6 +179,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Looks up a batch, whose bags are ordered by feature and then by sample."""
         return self._forward_impl(indices, offsets, per_sample_weights)
 
     def _forward_impl(
@@ -234,7 +235,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
             self.weights_uvm = self._new_bytes(0)
 
     def move_to_device_with_cache(self, device: torch.device, cache_load_factor: float) -> None:
-        """Rows take the alignment of their new device. On a GPU the factor picks the location."""
+        """Moves the tables to a device, where rows take its alignment.
+
+        On a GPU, `cache_load_factor` picks the location.
+        """
         if (device, cache_load_factor) == (self.current_device, self.cache_load_factor):
             return
         location = get_new_embedding_location(device, cache_load_factor)
@@ -585,7 +589,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
                 self._padded_rows(table).scatter_(0, places.expand_as(values[i]), values[i])
 
     def _options(self, has_cache: bool) -> list[int]:
-        """The settings that `plans` reads."""
+        """Lists the settings that `plans` reads."""
         options = [
             self._location,
             int(self.pooling_mode),
@@ -602,7 +606,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         return options
 
     def _placed_operands(self) -> list[Tensor] | None:
-        """The field `placed` of `lookup.Call`."""
+        """Gives the tensors for the field `placed` of `lookup.Call`."""
         if not self._is_managed:
             return None
         if not self._has_cache:
@@ -719,7 +723,10 @@ def _check_tables(specs: list[Spec], features: list[int], pooling: PoolingMode) 
 def _checked_device(
     specs: list[Spec], given: str | int | torch.device | None
 ) -> tuple[bool, torch.device]:
-    """Also tells whether the tables are for the CPU, which a meta device leaves open."""
+    """Gives whether the tables are for the CPU, and their device.
+
+    A meta device leaves the first open.
+    """
     on_host = {spec[4] == EmbeddingLocation.HOST for spec in specs}
     if given is None:
         given = "cpu" if True in on_host else torch.cuda.current_device()

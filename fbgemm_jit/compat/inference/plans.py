@@ -49,7 +49,7 @@ def read_tables(description: str, options: Sequence[int]) -> tuple[Plan, Any]:
 
 
 class Plans:
-    """Those of one module's lookups, for as long as its settings stay the same."""
+    """The plans of one module's lookups, which hold for as long as its settings stay the same."""
 
     def __init__(self, description: str, options: Sequence[int]) -> None:
         tables, _ = read_tables(description, options)

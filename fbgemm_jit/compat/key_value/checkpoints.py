@@ -34,7 +34,10 @@ _origins: Any = WeakIdKeyDictionary()
 
 
 def attach_to_torchrec() -> None:
-    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    """Wraps TorchRec's collections and planners, so that checkpoints have virtual tables.
+
+    It never imports TorchRec, which is loaded already if it is making the tables.
+    """
     for path in _COLLECTIONS.keys() & sys.modules.keys():
         _wrap_collection(path)
         _wrap_planners()
@@ -92,7 +95,7 @@ def _set_up(original: Callable[..., None], collection: Any, skip_registering: bo
 
 
 def _forget_copies(collection: Any, *_: object) -> None:
-    """TorchRec keeps its copy of the rows until a lookup, even past a load or an eviction."""
+    """Drops TorchRec's copies of the rows, which would outlast a load or an eviction."""
     for kernel in _kernels(collection):
         kernel._split_weights_res = None
 

@@ -23,7 +23,7 @@ _HEADER_BYTES = 16
 
 
 class Evictor:
-    """Serves the virtual tables of one module."""
+    """Decides when to evict ids from one module's virtual tables, and which."""
 
     def __init__(self, policy: EvictionPolicy, row_bytes: Sequence[int]) -> None:
         if name := _OTHER_STRATEGIES.get(policy.eviction_strategy):

@@ -98,7 +98,10 @@ class KVEmbeddingInference(Ordinary):
         return tables
 
     def init_tbe_config(self, table_sharding_offset: list[int]) -> None:
-        """Takes each table's first id here. Updates name global ids, and lookups local ones."""
+        """Sets the global id at which each table starts here.
+
+        Updates name global ids, and lookups local ones.
+        """
         self.table_sharding_offset = table_sharding_offset
 
     def embedding_inplace_update(

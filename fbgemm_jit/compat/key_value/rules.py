@@ -12,7 +12,10 @@ from fbgemm_jit.optim.optimizer import BuiltIn
 
 @dataclass(frozen=True, kw_only=True)
 class _NotesUse(BuiltIn):
-    """As states, the count and the time cost no pass of their own, and go when the key does."""
+    """A rule that also keeps each row's count of uses and the time of its last.
+
+    As states, the count and the time cost no pass of their own, and go when the key does.
+    """
 
     # In seconds since the tables were made, which float32 holds exactly for half a year.
     now: float = 0.0
@@ -57,7 +60,10 @@ def make_optimizer(
     corrects_by_row: bool,
     **fields: Any,
 ) -> optim.Optimizer:
-    """`fields` are those that all three optimizers have."""
+    """Makes the native optimizer for one of FBGEMM's.
+
+    `fields` are those that all three optimizers have.
+    """
     if kind not in _RULES:
         known = ", ".join(each.name for each in _RULES)
         raise NotImplementedError(f"key-value tables take the optimizers {known}, but not {kind!r}")

@@ -26,7 +26,7 @@ class PartiallyMaterializedTensor(Tensor):
         return super().detach()
 
     def detach(self) -> "PartiallyMaterializedTensor":
-        """`nn.Parameter` needs it to keep the class."""
+        """Gives a detached tensor of the same class, as `nn.Parameter` requires."""
         return self.of(self.full_tensor(), self._is_virtual, self._is_snapshot)
 
     def __deepcopy__(self, memo: Any) -> Any:

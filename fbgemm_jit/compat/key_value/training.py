@@ -183,7 +183,7 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
 
     @property
     def virtual_tables(self) -> list[VirtualTable]:
-        """Is empty if the tables are ordinary ones."""
+        """Gives a `VirtualTable` for each table, or nothing if the tables are ordinary ones."""
         params: Any = self.kv_zch_params
         return [
             VirtualTable(
@@ -205,7 +205,10 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """Takes ids that count from this rank's first. Only refused policies read `weights`."""
+        """Looks up a batch whose ids count from this rank's first.
+
+        `weights` is ignored, since only policies that are refused would read it.
+        """
         sizes, device = batch_size_per_feature_per_rank, indices.device
         totals = self._totals(sizes, offsets)
         if vbe_output is not None or vbe_output_offsets is not None:
@@ -308,7 +311,7 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
 
     @classmethod
     def tbe_has_ongoing_eviction(cls) -> bool:
-        """A round ends before the call that started it does."""
+        """Gives False, since a round of eviction ends before the call that started it does."""
         return False
 
     def flush(self, force: bool = False) -> None:
@@ -318,7 +321,7 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         """Has nothing to do, since `split_embedding_weights` copies a virtual table."""
 
     def _apply(self, fn: Any, recurse: bool = True) -> "SSDTableBatchedEmbeddingBags":
-        """The tables stay on the host, in `weights_precision`."""
+        """Ignores moves and casts: the tables stay on the host, in `weights_precision`."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -380,7 +383,10 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
 
 
 def _seed(table_names: list[str] | None) -> int | None:
-    """Follows `torch.manual_seed`, but not the draws since, which differ with the sharding."""
+    """Derives a seed from torch's own and the tables' names.
+
+    It follows `torch.manual_seed`, but not the draws since, which differ with the sharding.
+    """
     if table_names is None:
         return None
     text = repr((torch.initial_seed(), table_names)).encode()

@@ -20,6 +20,8 @@ def clock() -> int:
 
 
 class VirtualTable(NamedTuple):
+    """One rank's part of a virtual table: a range of buckets of global ids."""
+
     tables: TableBatchedEmbedding
     position: int
     dim: int
@@ -31,7 +33,7 @@ class VirtualTable(NamedTuple):
 
     @property
     def ids(self) -> range:
-        """All that this rank may have."""
+        """Gives the range of ids that this rank may have."""
         return range(self.buckets.start * self.bucket_size, self.buckets.stop * self.bucket_size)
 
     def keys(self) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def _tables(dims: list[int], permute: list[int], device: torch.device | None) -> list[Tensor]:
-    """The operator's four arguments."""
+    """Makes the four tensors that tell `permute_pooled_embs` what to do."""
     starts = [0, *itertools.accumulate(dims)]
     new_starts = [0, *itertools.accumulate(dims[feature] for feature in permute)]
     places = sorted(range(len(permute)), key=permute.__getitem__)
@@ -19,7 +19,7 @@ def _tables(dims: list[int], permute: list[int], device: torch.device | None) ->
 def _permuted(
     pooled: Tensor, starts: Tensor, permute: Tensor, new_starts: Tensor, places: Tensor
 ) -> Tensor:
-    """A leaf to fx, which cannot trace the comparison."""
+    """Runs the permutation. It is a leaf to fx, which cannot trace the comparison of devices."""
     device = pooled.device
     if starts.device != device:
         starts, permute = starts.to(device), permute.to(device)
@@ -31,7 +31,10 @@ def _permuted(
 
 
 class PermutePooledEmbeddings:
-    """Not a module, so it adds nothing to a `state_dict`."""
+    """Reorders the features of a pooled output.
+
+    It is no module, so it adds nothing to a `state_dict`.
+    """
 
     def __init__(
         self, embs_dims: list[int], permute: list[int], device: torch.device | None = None
@@ -50,7 +53,7 @@ class PermutePooledEmbeddings:
 
 
 class PermutePooledEmbeddingsSplit(nn.Module):
-    """The same as a module, whose tables are buffers."""
+    """Reorders the features of a pooled output, as a module that keeps the order in buffers."""
 
     def __init__(
         self, embs_dims: list[int], permute: list[int], device: torch.device | None = None

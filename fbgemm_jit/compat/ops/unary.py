@@ -13,6 +13,8 @@ def wrap_weight_to_parameter(weights: list[Tensor]) -> list[Tensor]:
 
 
 class BatchedUnaryEmbeddingBag(nn.Module):
+    """Tables of one column, with a copy of each for every task."""
+
     table_offsets_tensor: Tensor
 
     def __init__(self, num_tasks: int, hash_sizes: list[int], long_index: bool = False) -> None:

@@ -10,7 +10,7 @@ def get_unique_indices_v2(
     compute_count: bool = False,
     compute_inverse_indices: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Leaves out the results that were not asked for."""
+    """Gives the distinct indices and their number, and if asked, their counts and inverse."""
     results = torch.ops.fbgemm_jit.get_unique_indices_with_inverse(
         linear_indices, max_indices, compute_count, compute_inverse_indices
     )

@@ -40,7 +40,10 @@ class QuantizationContext:
 
 
 class QuantizedCommCodec:
-    """The context, not the codec, gives the width of a row or group."""
+    """Encodes and decodes the tensors of a collective in a smaller format.
+
+    The context, not the codec, gives the width of a row or group.
+    """
 
     def __init__(
         self,
@@ -140,7 +143,7 @@ class QuantizedCommCodec:
         my_rank: int,
         qcomm_ctx: QuantizationContext,
     ) -> tuple[int, int]:
-        """This rank's width in whole groups or rows, and how much of that is padding."""
+        """Gives this rank's width in whole groups or rows, and how much of that is padding."""
         if input_tensor.ndim == 1:
             return input_tensor.shape[0], 0
         if self._comm_precision == SparseType.MX4:
@@ -164,7 +167,7 @@ class QuantizedCommCodec:
         return self._comm_precision == SparseType.FP8 and self._row_dim > 0
 
     def _rowwise_context(self, ctx: QuantizationContext | None) -> QuantizationContext | None:
-        """The context, if each row has its own scale."""
+        """Gives the context if each row has its own scale, and otherwise None."""
         if self._comm_precision == SparseType.INT8:
             return none_throws(ctx, _NO_CONTEXT)
         return ctx if self._comm_precision == SparseType.FP8 and ctx and ctx.row_dim > 0 else None

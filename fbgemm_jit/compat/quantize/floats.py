@@ -31,12 +31,12 @@ def fp16_to_fp32(tensor: Tensor) -> Tensor:
 
 
 def bf16_to_fp32(tensor: Tensor) -> Tensor:
-    """The bits may come in any type of two bytes."""
+    """Widens bfloat16 to float32. The bits may come in any type of two bytes."""
     return tensor.view(torch.bfloat16).float()
 
 
 def largest_hfp8(ebits: int, mbits: int, bias: int) -> float:
-    """The top exponent is not used."""
+    """Gives the largest value of an 8-bit float, whose top exponent is not used."""
     return (2 - 0.5**mbits) * 2.0 ** ((1 << ebits) - 2 - bias)
 
 
@@ -55,7 +55,10 @@ def hfp8_to_fp32(tensor: Tensor, ebits: int = 4, bias: int = 15) -> Tensor:
 
 
 def _is_other_dialect(tensor: Tensor, use_triton: bool, ebits: int, mbits: int) -> bool:
-    """Without Triton, FBGEMM's GPUs swap the halves of each byte, and know only E2M1."""
+    """Whether the MX4 bytes are those of `quantize_mx_cuda`.
+
+    Without Triton, FBGEMM's GPUs swap the halves of each byte, and know only E2M1.
+    """
     if use_triton or not tensor.is_cuda:
         return False
     if (ebits, mbits) != (2, 1):

@@ -15,7 +15,10 @@ def quantize_mx(
     mx_group_size: int = 32,
     rounding_mode: RoundingMode | int = RoundingMode.even,
 ) -> Tensor:
-    """As in FBGEMM, the format is E2M1 whatever the four arguments that describe it say."""
+    """Encodes a tensor as MX4.
+
+    As in FBGEMM, the format is E2M1 whatever the four arguments that describe it say.
+    """
     return fp32_to_mx4(input, mx_group_size, rounding_mode=rounding_mode)
 
 

@@ -39,7 +39,7 @@ def _format(ebits: int, mbits: int) -> _Format:
 
 
 def _noise(like: Tensor, mbits: int) -> Tensor:
-    """Less than the last place that is kept, as a float's bits."""
+    """Draws the noise for stochastic rounding: random bits below the last place that is kept."""
     return torch.randint_like(like, 1 << _FRACTION_BITS - mbits, dtype=torch.int32)
 
 

@@ -22,7 +22,10 @@ def to_device(t: Deviceable, use_cpu: bool) -> Deviceable:
 def get_table_batched_offsets_from_dense(
     merged_indices: Tensor, L: int | None = None, total_B: int | None = None, use_cpu: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The ids are [tables, batch, L], or have any shape if both sizes are given."""
+    """Turns a dense tensor of ids into indices and offsets.
+
+    The ids are [tables, batch, L], or have any shape if both sizes are given.
+    """
     if L is None and total_B is None:
         tables, batch, L = merged_indices.shape
         total_B = tables * batch
@@ -33,7 +36,10 @@ def get_table_batched_offsets_from_dense(
 
 
 def get_offsets_from_dense(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """As `nn.EmbeddingBag` takes them, without the end of the last bag."""
+    """Turns [bags, length] ids into the indices and offsets that `nn.EmbeddingBag` takes.
+
+    The offsets lack the end of the last bag.
+    """
     bags, length = indices.shape
     return indices.contiguous().view(-1), torch.arange(bags) * length
 

@@ -193,7 +193,10 @@ def generate_requests_for_grouped_tables(
 def _requests(
     ids: Tensor, iters: int, offsets: Tensor, weighted: bool, by_rank: list[list[int]] | None
 ) -> list[TBERequest]:
-    """Every iteration has the same lengths, but its own tensors."""
+    """Cuts the ids into a request for each iteration.
+
+    Every iteration has the same lengths, but its own tensors.
+    """
     return [
         TBERequest(
             each,

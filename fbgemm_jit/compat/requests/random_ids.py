@@ -23,7 +23,10 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 
 def generate_int_data_from_stats(mu: int, sigma: int, size: int, distribution: str) -> Tensor:
-    """For "uniform", `mu` and `sigma` are the least and the greatest value."""
+    """Draws integers from a normal or a uniform distribution.
+
+    For "uniform", `mu` and `sigma` are the least and the greatest value.
+    """
     if distribution == "uniform":
         if sigma < mu:
             raise InputError(f"a uniform distribution cannot run from {mu} to {sigma}")
@@ -34,7 +37,10 @@ def generate_int_data_from_stats(mu: int, sigma: int, size: int, distribution: s
 def generate_pooling_factors_from_stats(
     iters: int, Bs: list[int], L: int, sigma_L: int, length_dist: str
 ) -> tuple[int, Tensor]:
-    """The longest bag, and the offsets of all iterations, which have the same lengths."""
+    """Draws the lengths of bags, and gives the longest and the offsets of all iterations.
+
+    Every iteration has the same lengths.
+    """
     lengths = generate_int_data_from_stats(L, sigma_L, sum(Bs), length_dist).clamp(min=0)
     return int(lengths.max()), offsets_of(lengths.repeat(iters))
 
@@ -42,7 +48,7 @@ def generate_pooling_factors_from_stats(
 def generate_batch_sizes_from_stats(
     B: int, T: int, sigma_B: int, vbe_num_ranks: int, batch_size_dist: str
 ) -> tuple[list[int], list[list[int]]]:
-    """Each feature's batch size: in all, and by rank."""
+    """Draws each feature's batch size, and gives it in all and by rank."""
     sizes = generate_int_data_from_stats(B, sigma_B, T * vbe_num_ranks, batch_size_dist)
     by_rank = sizes.abs().clamp(min=1).view(T, vbe_num_ranks)
     return by_rank.sum(1).tolist(), by_rank.tolist()
@@ -78,7 +84,10 @@ def _longest(lengths: Tensor) -> int:
 
 
 def _uniform(lengths: Tensor, rows: int, device: torch.device | str = "cpu") -> Tensor:
-    """As in FBGEMM, a short bag gets the lowest ids of a full one."""
+    """Draws uniform ids, sorted within each bag.
+
+    As in FBGEMM, a short bag gets the lowest ids of a full one.
+    """
     width = _longest(lengths)
     ids = torch.randint(rows, (*lengths.shape, width), dtype=torch.int32, device=device).sort()[0]
     if (lengths == width).all():
@@ -132,7 +141,10 @@ def generate_indices_zipf(
     device: torch.device | None = None,
     Es: list[int] | None = None,
 ) -> Tensor:
-    """A bag's ids are distinct. `deterministic_output` fixes which rows are the popular ones."""
+    """Draws ids from a Zipf distribution.
+
+    A bag's ids are distinct. `deterministic_output` fixes which rows are the popular ones.
+    """
     if E < L:
         raise AssertionError(f"a table of {E} rows cannot fill a bag with {L} distinct ids")
     if not alpha > 1:

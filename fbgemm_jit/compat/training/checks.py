@@ -122,6 +122,7 @@ def check_saved_places(
 
 
 def own_values(optimizer: optim.Optimizer, numbers: dict[str, float]) -> dict[str, float]:
+    """Gives the numbers of a user's optimizer, with those that the module was given."""
     values = rules.own_rule(optimizer)[1]
     given = {name: float(value) for name, value in numbers.items() if type(value) is not Default}
     # TorchRec always reads and sets a learning rate.

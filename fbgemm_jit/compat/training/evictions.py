@@ -15,7 +15,7 @@ _COLLECTIONS = "torchrec.distributed.mc_embedding_modules"
 
 
 def attach_to_torchrec() -> None:
-    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    """Wraps TorchRec's eviction, if TorchRec has been imported."""
     if _COLLECTIONS in sys.modules:
         _wrap_torchrec()
 

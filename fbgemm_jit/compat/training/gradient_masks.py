@@ -10,12 +10,12 @@ from fbgemm_jit.errors import InputError
 
 
 def only_where(mask: Tensor, values: Tensor) -> Tensor:
-    """The same values, which get a gradient only under the mask."""
+    """Gives the same values, which get a gradient only under the mask."""
     return torch.where(mask, values, values.detach())
 
 
 def features_of_ids(ids: int, offsets: Tensor, features: int, totals: list[int] | None) -> Tensor:
-    """Each is a feature that exists, even if the offsets are wrong."""
+    """Gives each id's feature. That is one that exists, even if the offsets are wrong."""
     sizes = [(offsets.numel() - 1) // features] * features if totals is None else totals
     starts = offsets[upload(running_sums(sizes)[1:-1], offsets.device)]
     return torch.bucketize(torch.arange(ids, device=offsets.device), starts.long(), right=True)
@@ -53,7 +53,10 @@ def first_uses(indices: Tensor, offsets: Tensor, features: int) -> tuple[Tensor,
 def writeback_mask(
     indices: Tensor, offsets: Tensor, dims: Sequence[int], is_pooled: bool, first_feature_only: bool
 ) -> Tensor:
-    """Over the output: where a feature first uses each row. A bag goes by its first id."""
+    """Gives a mask of the output that marks where a feature first uses each row.
+
+    A bag goes by its first id.
+    """
     ids, features = indices.numel(), len(dims)
     order, is_new, owners = first_uses(indices, offsets, features)
     is_first = torch.zeros_like(is_new).scatter(0, order, is_new)

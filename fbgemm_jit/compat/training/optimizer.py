@@ -26,7 +26,10 @@ _DO_NOT_COUNT = OptimType.EXACT_SGD, OptimType.EXACT_ADAGRAD, OptimType.LARS_SGD
 
 
 class _State(NamedTuple):
-    """The first release's pickles name this class, and give it four fields."""
+    """One of an optimizer's states, with FBGEMM's names for it.
+
+    The first release's pickles name this class, and give it four fields.
+    """
 
     name: str
     kind: StateKind
@@ -96,12 +99,15 @@ class FusedOptimizer:
 
     @property
     def split_states(self) -> list[_State]:
-        """Those that each table has a part of."""
+        """Gives the states that each table has a part of."""
         return [state for state in self.states if state.kind != "shared"]
 
     @property
     def shown_names(self) -> list[str]:
-        """The names of `split_states`. FBGEMM calls RMSprop's average a sum."""
+        """Gives the names under which users see `split_states`.
+
+        FBGEMM calls RMSprop's average a sum.
+        """
         others = {} if self.is_own else {"square_avg": "sum"}
         return [others.get(state.name, state.name) for state in self.split_states]
 

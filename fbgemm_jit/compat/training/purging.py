@@ -11,7 +11,7 @@ _KERNELS = "torchrec.distributed.batched_embedding_kernel"
 
 
 def keep_updates_through_loads() -> None:
-    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    """Has TorchRec's loads keep the cache's updates, if TorchRec has been imported."""
     if _KERNELS in sys.modules:
         _wrap_torchrec()
 

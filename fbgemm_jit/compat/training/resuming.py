@@ -23,7 +23,7 @@ _OPTIMIZERS = "torchrec.optim.keyed"
 
 
 def attach_to_torchrec() -> None:
-    """Never imports TorchRec: if that is making the tables, it has been imported."""
+    """Wraps how TorchRec's optimizers save and load, if TorchRec has been imported."""
     if _OPTIMIZERS in sys.modules:
         _wrap_torchrec()
 
@@ -53,7 +53,10 @@ def _counting_modules(optimizer: Any) -> dict[Any, list[str]]:
 
 
 def _counts(module: Any) -> dict[str, Tensor]:
-    """Like TorchRec's states they are no copies, so a loader may write into them."""
+    """Gives a module's counters by name.
+
+    Like TorchRec's states they are no copies, so a loader may write into them.
+    """
     counts = {"iter": module.iter}
     if module._optimizer.has_max_counter:  # which is the largest in this rank's shards
         rank = dist.get_rank() if dist.is_initialized() else 0

@@ -78,7 +78,10 @@ _LR_MODES: dict[int, Any] = {-1: "equal", 0: "tail_increase", 1: "tail_decrease"
 def built_in_rule(
     kind: OptimType, args: OptimizerArgs, start_step: int, lower_bound: float
 ) -> tuple[Rule, dict[str, float]]:
-    """The numbers bypass the native range checks, since FBGEMM has none."""
+    """Gives the rule for one of FBGEMM's optimizers, and its numbers.
+
+    The numbers bypass the native range checks, since FBGEMM has none.
+    """
     optimizer, decays = _choose(kind, args)
     rule = _cached_rule(optimizer)
     # The module refreshes the largest counter itself, at the time of the lookup.
@@ -92,6 +95,7 @@ def built_in_rule(
 
 
 def own_rule(optimizer: optim.Optimizer) -> tuple[Rule, dict[str, float]]:
+    """Traces a user's optimizer, and gives its rule for the split module, and its numbers."""
     rule, values = trace(optimizer)
     return _with_slots(rule, "given_step"), values
 
@@ -103,7 +107,7 @@ def reads_step(rule: Rule) -> bool:
 
 
 def _choose(kind: OptimType, args: OptimizerArgs) -> tuple[optim.Optimizer, bool]:
-    """Also tells whether `weight_decay` counts."""
+    """Gives the native optimizer for FBGEMM's arguments, and whether `weight_decay` counts."""
     if kind in _PLAIN:
         return _PLAIN[kind](), True
     if kind is OptimType.ADAM:
@@ -135,7 +139,10 @@ def _cached_rule(optimizer: optim.Optimizer) -> Rule:
 
 
 def _with_slots(rule: Rule, step_op: str) -> Rule:
-    """FBGEMM counts lookups and not updates, so the step becomes one more hyperparameter."""
+    """Gives the rule with the learning rate and the step as its last hyperparameters.
+
+    FBGEMM counts lookups and not updates, so the step has to be given.
+    """
     names = (*(name for name in rule.hyperparameters if name != "lr"), "lr", GIVEN_STEP)
 
     def moved(node: Node) -> Node:

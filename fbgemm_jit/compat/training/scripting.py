@@ -18,7 +18,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def link(module: Any) -> None:
-    """Runs just before a module is scripted."""
+    """Gives a module a tensor by which its scripted copy can find it again."""
     # torch keeps a tensor's Python attributes for as long as anything holds the tensor.
     module.__dict__[LINK] = tensor = torch.empty(0, device="cpu")
     vars(tensor)["module"] = module

@@ -102,10 +102,11 @@ _SETTABLE = "eps", "beta1", "beta2", "weight_decay", "lower_bound"
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
-    """Takes FBGEMM's arguments. `optimizer` may also be a `fbgemm_jit.optim.Optimizer`.
+    """Embedding tables with a fused optimizer, under FBGEMM's arguments.
 
-    Such an optimizer has its own numbers. One that is given here as well, such as `learning_rate`
-    or `eps`, replaces its field of that name.
+    `optimizer` may also be a `fbgemm_jit.optim.Optimizer`. Such an optimizer has its own numbers.
+    One that is given here as well, such as `learning_rate` or `eps`, replaces its field of that
+    name.
 
     With `update="step"`, the rows change at the step of a torch optimizer that holds the module's
     parameter, or of TorchRec's fused optimizer, from all the gradient since `zero_grad()`.
@@ -313,6 +314,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
+        """Looks up a batch, whose bags are ordered by feature and then by sample."""
         wanted, sizes = feature_requires_grad, batch_size_per_feature_per_rank
         return self._look_up(
             indices, offsets, per_sample_weights, wanted, sizes, vbe_output, vbe_output_offsets
@@ -595,7 +597,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @in_python
     def should_log(self) -> bool:
-        """Is true at 100, 200 and so on, and then at 1000, 2000 and so on."""
+        """Whether the coming step is one to log: 100, 200 and so on, then 1000, 2000 and so on."""
         digits = str(self.step + 1)
         return len(digits) > 2 and not int(digits[1:])
 
@@ -665,7 +667,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         )
 
     def _swept_tables(self) -> tuple[Any, ...]:
-        """The last arguments of `sweeps.average`. The state to sweep is an optimizer's last."""
+        """Gives the last arguments of `sweeps.average`.
+
+        The state to sweep is an optimizer's last.
+        """
         store, names = self._store, [state.attribute for state in self._optimizer.states[-1:]]
         on_device = [store.weights(self), *(tensor_of(self, name) for name in names)]
         in_host, held, _ = store.placed(self)

@@ -70,6 +70,7 @@ class Scalars:
 
 
 def count(steps: Tensor, is_eager: bool) -> None:
+    """Adds 1 to a step counter, without a call of torch if that is possible."""
     address = is_eager and steps.is_cpu and steps.dtype is torch.int64 and plain_address(steps)
     if address and steps.numel() == 1:
         # With cold caches, torch's addition is a fifteenth of a small step.
@@ -79,7 +80,10 @@ def count(steps: Tensor, is_eager: bool) -> None:
 
 
 def _capture(fixed: Tensor, lr: Tensor, steps: Tensor | None) -> Tensor:
-    """`lr` is on the host. `steps` has yet to count this lookup, and its slot holds a 1."""
+    """Copies the hyperparameters, and fills in this lookup's learning rate and step.
+
+    `lr` is on the host. `steps` has yet to count this lookup, and its slot holds a 1.
+    """
     values = fixed.clone()
     values[LR_SLOT].fill_(lr.item())
     if steps is not None:

@@ -34,7 +34,7 @@ class Sweep:
         self.host_steps = torch.zeros(1, dtype=torch.int64, device="cpu")
 
     def count_on_device(self) -> None:
-        """For steps of which the host cannot know whether they are taken."""
+        """Has the device count the steps, since the host cannot know which of them are taken."""
         self.host_steps.fill_(_IN_GRAPH)
 
 

@@ -41,7 +41,10 @@ _OF_VERSION_1 = """
 
 
 class TrainedTables(StoredModule):
-    """Keeps no pointer and no view, since TorchRec replaces the tensors."""
+    """The base of FBGEMM's split and dense modules.
+
+    It keeps no pointer and no view, since TorchRec replaces the tensors.
+    """
 
     __jit_ignored_attributes__ = "_store", "_scalars", "_optimizer", "_sweep", "_step_settings"
 

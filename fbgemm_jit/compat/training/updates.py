@@ -30,7 +30,7 @@ def settings_for(update: object, optimizer: object, writes_back: bool) -> Settin
 
 
 class SplitUpdater(Updater):
-    """Also counts and sweeps, which FBGEMM does at each lookup."""
+    """An updater that also counts steps and runs sweeps, which FBGEMM does at each lookup."""
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         super().__init__(module, "placeholder_autograd_tensor", settings)

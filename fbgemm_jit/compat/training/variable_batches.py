@@ -95,7 +95,7 @@ def running_sums(sizes: Sequence[int]) -> list[int]:
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """The host does not wait for it."""
+    """Puts numbers on a device, without making the host wait."""
     on_host = torch.tensor(values, dtype=dtype, device="cpu")
     if not (dtype.is_floating_point or torch.compiler.is_compiling()):
         like = on_host.new_empty(0, device=device)
@@ -122,7 +122,7 @@ def feature_totals(
 
 
 def rank_sizes(sizes: BatchSizes, features: int) -> list[int]:
-    """Gives them as `Inputs.batch_sizes`."""
+    """Flattens the batch sizes by feature and rank, as `Inputs.batch_sizes` has them."""
     if len(sizes) != features:
         raise InputError(
             f"batch_size_per_feature_per_rank has {len(sizes)} entries, "
@@ -137,7 +137,10 @@ def rank_sizes(sizes: BatchSizes, features: int) -> list[int]:
 def write_blocks(
     output: Tensor, sizes: BatchSizes, dims: Sequence[int], destination: Tensor, starts: Tensor
 ) -> Tensor:
-    """Takes an output that goes by feature. `starts` stays on its device, unread by the host."""
+    """Copies an output that goes by feature to the places `starts` of `destination`.
+
+    `starts` stays on its device, unread by the host.
+    """
     device, count = output.device, output.numel()
     lengths = (upload(sizes, device) * upload(dims, device)[:, None]).flatten()
     shifts = starts.t().flatten() - (lengths.cumsum(0) - lengths)

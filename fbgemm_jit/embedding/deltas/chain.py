@@ -20,11 +20,12 @@ _AFRESH = "quantize the trainer again, and serve that"
 
 
 def new_mark() -> int:
-    """Is never 0, and leaves the generators that users seed alone."""
+    """Draws a random mark, which is never 0. It leaves the generators that users seed alone."""
     return secrets.randbits(63) | 1
 
 
 def vector(numbers: Sequence[int]) -> Tensor:
+    """Makes an int64 vector on the CPU."""
     return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
@@ -66,6 +67,7 @@ def check_names(delta: Mapping[str, Tensor], plan: Plan) -> None:
 
 
 def integers(delta: Mapping[str, Tensor], name: str) -> Tensor:
+    """Gives an entry of a delta, which must be a vector of int64."""
     found = delta.get(name)
     if not isinstance(found, Tensor) or (found.dtype, found.ndim) != (torch.int64, 1):
         raise InputError(f"the delta's {name} must be a vector of torch.int64")

@@ -83,6 +83,7 @@ def fits(module: Any, table: int, seen: Seen) -> bool:
 
 
 def owing(seen: Seen, *ids: Tensor) -> Seen:
+    """Adds ids to those that the next delta owes."""
     return seen._replace(owed=torch.cat([seen.owed, *ids]).unique())
 
 
@@ -94,7 +95,7 @@ def _padded(vector: Tensor, length: int) -> Tensor:
 def _fingerprints(
     module: Any, table: int, count: int, ids: Tensor | None = None, keys: Tensor | None = None
 ) -> Tensor:
-    """Of the first `count` rows, or of so many `ids`."""
+    """Hashes each of a table's first `count` rows, or the rows of `ids`."""
     spec, is_scaled = module._table_as_read(table), row_values.is_scaled(module)
     salt = zlib.crc32(repr((spec.max_norm, spec.norm_type)).encode())
     found = torch.empty(count, dtype=torch.int64, device="cpu")

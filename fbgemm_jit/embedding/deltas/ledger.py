@@ -22,7 +22,10 @@ LEDGER_KEY = "delta_ledger"
 
 
 class Ledger:
-    """Is empty until a module is asked for deltas. chain.py explains positions and marks."""
+    """Keeps track of what a training module's next delta has to hold.
+
+    It is empty until the module is asked for deltas. chain.py explains positions and marks.
+    """
 
     def __init__(self) -> None:
         self.position: list[int] = []
@@ -44,6 +47,7 @@ class Ledger:
             raise
 
     def take(self, module: Any) -> dict[str, Tensor]:
+        """Gives the next delta, and notes that it is no longer owed."""
         if not self.position:
             raise InputError(
                 "no served module follows these tables; make one with quantize(..., deltas=True)"
@@ -99,7 +103,10 @@ class Ledger:
         return self.position
 
     def _join(self, module: Any) -> list[int]:
-        """What has changed so far stays owed, since it may change back before the next delta."""
+        """Gives the position of a served module that starts between two deltas.
+
+        What has changed so far stays owed, since it may change back before the next delta.
+        """
         self._look(module)
         if not any(len(seen.owed) for seen in self.tables.values()):
             return self.position

@@ -20,7 +20,10 @@ _LEFT_OUT = "weights", "anchor"
 
 
 class Fused(nn.Module):
-    """`tables` has the rule and its states. It is no child, so the parameters stay as they were."""
+    """The base of the classes that `fuse` gives to torch's embedding modules.
+
+    `tables` has the rule and its states. It is no child, so the parameters stay as they were.
+    """
 
     tables: FusedTable
     weight: Any
@@ -54,13 +57,17 @@ class Fused(nn.Module):
         found._add_user(self)
 
     def _become_plain(self) -> None:
-        """For a copy that has no tables."""
+        """Turns a copy that has no tables back into a module of its original class."""
         for name in ("tables", "_shape", "_plan"):
             del vars(self)[name]
         self.__class__ = self._plain_class  # type: ignore[assignment]
 
     def _is_fused_now(self) -> bool:
-        """It is not while it has a weight on loan, as under `functional_call` or an export."""
+        """Whether this call is to use our kernels.
+
+        It is not while the module has another weight on loan, as under `functional_call` or an
+        export.
+        """
         weight = self._parameters.get("weight")
         if torch.compiler.is_compiling():
             return weight is not None and not _is_exporting()
@@ -132,7 +139,10 @@ class Fused(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, *lists: Any
     ) -> None:
-        """A checkpoint of the plain model has no states, and leaves them as they are."""
+        """Loads the weight and the rule's states.
+
+        A checkpoint of the plain model has no states, and leaves them as they are.
+        """
         start, (missing, unexpected, _) = prefix + _TABLES, lists
         keys = [key for key in state_dict if key.startswith(start)]
         entries = {key.removeprefix(start): state_dict.pop(key) for key in keys}
@@ -151,7 +161,10 @@ class Fused(nn.Module):
             unexpected += [start + key for key in result.unexpected_keys]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The class of a user's own module is made at run time, and pickle could not find it."""
+        """Pickles the module by its original class.
+
+        The fused class of a user's own module is made at run time, so pickle could not find it.
+        """
         return _new, (self._plain_class,), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -161,6 +174,8 @@ class Fused(nn.Module):
 
 
 class FusedEmbedding(Fused, nn.Embedding):
+    """An `nn.Embedding` that runs on our kernels, and has a fused optimizer."""
+
     _plain_class = nn.Embedding
 
     def forward(self, input: Tensor) -> Tensor:
@@ -168,6 +183,8 @@ class FusedEmbedding(Fused, nn.Embedding):
 
 
 class FusedEmbeddingBag(Fused, nn.EmbeddingBag):
+    """An `nn.EmbeddingBag` that runs on our kernels, and has a fused optimizer."""
+
     _plain_class = nn.EmbeddingBag
 
     # Older releases of torch.fx cannot pickle a trace whose signature has `Tensor | None`.
@@ -204,7 +221,10 @@ def _pool(
 
 @functools.cache
 def fused_class(plain: type[nn.Module]) -> type[Fused]:
-    """A subclass of torch's keeps its methods, and its `super().forward` becomes ours."""
+    """Gives the class that a module of class `plain` has once it is fused.
+
+    A subclass of torch's keeps its methods, and its `super().forward` becomes ours.
+    """
     ours = FusedEmbedding if issubclass(plain, nn.Embedding) else FusedEmbeddingBag
     if plain is ours._plain_class:
         return ours

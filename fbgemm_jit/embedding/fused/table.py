@@ -23,12 +23,15 @@ _by_weight: "weakref.WeakValueDictionary[int, FusedTable]" = weakref.WeakValueDi
 
 
 class FusedTable(TableBatchedEmbedding):
-    """All modules that share a weight share one of these, and so one update."""
+    """A training module of one table, whose rows are a fused weight.
+
+    All modules that share a weight share one of these, and so one update.
+    """
 
     def __init__(
         self, table: Table, pooling: Pooling, optimizer: Optimizer, **options: Any
     ) -> None:
-        """It has no memory until it takes a weight."""
+        """Makes the table on the meta device. It has no memory until it takes a weight."""
         self._users: list[weakref.ref[nn.Module]] = []
         super().__init__(
             [table], optimizer, update="step", pooling=pooling, device="meta", **options
@@ -60,7 +63,7 @@ class FusedTable(TableBatchedEmbedding):
         self._users = [*map(weakref.ref, dict.fromkeys([*self._live_users, user]))]
 
     def _remade(self, table: Table, pooling: Pooling) -> "FusedTable":
-        """Gives one with the same rule and numbers, whose states start anew."""
+        """Gives a new table with the same rule and numbers, whose states start anew."""
         fresh = FusedTable(table, pooling, self._recipe[0], **self._recipe[1])
         fresh.hyperparameters._write(dict(self.hyperparameters))
         return fresh
@@ -110,7 +113,7 @@ class FusedTable(TableBatchedEmbedding):
         return super()._position(table)
 
     def _table_as_read(self, table: int) -> Table:
-        """Each module that has the weight reads it with its own options."""
+        """Gives the table with the lookup options of the modules that have its weight."""
         weight = self._weight
         users = [user for user in self._live_users if user._parameters.get("weight") is weight]
         found = [] if weight is None else [table_of(user, weight) for user in users]
@@ -127,7 +130,10 @@ class FusedTable(TableBatchedEmbedding):
         super()._adopt()
 
     def __getstate__(self) -> dict[str, Any]:
-        """The weight has the rows, and its modules bring the two together again."""
+        """Leaves the rows out of a pickle.
+
+        The weight has them, and its modules bring the two together again.
+        """
         state = super().__getstate__()
         state["_buffers"]["weights"] = self.weights.new_empty(0)
         return state | {"_users": []}

@@ -18,7 +18,10 @@ from fbgemm_jit.errors import InputError
 
 
 class WeightUpdater(Updater):
-    """Optimizers hold the weight, and its `.grad` shows what is pending. The anchor is hidden."""
+    """The updater of a fused weight.
+
+    Optimizers hold the weight, and its `.grad` shows what is pending. The anchor is hidden.
+    """
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, "anchor", settings)
@@ -33,7 +36,10 @@ class WeightUpdater(Updater):
 
     @property
     def pending(self) -> Pending | None:
-        """Also takes up a gradient that was assigned, or that has been used as a matrix."""
+        """Gives the gradient that waits for a step.
+
+        That includes one that was assigned, or that has been used as a matrix.
+        """
         gradient, ids = self.shown.grad, None
         if isinstance(gradient, RowGradient):
             if gradient.matrix is None:

@@ -20,7 +20,10 @@ from fbgemm_jit.runtime.memory import checked_address, count_write
 
 
 class KeyedAccess:
-    """Serves one call of an accessor, which holds a turn at the tables. It waits for a GPU."""
+    """Reads or changes a keyed table for one call of the module's methods.
+
+    That call holds a turn at the tables. It waits for a GPU.
+    """
 
     def __init__(self, module: Any, position: int) -> None:
         self._module, self._position = module, position

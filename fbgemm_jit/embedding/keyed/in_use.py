@@ -22,6 +22,8 @@ EVICT_IDLE = launch.Operation("steps", "idle_keys", "EvictIdle")
 
 @dataclasses.dataclass(eq=False)
 class Pin:
+    """A lookup that may still be updated, and whose rows must therefore not be evicted."""
+
     inputs: Inputs
     # None if the backward has to find them again.
     rows: Tensor | None
@@ -39,11 +41,13 @@ _pins_in_graphs: "weakref.WeakKeyDictionary[torch.UntypedStorage, Pin]" = (
 
 
 def attach(pin: Pin | None, saved: Tensor) -> None:
+    """Keeps a pin alive for as long as the storage of a tensor that the graph has saved."""
     if pin:
         _pins_in_graphs[saved.untyped_storage()] = pin
 
 
 def attached_to(saved: Tensor | None) -> Pin | None:
+    """Gives the pin that `attach` has tied to a saved tensor, or None."""
     return None if saved is None else _pins_in_graphs.get(saved.untyped_storage())
 
 
@@ -142,7 +146,10 @@ def end_step(store: Store) -> None:
 
 
 def _pins(store: Store) -> list[Pin]:
-    """Gives the latest first. Those of one rank must not decide what all ranks evict."""
+    """Lists the pins that eviction must respect, the latest first.
+
+    Those of one rank must not decide what all ranks evict.
+    """
     pins = () if is_shared(store) else tables_of(store).pins
     return sorted(pins, key=lambda pin: (pin.tick or 0, pin.number), reverse=True)
 

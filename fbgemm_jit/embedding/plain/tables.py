@@ -15,7 +15,10 @@ from fbgemm_jit.errors import InputError
 
 
 class TorchTables(nn.Module):
-    """Its children are an `nn.Embedding` for each table, under the table's name or position."""
+    """A table-batched module made of torch's own operators, as `to_torch` gives it.
+
+    Its children are an `nn.Embedding` for each table, under the table's name or position.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from fbgemm_jit.embedding.torch_calls import look_up_each, read_bags
 
 
 class _OneTable(nn.Module):
-    """`tables` holds its table."""
+    """The base of the modules that stand for one of torch's. `tables` holds its table."""
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
 
@@ -28,7 +28,7 @@ class _OneTable(nn.Module):
 
 
 class QuantizedEmbedding(_OneTable):
-    """Is called as `nn.Embedding` is."""
+    """A quantized table that is called as `nn.Embedding` is."""
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
@@ -38,7 +38,7 @@ class QuantizedEmbedding(_OneTable):
 
 
 class QuantizedEmbeddingBag(_OneTable):
-    """Is called as `nn.EmbeddingBag` is."""
+    """A quantized table that is called as `nn.EmbeddingBag` is."""
 
     def __init__(self, tables: QuantizedTableBatchedEmbedding, like: nn.EmbeddingBag) -> None:
         super().__init__(tables, like)
@@ -67,7 +67,7 @@ class QuantizedEmbeddingBag(_OneTable):
 
 
 def _give_padding(tables: QuantizedTableBatchedEmbedding, padding_idx: int, mode: str) -> None:
-    """The first release kept a bag's padding outside its table, which then gave only sums."""
+    """Moves the padding and the pooling of a pickle of release 0.1 into its table."""
     store = tables._store
     if not store.plan.has_padding:
         table = dataclasses.replace(tables.tables[0], padding_idx=padding_idx)

@@ -204,7 +204,7 @@ def _read_torchs(path: str, bag: nn.Module) -> _Source:
 def _by_table(
     sources: list[_Source], choices: Mapping[Any, Any] | None, role: str
 ) -> list[list[Any]]:
-    """Each table's entry, or None. The more exact key wins."""
+    """Gives each table's entry in `choices`, or None. The more exact key wins."""
     choices = {} if choices is None else choices
     if not isinstance(choices, Mapping):
         raise InputError(f"{role} must be a dict, not {type(choices).__name__}")

@@ -22,7 +22,10 @@ _REGISTRIES = (
 
 @torch.no_grad()
 def current_weight(bag: Any) -> Tensor:
-    """The attribute itself may date from before the optimizer's last step."""
+    """Computes a module's weight anew if hooks derive it.
+
+    The attribute itself may date from before the optimizer's last step.
+    """
     hooks = [hook for hook in bag._forward_pre_hooks.values() if isinstance(hook, _OF_WEIGHT)]
     if hooks:
         bag = copy.copy(bag)
@@ -34,7 +37,10 @@ def current_weight(bag: Any) -> Tensor:
 
 
 def carry_over(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:
-    """With the `memo` of the model's copy, a hook that is a method belongs to that copy."""
+    """Copies a module's forward hooks to its replacement.
+
+    With the `memo` of the model's copy, a hook that is a method belongs to that copy.
+    """
     for name in _REGISTRIES:
         kept = {k: v for k, v in getattr(source, name).items() if not isinstance(v, _OF_WEIGHT)}
         getattr(target, name).update(copy.deepcopy(kept, memo))

@@ -172,7 +172,9 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         return len(keys)
 
     def apply_delta(self, delta: Mapping[str, Tensor]) -> None:
-        """Takes the trainer's next `take_delta()`. A lookup on another thread sees all, or none.
+        """Applies the trainer's next `take_delta()`.
+
+        Another thread's lookup sees all, or none.
 
         The rows are then those that `quantize` would give. A delta that is out of turn, damaged or
         from another model is refused, and changes nothing.
@@ -231,7 +233,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         return False, (), (), None, exponent, buffers["remapping"]
 
     def _adopt(self) -> None:
-        """Keeps the tensor that has the fp8 bias, which other processes may share."""
+        """Takes on replaced tensors, but keeps that of the fp8 bias, which processes may share."""
         store, held = self._store, self._buffers.get(FP8_KEY)
         if writes.POSITION not in self._buffers:
             with torch.inference_mode(False):
@@ -265,7 +267,10 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         return store.prepared[key]  # type: ignore[no-any-return]
 
     def _check_keys(self, state_dict: Mapping[str, Any], *others: object) -> None:
-        """The entries of keyed tables are no buffers, and are checked as they are read."""
+        """Checks a checkpoint's keys, except those of keyed tables.
+
+        Their entries are no buffers, and are checked as they are read.
+        """
         has_keys = self._store.plan.has_keys
         rest = {k: v for k, v in state_dict.items() if not (has_keys and keyed.is_entry(k))}
         super()._check_keys(rest, *others)

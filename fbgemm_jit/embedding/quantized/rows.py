@@ -46,7 +46,10 @@ def decode(plan: Plan, table: int, rows: Tensor) -> Tensor:
 
 
 def least_peak(plan: Plan, table: int) -> float:
-    """A row whose largest magnitude is less loses more than some 4% to the format's lower end."""
+    """Gives the least peak that suits a table's format.
+
+    A row whose largest magnitude is less loses more than some 4% to the format's lower end.
+    """
     name = plan.tables[table].format
     if name == "fp8":  # eight steps between subnormals
         return 2.0 ** (plan.fp8_exponent_bits - plan.fp8_exponent_bias - 3)

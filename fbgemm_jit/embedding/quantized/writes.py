@@ -63,7 +63,9 @@ def prepare(
 def check_magnitudes(
     module: Any, plan: Plan, table: int, seen: Magnitudes, without: Sequence[Tensor] = ()
 ) -> None:
-    """Rows that are too small by themselves are fine in a table of larger ones.
+    """Refuses new rows that would leave a table's values too small for its format.
+
+    Rows that are too small by themselves are fine in a table of larger ones.
 
     The stored rows of the ids `without` do not count among those.
     """

@@ -17,7 +17,10 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def prepare(module: Module) -> Module:
-    """Is a native module's `__prepare_scriptable__`. A program that scripts none is left alone."""
+    """Hooks into `torch.jit.script`, as a native module's `__prepare_scriptable__`.
+
+    A program that scripts none is left alone.
+    """
     _wrap_torch()
     return module
 

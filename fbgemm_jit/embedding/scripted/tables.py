@@ -15,7 +15,10 @@ from fbgemm_jit.errors import InputError
 
 
 def scriptable(module: Any, is_root: bool) -> nn.Module:
-    """TorchScript can choose between two kinds of call only for a module that another one calls."""
+    """Gives the module that TorchScript compiles in a native one's place.
+
+    TorchScript can choose between two kinds of call only for a module that another one calls.
+    """
     owners = [kind for kind in type(module).__mro__ if "forward" in vars(kind)]
     if "__prepare_scriptable__" not in vars(owners[0]):
         raise InputError(
@@ -34,7 +37,7 @@ def scriptable(module: Any, is_root: bool) -> nn.Module:
 
 
 def _list(kind: type, items: Iterable[Any]) -> Any:
-    """TorchScript cannot tell the type of an empty list."""
+    """Makes a list with a declared type, which TorchScript could not tell for an empty one."""
     return torch.jit.Attribute([*items], list[kind])  # type: ignore[valid-type]
 
 
@@ -169,7 +172,10 @@ class _Tables(nn.Module):
         return output
 
     def _buffers_named(self, names: list[str]) -> list[Tensor]:
-        """They were registered in this order. A list of tensors would miss a move or a cast."""
+        """Finds buffers by name, in the order of their registration.
+
+        A list of tensors would miss a move or a cast.
+        """
         found: list[Tensor] = []
         for name, buffer in self.named_buffers():
             if name in names:
@@ -178,18 +184,27 @@ class _Tables(nn.Module):
 
 
 def _exported(method: Any) -> Any:
-    """`torch.jit.export` would mark the function itself, for all classes that have it."""
+    """Marks a copy of a method for export.
+
+    `torch.jit.export` would mark the function itself, for all classes that have it.
+    """
     return torch.jit.export(functools.wraps(method)(lambda *args: method(*args)))
 
 
 class FlatTables(_Tables):
+    """A scriptable module that takes flat calls."""
+
     forward = _Tables.flat
 
 
 class NamedTables(_Tables):
+    """A scriptable module that takes calls by name."""
+
     forward = _Tables.named
 
 
 class FlatOrNamedTables(_Tables):
+    """A scriptable module that takes both flat calls and calls by name."""
+
     __overloads__ = {"forward": ["flat", "named"]}  # noqa: RUF012
     flat, named = map(_exported, (_Tables.flat, _Tables.named))

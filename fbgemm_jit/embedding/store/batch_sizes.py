@@ -50,5 +50,8 @@ def order_by_feature(values: Tensor, sizes: Sequence[int], dims: Sequence[int]) 
 
 
 def _vector(numbers: Sequence[int]) -> Tensor:
-    """Quicker than `torch.tensor`. A negative number is an OverflowError."""
+    """Makes an int64 vector more quickly than `torch.tensor`.
+
+    A negative number is an OverflowError.
+    """
     return torch.frombuffer(array.array("Q", numbers), dtype=torch.int64)

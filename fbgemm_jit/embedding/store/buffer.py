@@ -26,7 +26,10 @@ _MOST_UNMARKED_IDS = 1 << 16
 
 
 class BufferedFile(TrainedFile):
-    """Its `addresses` are in the private mapping, where only marked blocks differ from the file."""
+    """A trained file whose changes are held in a private mapping until they are written back.
+
+    Its `addresses` are in that mapping, where only marked blocks differ from the file.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -58,7 +61,7 @@ class BufferedFile(TrainedFile):
             self._is_ahead = True
 
     def unmarked(self, ids: Tensor) -> Tensor:
-        """Those of their blocks that are not marked."""
+        """Gives the blocks of these ids that are not marked yet."""
         blocks = self._blocks_of(ids)
         are_marked = self._is_marked.index_select(0, blocks)
         return (
@@ -112,12 +115,18 @@ class BufferedFile(TrainedFile):
         self._marked, self._marked_count = [], 0
 
     def _changed_blocks(self) -> Tensor:
-        """A refused update can have marked some that are not filled."""
+        """Gives the marked blocks that are filled.
+
+        A refused update can have marked some that are not filled.
+        """
         blocks = torch.cat([torch.arange(0, device="cpu"), *self._marked]).unique()
         return torch.masked_select(blocks, ~self._are_unfilled(blocks))
 
     def _write_new(self, section: str, offset: int, data: bytes | memoryview) -> None:
-        """The first and the last page may be held for a neighbour, and so not show the file."""
+        """Writes first values to the file, and to the held pages at both ends.
+
+        The first and the last page may be held for a neighbour, and so not show the file.
+        """
         super()._write_new(section, offset, data)
         start = self.file.start_of(section) + offset
         head, tail = min(-start % _PAGE, len(data)), min((start + len(data)) % _PAGE, len(data))
@@ -128,7 +137,10 @@ class BufferedFile(TrainedFile):
 
 
 class Buffer:
-    """The caller holds the files' lock, and calls `note_step` after each update that it admits."""
+    """Decides which updates are held in memory, and when they are written back.
+
+    The caller holds the files' lock, and calls `note_step` after each update that it admits.
+    """
 
     def __init__(
         self, files: Mapping[int, BufferedFile], budget: int, committer: Committer
@@ -208,5 +220,5 @@ class Buffer:
 
 
 def _as_integers(rows: Tensor) -> Tensor:
-    """For a comparison of bits."""
+    """Views rows as integers, so that their bits can be compared."""
     return rows.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[rows.itemsize])

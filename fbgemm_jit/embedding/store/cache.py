@@ -39,7 +39,10 @@ _NOTHING, _COPIES, _CHANGES = range(3)
 
 
 class CacheTensors(NamedTuple):
-    """csrc/ops/cache_policy.h and csrc/common/cache_entry.h tell what they hold."""
+    """The tensors of a cache.
+
+    csrc/ops/cache_policy.h and csrc/common/cache_entry.h tell what they hold.
+    """
 
     slots: Tensor
     entries: Tensor
@@ -84,7 +87,7 @@ class CacheTensors(NamedTuple):
 
     @property
     def stamp(self) -> tuple[int, int, int]:
-        """Changes when anything but the cache itself writes to the slots or the tags."""
+        """Gives a value that changes when anything but the cache writes to the slots or tags."""
         return self.entries.data_ptr(), write_count(self.slots), write_count(self.tags)
 
 
@@ -177,7 +180,10 @@ class Cache:
         return rows
 
     def load_rows(self, rows: Tensor) -> None:
-        """Takes at least one position in `entries`. Those outside it are passed over."""
+        """Loads rows into the cache, given one or more positions in `entries`.
+
+        Those outside it are passed over.
+        """
         _, entries, tags, priorities, time, counts = self.tensors
         self._holds = max(self._holds, _COPIES)
         # Through .data, or a compiled backward that is still to run would refuse the tensor.
@@ -216,14 +222,14 @@ class Cache:
             self.load_rows(self.number_rows(batch))
 
     def _mover(self, moves: Tensor) -> tuple[Field, ...]:
-        """The fields of `MoveRows`."""
+        """Gives the fields of `MoveRows`."""
         slot_bytes, tables = _slot_bytes(self._layout), self._uploaded()[1]
         lanes = backend_of(moves).lanes(min(max(slot_bytes // ALIGNMENT, 2), 32))
         places = tables, len(tables), self._rows, self.tensors.slots, slot_bytes
         return len(moves) * lanes, lanes, moves, *places
 
     def _uploaded(self) -> list[Tensor]:
-        """The arrays of `NumberCachedRows::features` and `MoveRows::Table`."""
+        """Gives the arrays of `NumberCachedRows::features` and `MoveRows::Table`, on the device."""
         layout, tags = self._layout, self.tensors.tags
         if layout not in self._arrays:
             firsts, size = layout.first_cached_rows, layout.dtype.itemsize

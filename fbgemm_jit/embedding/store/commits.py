@@ -18,6 +18,8 @@ _ACCEPT = "pass accept_torn_files=True to go on with what is there"
 
 
 class Committer:
+    """Moves all the files of a module to a new step together."""
+
     def __init__(self, files: Collection[JournaledFile]) -> None:
         # Marks follow from it. Ranks that train alike share it, so one checkpoint fits them all.
         self.seed = _new_number()
@@ -113,7 +115,7 @@ def _outcomes(files: Collection[JournaledFile]) -> dict[JournaledFile, Progress]
 
 
 def _parted(outcomes: dict[JournaledFile, Progress]) -> list[JournaledFile]:
-    """Those whose last commit had a file that is not among these."""
+    """Lists the files whose last commit included a file that is not among these."""
     present = collections.Counter(outcome.commit for outcome in outcomes.values())
     return [file for file, outcome in outcomes.items() if present[outcome.commit] < outcome.members]
 

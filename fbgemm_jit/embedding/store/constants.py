@@ -10,7 +10,9 @@ from fbgemm_jit.runtime.memory import write_count
 
 
 class Constants:
-    """The buffers have the last word, since loaders and other processes write to them.
+    """The host's copies of a module's scalar buffers.
+
+    The buffers have the last word, since loaders and other processes write to them.
 
     The copies outlast the meta device and `to_empty`, and spare a reader the wait for a GPU.
     """

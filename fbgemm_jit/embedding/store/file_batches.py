@@ -16,7 +16,10 @@ Spans = Sequence[tuple[int, int, int]]
 
 
 def find_spans(inputs: Inputs, plan: Plan, tables: Container[int]) -> Spans:
-    """Gives those of the features that read these tables. The batch's shapes must be checked."""
+    """Gives the table, start and end of the ids of each feature that reads these tables.
+
+    The batch's shapes must be checked.
+    """
     features, offsets, sizes = plan.features, inputs.offsets, inputs.batch_sizes
     if not sizes and (size := (offsets.numel() - 1) // len(features)):
         starts = offsets[::size].tolist()

@@ -25,7 +25,10 @@ from fbgemm_jit.errors import InputError
 
 
 class TrainedFiles:
-    """A signal's handler may call any method but `update`, between any two lines of another."""
+    """All the files of a trained module.
+
+    A signal's handler may call any method but `update`, between any two lines of another.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class TrainedFiles:
         buffer_bytes: int,
         accepts_torn: bool,
     ) -> None:
-        """With a seed, files that are missing are made."""
+        """Opens the files. With a seed, it makes those that are missing."""
         plan = layout.plan
         for rule in (plan.group_of(t).rule for t, table in enumerate(plan.tables) if table.path):
             if any(slot.kind == "shared" for slot in rule.states):
@@ -117,7 +120,7 @@ class TrainedFiles:
 
     @property
     def tables(self) -> dict[int, JournaledFile]:
-        """The open files, with every update in them, so that they may be used in any way."""
+        """Gives the open files, with every update in them, so that they may be used in any way."""
         if not self._tables:
             raise closed()
         self.catch_up()
@@ -194,7 +197,10 @@ class TrainedFiles:
         return self.ordinary[table].gather(key, rows.to("cpu", torch.int64))
 
     def copy_rows(self, inputs: Inputs, keys: Sequence[str]) -> tuple[Tensor, list[list[Tensor]]]:
-        """Gives no copies for a keyed table, whose rows all have their values."""
+        """Copies a batch's rows from the files, and gives the ids of the copies with them.
+
+        A keyed table needs no copies, since its rows all have their values.
+        """
         indices, copies = file_batches.copy_rows(inputs, self._plan_of(inputs), self.ordinary, keys)
         return indices, [copies.get(t, []) for t in self._tables]
 
@@ -300,7 +306,7 @@ class TrainedFiles:
                         table.file.unlock()
 
     def flush_what_is_left(self) -> None:
-        """For the end of a module or of its process, so that a later restart finds no changes."""
+        """Flushes the files as a module or its process ends, so that a restart finds no changes."""
         if self._tables and self._is_writer():
             with self._lock:
                 kept = (t for t in self.tables.values() if not t.file.is_deleted())
@@ -347,7 +353,10 @@ class TrainedFiles:
             marks[t][inputs.indices[start:end].long().clamp(0, len(marks[t]) - 1)] = True
 
     def _claim(self, inputs: Inputs, frozen: Collection[int]) -> None:
-        """A keyed table has claimed its rows' room as it grew."""
+        """Reserves the disk's room for a batch's rows, if it may run out.
+
+        A keyed table has claimed its rows' room as it grew.
+        """
         if any(file.may_lack_room(len(inputs.indices)) for file in self.ordinary.values()):
             for t, start, end in self._spans(inputs, {*frozen, *self.keyed}):
                 self.ordinary[t].claim(inputs.indices[start:end])
@@ -369,6 +378,7 @@ class TrainedFiles:
 
 
 def closed() -> InputError:
+    """Makes the error for the use of files that are closed."""
     return InputError("the files of these tables are closed, or were opened by another process")
 
 
@@ -390,7 +400,10 @@ def _catch_up_if_buffered(files: TrainedFiles) -> None:
 
 
 def _flush_at_the_end(_: object = None) -> None:
-    """A process of multiprocessing's starts with no finalizers, and may end with no `atexit`."""
+    """Has a child of `multiprocessing` flush its files as it ends.
+
+    Such a process starts with no finalizers, and may end with no `atexit`.
+    """
     flush = TrainedFiles.flush_what_is_left
     multiprocessing.util.Finalize(None, _call_on_all, (flush,), exitpriority=0)
 

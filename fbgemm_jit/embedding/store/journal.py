@@ -19,7 +19,10 @@ _ID, _TAG_BYTES = slice(-12, -8), 8
 
 
 class Journal:
-    """A record counts if it has the tag of the file's last commit, which makes older ones void."""
+    """Saves rows before they change, so that an unfinished update can be undone.
+
+    A record counts if it has the tag of the file's last commit, which makes older ones void.
+    """
 
     def __init__(self, file: TableFile, row_bytes: Sequence[int]) -> None:
         self._file, self._row_bytes = file, row_bytes

@@ -30,6 +30,8 @@ class FileAddresses(NamedTuple):
 
 
 class JournaledFile(abc.ABC):
+    """The base of trained tables' files, whose unfinished updates can be undone."""
+
     # How many the file has room for.
     rows: int
     journal: Journal
@@ -43,7 +45,9 @@ class JournaledFile(abc.ABC):
         create: Callable[[str, dict[str, Any]], None],
         undo: contextlib.ExitStack,
     ) -> None:
-        """With a seed, `create` makes a file that is missing. `undo` learns how to leave no trace.
+        """Opens a table's file.
+
+        With a seed, `create` makes a file that is missing. `undo` learns how to leave no trace.
 
         `fields` are what this kind of file adds to the description.
         """
@@ -108,7 +112,7 @@ class JournaledFile(abc.ABC):
             )
 
     def begin_update(self) -> None:
-        """Comes before a kernel changes the file's rows."""
+        """Marks the file as changed and starts the journal, before a kernel changes any row."""
         progress = self.progress
         if not (progress.are_as_written() and progress.is_marked_changed()):
             self.begin_changes()
@@ -127,7 +131,10 @@ class JournaledFile(abc.ABC):
             self._put_back(ids, parts)
 
     def flush(self, is_idle: bool) -> None:
-        """Unless it `is_idle`, an update is under way, which still needs the journal."""
+        """Waits until the disk has the file.
+
+        Unless it `is_idle`, an update is under way, which still needs the journal.
+        """
         if is_idle:
             self.journal.clear()
         self.file.flush()

@@ -28,7 +28,9 @@ def entry_keys(plan: Plan, table: int) -> dict[str, str]:
 
 
 class KeyedTables:
-    """Their tensors are not the module's, so no compiled graph knows of their sizes.
+    """All the keyed tables of a trained module.
+
+    Their tensors are not the module's, so no compiled graph knows of their sizes.
 
     `changed` gets each table's capacity whenever those, or the addresses, may have changed.
     """
@@ -85,12 +87,15 @@ class KeyedTables:
         return self._turn_on_gpu() if self.device.type == "cuda" else self._lock
 
     def begin_changes(self) -> None:
-        """Comes within a turn, before any key, age or count changes."""
+        """Readies the files for a change of keys, ages or counts. Call it within a turn."""
         for file in self._files.keyed.values() if self._files else ():
             file.begin_key_changes(self.tick, self.handovers)
 
     def rewriting(self, position: int, rows: Tensor) -> contextlib.AbstractContextManager[None]:
-        """Comes within a turn, around the user's own change of a table's keys and of these rows."""
+        """Guards the user's own change of a table's keys and of these rows against a kill.
+
+        Call it within a turn.
+        """
         if not (self._files and position in self._files.keyed):
             return contextlib.nullcontext()
         self.begin_changes()
@@ -104,7 +109,7 @@ class KeyedTables:
         self.replace({t: self.new_table(t) for t in self.positions if is_real})
 
     def replace(self, tables: Mapping[int, KeyedRows]) -> None:
-        """Takes tables that are in memory. Those that belong in files are copied there."""
+        """Puts new tables in the place of the old. Those that belong in files are copied there."""
         with self.editing():
             for t, table in tables.items():
                 if self._plan.tables[t].path:
@@ -221,7 +226,10 @@ class KeyedTables:
         self.tables = {t: self.tables[t] for t in self.in_memory}
 
     def _convert(self, position: int, old: KeyedRows) -> None:
-        """Each key keeps its row, so a gradient that waits stays good."""
+        """Remakes a table in the present dtype and on the present device.
+
+        Each key keeps its row, so a gradient that waits stays good.
+        """
         owner, counts = self._plan.describe_table(position), (self.handovers, self.upheavals)
         self.replace({position: self.loaded(position, keyed_saving.save(old, self.tick), owner)})
         if not self.has_loans:

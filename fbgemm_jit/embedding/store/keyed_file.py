@@ -37,7 +37,10 @@ Fill = Callable[[str, Tensor], object]
 
 
 class KeyedFile(JournaledFile):
-    """Its `table` can be used once `resume` has been called. Changes need the module's lock."""
+    """The file of a trained keyed table.
+
+    Its `table` can be used once `resume` has been called. Changes need the module's lock.
+    """
 
     def __init__(
         self,
@@ -133,7 +136,7 @@ class KeyedFile(JournaledFile):
         super().begin_changes()
 
     def begin_key_changes(self, tick: int, handovers: int) -> None:
-        """Comes before keys, ages or counts change. It takes the module's counters."""
+        """Readies the file for a change of keys, ages or counts, and records these counters."""
         if not self.is_writer():
             raise InputError(
                 f"{self.file.path!r} already has a writer: the process that forked this one; call "
@@ -195,7 +198,7 @@ class KeyedFile(JournaledFile):
             self.resume(accepts_torn=False)
 
     def checksum(self) -> int:
-        """Covers all but the rows and their states, which the file's marks stand for."""
+        """Gives a CRC-32 of all but the rows and their states, which the file's marks stand for."""
         used = self.table.progress.used
         found = zlib.crc32(repr((self.tick, self.table.progress._replace(loaned=0))).encode())
         for key, (name, size) in self._columns.items():

@@ -34,6 +34,8 @@ _BYTES_PER_KEY, _BYTES_IN_FULL_INDEX = 31.5, 16
 
 
 class Progress(NamedTuple):
+    """The counters of a keyed table, which its kernels keep."""
+
     used: int
     free_count: int
     hand: int
@@ -49,7 +51,9 @@ PROGRESS = Struct("keyed::Progress", " ".join(Progress._fields))
 
 
 class KeyedRows:
-    """A *column* is an array with an entry for each row: "weights", a state, "keys" and so on.
+    """The memory of one trained keyed table.
+
+    A *column* is an array with an entry for each row: "weights", a state, "keys" and so on.
 
     Kernels add and evict keys. Reading `progress` waits for a GPU.
     """
@@ -113,7 +117,10 @@ class KeyedRows:
 
     @property
     def _full_room(self) -> int:
-        """More than `max_rows`, since an index whose keys come and go needs some slack."""
+        """Gives the room of a full table.
+
+        That is more than `max_rows`, since an index whose keys come and go needs some slack.
+        """
         return max(int(self.max_rows * self._growth), _FIRST_ROOM)
 
     def column(self, name: str) -> Tensor:
@@ -134,7 +141,10 @@ class KeyedRows:
         _indexable(self.column(name)).index_copy_(0, rows, _indexable(values))
 
     def live_rows(self) -> Iterator[Tensor]:
-        """Gives their numbers in order, in chunks whose rows are small enough to copy."""
+        """Gives the numbers of the rows that have keys, in order.
+
+        They come in chunks whose rows are small enough to copy.
+        """
         for chunk in row_chunks(self.progress.used, 4 * self.dim + 32):
             if len(rows := self.vector("status")[chunk].nonzero()[:, 0]):
                 yield rows + chunk.start
@@ -197,7 +207,7 @@ class KeyedRows:
         )
 
     def address(self, name: str) -> int:
-        """Gives 0 for a state that all rows share."""
+        """Gives a column's address, or 0 for a state that all rows share."""
         return self._memory[name].bytes.data_ptr() if name in self._memory else 0
 
     def _row_bytes(self, name: str) -> int:
@@ -223,5 +233,5 @@ class KeyedRows:
 
 
 def _indexable(rows: Tensor) -> Tensor:
-    """torch cannot index 8-bit floats everywhere."""
+    """Views 8-bit rows as bytes, since torch cannot index 8-bit floats everywhere."""
     return rows.view(torch.uint8) if rows.itemsize == 1 else rows

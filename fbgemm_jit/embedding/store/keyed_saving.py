@@ -30,7 +30,10 @@ def entry_names(state_keys: list[str]) -> list[str]:
 
 
 def save(table: KeyedRows, tick: int) -> dict[str, Tensor]:
-    """Gives copies on the CPU. `tick` is the module's count of lookups."""
+    """Copies a table's entries for a checkpoint to the CPU.
+
+    `tick` is the module's count of lookups.
+    """
     now, bits = table.progress, table.use_bits
     live = {
         name: torch.empty(now.used - now.free_count, width, dtype=dtype, device="cpu")
@@ -111,7 +114,7 @@ def _rows_beside(free: Tensor, count: int, owner: str) -> Tensor:
 
 
 def _load_ages(table: KeyedRows, saved: "_Entries | None", rows: Tensor, tick: int) -> None:
-    """A key whose age was not kept counts as just used."""
+    """Restores when each key was last used. A key whose age was not kept counts as just used."""
 
     def read(name: str, dtype: torch.dtype) -> Tensor:
         has_them = saved and len(saved.tensor(name, dtype, None))
@@ -151,7 +154,10 @@ class _Entries:
         self._entries, self.owner = entries, owner
 
     def tensor(self, name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
-        """None stands for any dtype, or any size."""
+        """Gives an entry, after checking its dtype and shape.
+
+        None stands for any dtype, or any size.
+        """
         found = self._entries.get(name)
         if not isinstance(found, Tensor):
             raise InputError(f"{self.owner} lacks the tensor of its {name}")

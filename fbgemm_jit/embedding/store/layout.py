@@ -40,7 +40,9 @@ class Form(NamedTuple):
 
 
 class Layout:
-    """A *key* is "weights" for the rows, "state_NAME" for an optimizer's state, or "remapping".
+    """Says where each table lies in a module's flat tensors.
+
+    A *key* is "weights" for the rows, "state_NAME" for an optimizer's state, or "remapping".
 
     Each key has one tensor on the device and one in the host's memory, with its tables end to end.
     A state has no rows for the tables of other groups.
@@ -87,7 +89,7 @@ class Layout:
 
     @functools.cached_property
     def widest_cached_row(self) -> int:
-        """In elements of the rows' tensor."""
+        """Gives the width of the widest cached row, in elements of the rows' tensor."""
         pairs = zip(self.plan.tables, self.parts["weights"], strict=True)
         return max((p.stride for t, p in pairs if t.placement == "cached" and p.rows), default=0)
 

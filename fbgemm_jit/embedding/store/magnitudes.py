@@ -67,7 +67,10 @@ def peaks_of(values: Tensor) -> Tensor:
 
 
 def least_peak(dtype: torch.dtype) -> float:
-    """A row that peaks lower is left with fewer than 7 bits, or fewer than the dtype has."""
+    """Gives the least peak that suits a dtype.
+
+    A row that peaks lower is left with fewer than 7 bits, or fewer than the dtype has.
+    """
     info = torch.finfo(dtype)
     return info.smallest_normal * min(128 * info.eps, 1)
 

@@ -23,7 +23,7 @@ class StoredModule(nn.Module):
     _store: Store
 
     def _adopt(self) -> None:
-        """Runs whenever the module's tensors may have been moved or replaced."""
+        """Makes the module's tensors fit for kernels, whenever they may have been replaced."""
         self._store.adopt(self)
 
     def _check_assigned(self) -> None:

@@ -33,6 +33,8 @@ class Names(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """A store's settings for its cache, the host's memory and its files."""
+
     # None gives the cache `cache_share` of the cached rows, within the GPU's free memory.
     cache_rows: int | None = None
     cache_policy: CachePolicy = "lru"

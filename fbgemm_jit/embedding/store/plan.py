@@ -70,6 +70,8 @@ class Keying(NamedTuple):
 
 
 class TablePlan(NamedTuple):
+    """One table's part of a plan: all that describes it but its row count."""
+
     dim: int
     name: str | None = None
     placement: Placement = "device"
@@ -91,6 +93,7 @@ class TablePlan(NamedTuple):
 
     @property
     def region(self) -> Region:
+        """Where the table's rows are kept: "device", "host", "file" or "keyed"."""
         if self.keys and not self.format:
             return "keyed"
         if self.path:
@@ -130,7 +133,7 @@ class RuleGroup(NamedTuple):
 
     @property
     def numbers(self) -> list[str]:
-        """Its part of `Plan.numbers`."""
+        """Names the group's hyperparameters as `Plan.numbers` has them."""
         return [n if n == GRADIENT_SCALE else self.prefix + n for n in self.rule.hyperparameters]
 
 
@@ -232,6 +235,7 @@ class Plan:
 
     @functools.cached_property
     def text(self) -> str:
+        """The plan as JSON, the form in which operators take it."""
         return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
 
     @staticmethod
@@ -240,6 +244,7 @@ class Plan:
 
     @functools.cached_property
     def parts(self) -> tuple["Plan", ...]:
+        """A plan for each lookup, if the features need several, and otherwise nothing."""
         return tuple(
             dataclasses.replace(
                 self,
@@ -253,7 +258,10 @@ class Plan:
 
     @functools.cached_property
     def joined(self) -> "Plan":
-        """Updates all parts at once. An id that has its own gradient is a bag by itself."""
+        """The plan that updates all parts at once.
+
+        An id that has its own gradient is a bag by itself.
+        """
         if not self.parts:
             return self
         order = [f for part in self.parts for f in part.part_of]
@@ -266,6 +274,7 @@ class Plan:
 
     @functools.cached_property
     def groups(self) -> tuple[Group, ...]:
+        """The features of each lookup in a call by name."""
         extra = SCALING_BYTES * (self.output == "uint8")
         trains = not self.frozen.issuperset(self.features)
         return tuple(
@@ -294,12 +303,12 @@ class Plan:
 
     @functools.cached_property
     def formats(self) -> tuple[str, ...]:
-        """Those that some feature reads. Each has a kernel of its own."""
+        """The formats that some feature reads. Each has a kernel of its own."""
         return tuple(dict.fromkeys(self.tables[table].format for table in self.features))
 
     @functools.cached_property
     def rule_groups(self) -> tuple[RuleGroup, ...]:
-        """That of the plan's rule, which may have no tables, and one for each table's own."""
+        """The group of the plan's rule, which may have no tables, and one for each table's own."""
         if self.rule is None:
             return ()
         others = tuple(t for t, table in enumerate(self.tables) if not table.rule)
@@ -369,7 +378,10 @@ class Plan:
 
     @functools.cached_property
     def sums_bags(self) -> bool:
-        """If not, ids have no weights, and an update takes a gradient with a row for each id."""
+        """Whether bags are pooled by a sum or a mean.
+
+        If not, ids have no weights, and an update takes a gradient with a row for each id.
+        """
         return self.pooling in ("sum", "mean")
 
     @functools.cached_property

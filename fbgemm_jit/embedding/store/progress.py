@@ -22,6 +22,8 @@ _VERSION_1_STEP, _VERSION_1_STEP_AT = struct.Struct("<q"), 24
 
 
 class Progress(NamedTuple):
+    """The fields of a slot in a file's header. docs/large-tables.md explains them."""
+
     step: int = 0
     # For checkpoints: a number for the file's present rows, and one that it keeps through all
     # changes. Both are 0 until the first.
@@ -39,7 +41,10 @@ class Progress(NamedTuple):
 
 
 class ProgressSlots:
-    """A change takes two calls, so that several files can get ready before any of them changes."""
+    """Reads and writes the two slots in which a file's header records its progress.
+
+    A change takes two calls, so that several files can get ready before any of them changes.
+    """
 
     def __init__(self, file: TableFile) -> None:
         self._file = file
@@ -72,12 +77,12 @@ class ProgressSlots:
         return self._written[0]
 
     def are_as_written(self) -> bool:
-        """They are not if another program has copied a file over this one."""
+        """Whether the header has what we last wrote, and so no file was copied over this one."""
         _, at, data = self._written
         return self._file.header[at : at + len(data)] == data
 
     def prepare(self, fields: tuple[int, ...], has_room: bool = False) -> None:
-        """Takes the fields from `step` to `family`."""
+        """Writes the fields from `step` to `family` into the slot that is not in force."""
         now = self._written[0]
         self._prepare(Progress._make((*fields, now.revision + 1, now.boot)), has_room)
 

@@ -24,7 +24,10 @@ def first_sections(row_bytes: Mapping[str, int]) -> dict[str, int]:
 
 
 class Segments:
-    """A segment has a piece of each column: what it needs beyond the pieces before, padded."""
+    """The parts that a keyed table's file has gained as it grew.
+
+    A segment has a piece of each column: what it needs beyond the pieces before, padded.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,10 @@ class Segments:
         drop_journal: Callable[[], None],
         has_lost_pages: bool,
     ) -> None:
-        """If it `has_lost_pages`, segments that are not all there are left out."""
+        """Maps the file's segments.
+
+        If it `has_lost_pages`, segments that are not all there are left out.
+        """
         self._file, self._row_bytes, self._drop_journal = file, row_bytes, drop_journal
         for name, size in first_sections(row_bytes).items():
             file.section(name, size)  # which checks it
@@ -106,7 +112,7 @@ class Segments:
 
 
 class Column:
-    """Takes the place of a `GrowingMemory`."""
+    """A column in a file, which takes the place of a `GrowingMemory`."""
 
     def __init__(self, segments: Segments, name: str, row_bytes: int) -> None:
         self._segments, self._name, self._row_bytes = segments, name, row_bytes

@@ -20,7 +20,7 @@ _CONTENT = "quantized"
 
 
 class ServedFile:
-    """Keeps the file that it opened, even if another takes its name."""
+    """A quantized table's open file. It stays the same even if another file takes its name."""
 
     def __init__(self, layout: Layout, table: int) -> None:
         self._layout, self._table = layout, table

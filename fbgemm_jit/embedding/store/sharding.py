@@ -11,7 +11,10 @@ from fbgemm_jit.errors import InputError
 
 
 def is_divided(tensor: object) -> bool:
-    """By name, since the class is slow to import, and has moved between releases of torch."""
+    """Whether a tensor is a DTensor.
+
+    It goes by name, since the class is slow to import, and has moved between releases of torch.
+    """
     return type(tensor).__name__ == "DTensor"
 
 

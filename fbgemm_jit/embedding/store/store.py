@@ -36,7 +36,9 @@ _NO_NAMES, _DEFAULTS = Names({}, {}, ""), Options()
 
 
 class Store:
-    """Each module has one. The module shows the tensors as its attributes, under `names`.
+    """Holds a module's plan, row counts, cache and files.
+
+    The module shows the tensors as its attributes, under `names`.
 
     Users and loaders may replace those at any time, so the store takes the module as an argument,
     and each call reads them afresh. `adopt` makes whatever it finds there fit for kernels.
@@ -270,6 +272,7 @@ class Store:
                 return
 
     def replan(self, **changes: Any) -> Plan:
+        """Gives a copy of the store's plan with some fields changed."""
         return dataclasses.replace(self.plan, **changes)
 
     def _keep_in_host(self, module: nn.Module, name: str, dtype: torch.dtype | None) -> None:
@@ -305,7 +308,10 @@ class Store:
         return is_unfit, any(module._buffers[name] is not view for name, view in pairs)
 
     def _renew_cache(self, module: nn.Module) -> None:
-        """Keeps the tensors if it can, since a backward that is still to run has them."""
+        """Makes or empties the cache, if the tables have changed under it.
+
+        It keeps the tensors if it can, since a backward that is still to run has them.
+        """
         is_unfit, is_replaced = self._cache_changes(module)
         if not (is_unfit or is_replaced):
             return

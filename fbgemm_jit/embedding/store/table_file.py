@@ -47,7 +47,9 @@ def creating(
     progress: bytes = b"",
     replaces: bool = False,
 ) -> Iterator[Write]:
-    """Gives `write(section, offset, data)`. The file appears whole or not at all.
+    """Makes a table's file, which appears whole or not at all.
+
+    It yields `write(section, offset, data)`.
 
     What is not written is zeros, and takes no room. Unless it `replaces` a file that is there, it
     raises `FileExistsError`. The description is read at the end.
@@ -77,7 +79,10 @@ def creating(
 
 
 class TableFile:
-    """A writer has the file to itself, until it closes it or the last tensor of it is gone."""
+    """A table's open file: its header, and its mapped sections.
+
+    A writer has the file to itself, until it closes it or the last tensor of it is gone.
+    """
 
     version: int
     description: dict[str, Any]
@@ -147,7 +152,10 @@ class TableFile:
             return FileMapping(self.descriptor, 0, self._end, is_shared=False)
 
     def map_journal(self, size: int) -> FileMapping:
-        """Takes the room, but writes no zeros, which would count as changed pages."""
+        """Reserves room for the journal, and maps it.
+
+        It writes no zeros, which would count as changed pages.
+        """
         start = self.start_of("journal")
         with _naming(self.path):
             if sys.platform == "linux":

@@ -19,7 +19,7 @@ def tensor_of(module: nn.Module, name: str) -> Tensor:
 
 
 def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
-    """Replaces one. A parameter stays a parameter."""
+    """Replaces one of a module's tensors. A parameter stays a parameter."""
     if (parameter := module._parameters.get(name)) is not None:
         module._parameters[name] = nn.Parameter(tensor, parameter.requires_grad)
     else:
@@ -65,7 +65,7 @@ def address_of(
 
 
 def host_address(tensor: Tensor, key: str, form: Form, device: torch.device) -> int:
-    """The same for a tensor in the host's memory, which kernels on `device` are to use."""
+    """Gives the address of a tensor in the host's memory, if kernels on `device` can use it."""
     name = "host rows" if key == "weights" else f"host {key}"
     address = address_of(tensor, name, form, tensor.device)
     if form.size and (address % ALIGNMENT or not host_memory.is_reachable(tensor, device)):

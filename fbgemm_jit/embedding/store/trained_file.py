@@ -26,6 +26,8 @@ AMPLE_ROOM = 8 << 30
 
 
 class TrainedFile(JournaledFile):
+    """The file of a trained table that has a fixed number of rows."""
+
     def __init__(
         self,
         layout: Layout,
@@ -139,7 +141,10 @@ class TrainedFile(JournaledFile):
             self.file.read_ahead(*span)
 
     def may_lack_room(self, ids: int) -> bool:
-        """Even filled rows can need room: after a copy, a write may take a huge page's worth."""
+        """Whether an update of so many ids might fill the disk.
+
+        Even filled rows can need room: after a copy, a write may take a huge page's worth.
+        """
         most = sum(
             min(ids * (size + HUGE_PAGE), self.rows * size + HUGE_PAGE)
             for size in self._row_bytes.values()

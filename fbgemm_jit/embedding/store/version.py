@@ -46,7 +46,10 @@ class Version:
         _versions[id(self)] = self
 
     def lend(self, words: Tensor | None = None) -> Tensor:
-        """Gives the words, which torch may then move to shared memory. Or takes shared ones."""
+        """Gives the counter's words, which torch may then move to shared memory.
+
+        Given `words` that are shared already, it uses those from now on.
+        """
         self._words = self._words if words is None else words
         self.count = _MovingCount(self._words)
         return self._words

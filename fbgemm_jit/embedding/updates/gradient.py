@@ -101,7 +101,10 @@ def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _on_one(name: str, gradient: RowGradient, others: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Serves what needs no vector or gives another `RowGradient`, or else gives NotImplemented."""
+    """Runs a torch function on one `RowGradient`, without making its vector.
+
+    It gives NotImplemented for a function that needs the vector.
+    """
     pending, other = gradient.pending, others[0] if len(others) == 1 and not kwargs else None
     if name in ("data", "detach") or (name == "__set__" and other is gradient):
         pending.was_read = True  # or it may be, by an optimizer's own C++

@@ -80,7 +80,7 @@ def _after_own_hooks(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _make_ready(optimizer: Optimizer, held: Held) -> None:
-    """Runs when the gradients are there, before the optimizer looks at them."""
+    """Readies the tables' gradients for a step, before the optimizer looks at them."""
     # Any other may yet clip or skip, so the rows wait for the end of its step.
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     takes_none = _is_one_of(optimizer, _TAKE_NO_GRADIENT)
@@ -185,7 +185,7 @@ def _apply(optimizer: Optimizer, updater: Updater, group: dict[str, Any], pendin
 
 
 def _held_by(optimizer: Optimizer) -> Held:
-    """Gives each updater whose anchor it has, with that one's group."""
+    """Gives each updater whose anchor the optimizer has, with the anchor's parameter group."""
     by_anchor = updaters_by_anchor()
     return [
         (by_anchor[key], group)
@@ -195,7 +195,10 @@ def _held_by(optimizer: Optimizer) -> Held:
 
 
 def _is_one_of(optimizer: Optimizer, names: tuple[str, ...]) -> bool:
-    """By name, since some of these classes are not in every torch, or are slow to import."""
+    """Whether an optimizer is of one of these classes.
+
+    It goes by name, since some of these classes are not in every torch, or are slow to import.
+    """
     return not _class_names(type(optimizer)).isdisjoint(names)  # type: ignore[arg-type]
 
 

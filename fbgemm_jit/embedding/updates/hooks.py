@@ -15,7 +15,10 @@ from fbgemm_jit.embedding.updates import averaging, holders, parallel
 
 @functools.cache
 def install_hooks() -> None:
-    """Runs when the first training module is made, so before anything can hold one."""
+    """Attaches fused tables to torch.
+
+    It runs when the first training module is made, and so before anything can hold one.
+    """
     # Unlike torch.compiler.disable, `_disable_dynamo` imports the compiler only at a call.
     optimizer.register_optimizer_step_pre_hook(_disable_dynamo(holders.before_step))
     optimizer.register_optimizer_step_post_hook(_disable_dynamo(holders.after_step))

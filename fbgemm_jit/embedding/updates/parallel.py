@@ -26,7 +26,7 @@ _by_reducer: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary
 def construct(
     original: Callable[..., None], ddp: Any, /, module: nn.Module, *args: Any, **kwargs: Any
 ) -> None:
-    """Takes the tables' buffers away from DDP, which would broadcast them at each forward."""
+    """Wraps DDP's constructor to hide the tables' buffers, which each forward would broadcast."""
     ignored = getattr(module, _IGNORED, ())
     named = module.named_parameters() if isinstance(module, nn.Module) else ()
     updaters = _updaters_of(parameter for name, parameter in named if name not in ignored)
@@ -52,7 +52,7 @@ def construct(
 
 
 def restore(original: Callable[..., None], ddp: Any, /, state: dict[str, Any]) -> None:
-    """Runs for a copy of a DDP."""
+    """Wraps how a copy of a DDP is restored, so that it sees the anchors."""
     module = state["_modules"]["module"]
     with _showing_anchors(module, _updaters_of(state["_module_parameters"])):
         original(ddp, state)
@@ -78,7 +78,7 @@ def _showing_anchors(model: nn.Module, updaters: Iterable[Updater]) -> Iterator[
 
 
 def make_reducer(original: Callable[..., None], ddp: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Runs for a new DDP, and for a copy of one."""
+    """Wraps the making of DDP's reducer, in a new DDP or a copy, and joins its tables' ranks."""
     updaters = _updaters_of(ddp._module_parameters)
     _keeping_gradients(updaters, lambda: original(ddp, *args, **kwargs))
     if updaters:
@@ -92,7 +92,10 @@ def make_reducer(original: Callable[..., None], ddp: Any, /, *args: Any, **kwarg
 
 
 def rebuild_buckets(original: Callable[..., Any], reducer: Any) -> Any:
-    """Runs before each forward that records gradients, and before that one broadcasts buffers."""
+    """Wraps the reducer's method, to ready the tables for a forward that records gradients.
+
+    That runs before DDP broadcasts buffers.
+    """
     if not (ranks := _by_reducer.get(reducer)):
         return original(reducer)
     ddp: Any = ranks.ddp()
@@ -139,7 +142,10 @@ def _join_passes(ranks: Ranks, outputs: Iterable[Tensor]) -> None:
 
 
 def _keeping_gradients(updaters: Iterable[Updater], make_buckets: Callable[[], Any]) -> Any:
-    """With gradient_as_bucket_view, DDP replaces each `.grad` by a view of its new bucket."""
+    """Runs `make_buckets`, and puts the pending gradients back afterwards.
+
+    With gradient_as_bucket_view, DDP replaces each `.grad` by a view of its new bucket.
+    """
     before = [(updater, updater.pending) for updater in updaters]
     result = make_buckets()
     for updater, pending in before:
@@ -203,7 +209,10 @@ def _start_keys_alike(keyed: Any, device: torch.device, group: Any) -> None:
 
 
 def _start_files_alike(store: Any, module: nn.Module, group: Any) -> None:
-    """Files are large, so one is sent only if some rank may have written to it by hand."""
+    """Gives all ranks the first one's table files.
+
+    Files are large, so one is sent only if some rank may have written to it by hand.
+    """
     files, cpu = store.files, torch.device("cpu")
     own = [
         [file.was_lent, files.committer.seed, *now[:3], 0 if now.origin else file.file.identity]
@@ -229,7 +238,10 @@ def _start_files_alike(store: Any, module: nn.Module, group: Any) -> None:
 
 
 def _start_keyed_files_alike(store: Any, were_written: list[bool], group: Any) -> None:
-    """Lookups leave no mark on a file, so its keys, ages and counts are compared too."""
+    """Gives all ranks the first one's keyed files.
+
+    Lookups leave no mark on a file, so its keys, ages and counts are compared too.
+    """
     keyed, files, cpu = store.keyed, store.files, torch.device("cpu")
     keyed.tick = int(gather(torch.tensor([keyed.tick], device=cpu), group)[0])
     for (t, file), was_written in zip(files.tables.items(), were_written, strict=True):

@@ -145,7 +145,7 @@ class Pending:
         return any(group.rule.per_occurrence for group in self.store.plan.rule_groups)
 
     def _as_one(self, uses: list[Use], how: Callable[[list[Use], Plan], Use] = join) -> Use:
-        """Uses that differ in their form or their plan meet as sums by row."""
+        """Joins uses into one. Those that differ in their form or plan are summed by row first."""
         store, alike = self.store, dict[tuple[bool, str], list[Use]]()
         uses = merged(store, uses) if store.plan.parts else uses
         for use in uses:

@@ -74,6 +74,7 @@ def broadcast(tensor: Tensor, device: torch.device, group: Any) -> None:
 
 
 def gather(vector: Tensor, group: Any) -> Tensor:
+    """Gives all ranks' vectors as the rows of a matrix."""
     rows = vector.new_empty(group.size(), len(vector))
     dist.all_gather(list(rows), vector, group)
     return rows

@@ -41,7 +41,7 @@ class Settings(TypedDict):
 
 
 def updaters_by_anchor() -> dict[int, "Updater"]:
-    """Gives all live ones, by the ids of their anchor and of what they show in its place."""
+    """Gives all live updaters, by the ids of their anchor and of what they show in its place."""
     live = (reference() for reference in _updaters.valuerefs())  # another thread may add one
     return {id(each): u for u in live if u for each in (u.anchor, u.shown)}
 
@@ -53,7 +53,9 @@ def checked_mode(update: object) -> str:
 
 
 class Updater:
-    """Serves one module with a fused optimizer, which gives it `_inputs_for_update()`.
+    """Decides when one module's gradients become an update, and makes it.
+
+    The module supplies `_inputs_for_update()`.
 
     The *anchor* is the module's empty parameter, and a *holder* is a torch optimizer that has it.
     """
@@ -88,13 +90,16 @@ class Updater:
 
     @property
     def mode(self) -> str:
-        """The one in force."""
+        """The value of `update` that is in force."""
         update = self.settings["update"]
         return "step" if update == "auto" and self.settings["is_held"] else update
 
     @property
     def pending(self) -> Pending | None:
-        """It lives in the anchor's gradient, so that whatever drops that drops it too."""
+        """The gradient that waits for a step, or None.
+
+        It lives in the anchor's gradient, so that whatever drops that drops it too.
+        """
         gradient = self.anchor.grad
         return gradient.pending if isinstance(gradient, RowGradient) else None
 
@@ -104,6 +109,7 @@ class Updater:
         return self.pending or self._unexchanged
 
     def show(self, pending: Pending | None) -> None:
+        """Makes a pending gradient the `.grad` that users see, or with None drops it."""
         anchor = self.shown
         anchor.grad = None if pending is None else RowGradient.of(pending, anchor)
         if pending and anchor.requires_grad and anchor is self.anchor is not self._watched:
@@ -179,6 +185,7 @@ class Updater:
         self.join_pass().lookups[self].append(_Lookup(use, True, (), None, mark))
 
     def finish_pass(self, running: "_Pass") -> None:
+        """Ends a backward pass: applies its gradient, or keeps it for a step or for other ranks."""
         self._pass, lookups, is_at_step = None, running.lookups.pop(self), self.mode == "step"
         pending, waits = running.earlier.pop(self), is_at_step or bool(running.ranks)
         for use, *_, mark in lookups:
@@ -325,7 +332,10 @@ _finish_untraced = _disable_dynamo(_Pass._finish)
 
 
 def _keep_pending(key: int, grad: Tensor | None) -> None:
-    """Under create_graph=True autograd replaces `.grad`, even if no lookup is in its graph."""
+    """Keeps a pending gradient through a backward pass with create_graph=True.
+
+    Autograd then replaces `.grad`, even if no lookup is in its graph.
+    """
     updater = _updaters.get(key)
     if updater and grad is not None and updater.pending and torch.is_grad_enabled():
         updater.join_pass()

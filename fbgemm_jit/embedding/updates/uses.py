@@ -17,7 +17,10 @@ from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 
 class Use(NamedTuple):
-    """It takes memory for each id and each bag, however large the tables are."""
+    """A lookup's ids with the gradient of its output.
+
+    It takes memory for each id and each bag, however large the tables are.
+    """
 
     indices: Tensor
     offsets: Tensor
@@ -152,7 +155,7 @@ def concatenate(uses: Sequence[Use], plan: Plan) -> Use:
 
 
 def _cat(tensors: Sequence[Tensor]) -> Tensor:
-    """Is `torch.cat`, in huge pages. Faulting small ones in takes longer than the copy."""
+    """Concatenates into huge pages, since faulting small ones in takes longer than the copy."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     result = tensors[0].new_empty(sum(map(len, tensors)), *tensors[0].shape[1:], dtype=dtype)
     return torch.cat(list(tensors), out=prefer_huge_pages(result))

@@ -29,6 +29,8 @@ _LANES = 16
 
 @dataclasses.dataclass
 class Cache:
+    """A cache of rows in FBGEMM's tensors, with the tables behind it."""
+
     weights: Tensor
     tables: tuple[Field, ...]
     tags: Tensor
@@ -46,7 +48,7 @@ class Cache:
         stats: Tensor | None = None,
         locks: Tensor | None = None,
     ) -> None:
-        """With no `time`, the policy is LFU."""
+        """Loads a batch's missing rows into the cache, by LRU, or with no `time` by LFU."""
         device, name = rows.device, "lfu_state" if time is None else "lru_state"
         rows = vector("linear_cache_indices", rows, device)
         self._check("weights", device)

@@ -48,6 +48,7 @@ def check_cache(
 
 
 def wanted_stats(is_wanted: bool, stats: Tensor | None, device: torch.device) -> Tensor | None:
+    """Gives the checked tensor for the cache's statistics, or None if they are not wanted."""
     if not is_wanted:
         return None
     if stats is None:
@@ -59,7 +60,10 @@ def wanted_stats(is_wanted: bool, stats: Tensor | None, device: torch.device) ->
 def check_table(
     name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device
 ) -> None:
-    """It may be in the host's memory, if the device can use it where it lies."""
+    """Checks the tensor of some tables.
+
+    It may be in the host's memory, if the device can use it where it lies.
+    """
     if tensor.device != device and not has_no_data(tensor) and tensor.is_contiguous():
         device = tensor.device if host_memory.is_reachable(tensor, device) else device
     elif tensor.is_cpu and has_no_data(tensor):
@@ -68,12 +72,16 @@ def check_table(
 
 
 def store(tensor: Tensor) -> tuple[Field, ...]:
+    """Gives the fields by which a kernel finds a tensor of rows."""
     return tensor, tensor.numel(), tensor.itemsize, FORMATS.index(tensor.dtype)
 
 
 @contextlib.contextmanager
 def written(tensors: dict[str, Tensor | None]) -> Iterator[list[Tensor]]:
-    """Gives each as `checks.writable` does. A missing one becomes empty, with a null address."""
+    """Yields tensors that a kernel may write to, as `checks.writable` does.
+
+    A missing one becomes empty, with a null address.
+    """
     with contextlib.ExitStack() as stack:
         plain = {
             name: torch.empty(0, dtype=torch.float32, device="cpu")

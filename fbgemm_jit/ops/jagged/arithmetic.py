@@ -23,7 +23,7 @@ def by_dtype(primitive: str, struct: str) -> dict[torch.dtype, Operation]:
 
 
 def jagged_fields(level: Level, rows: int, max_L: int) -> tuple[Field, ...]:
-    """Those of the C++ struct `Jagged`."""
+    """Gives the fields of the C++ struct `Jagged`."""
     _, offsets, segments = level
     require(max_L >= 0, "max_L is {}, but cannot be negative", max_L)
     is_bad = offsets.new_zeros(1, dtype=torch.int32) if backend_of(offsets).is_gpu else 0

@@ -27,7 +27,10 @@ _ops = torch.ops.fbgemm_jit
 
 
 def _rows_shape(x_shape: torch.Size, depth: int, y_shape: torch.Size) -> tuple[int, ...]:
-    """If `y` has rows of one axis, FBGEMM takes all the other axes of `x` for its rows."""
+    """Gives the shape in which to read the values of `x`.
+
+    If `y` has rows of one axis, FBGEMM takes all the other axes of `x` for its rows.
+    """
     if len(y_shape) == depth + 2 and len(x_shape) > 2:
         return math.prod(x_shape[:-1]), x_shape[-1]
     return tuple(x_shape)

@@ -105,7 +105,7 @@ def keyed_select_forward(
     weights: Tensor | None,
     selected_lengths_sum: SymInt | None,
 ) -> list[Tensor]:
-    """Is `keyed_jagged_index_select_dim1`, followed by the two tensors that its backward takes."""
+    """Selects as `keyed_jagged_index_select_dim1` does, and adds two tensors for the backward."""
     results, picks = _select(
         values, lengths, offsets, indices, batch_size, weights, selected_lengths_sum, offsets.dtype
     )

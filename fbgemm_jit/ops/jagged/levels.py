@@ -28,11 +28,13 @@ Level = tuple[str, Tensor, int]
 
 
 def level(name: str, offsets: Tensor, device: torch.device) -> Level:
+    """Checks one level's offsets, and gives their name, the tensor and the number of segments."""
     offsets = checks.offsets(name, offsets, device)
     return name, offsets, offsets.numel() - 1
 
 
 def levels_of(name: str, offsets: list[Tensor], device: torch.device) -> list[Level]:
+    """Checks the offsets of all levels of a jagged tensor."""
     require(len(offsets) > 0, "{} is an empty list, but needs a tensor for each level", name)
     return [level(f"{name}[{i}]", tensor, device) for i, tensor in enumerate(offsets)]
 
@@ -65,7 +67,7 @@ def forward_for(
 def padded(
     name: str, values: Tensor, levels: list[Level], lengths: Sequence[int], fill: float
 ) -> Tensor:
-    """The dense form. Tensors have to be as `checks` gives them."""
+    """Copies a jagged tensor to its dense form. Tensors have to be as `checks` gives them."""
     rows, *row_shape = values.shape
     slots = levels[0][2]
     result = empty(values, (slots, *lengths, *row_shape))
@@ -85,7 +87,10 @@ def padded(
 
 
 def unpadded(name: str, dense: Tensor, levels: list[Level], limit: tuple[str, int]) -> Tensor:
-    """The jagged rows, with zeros for those that are cut. `limit` is their number and its name."""
+    """Copies a dense tensor to jagged rows, with zeros for those that are cut.
+
+    `limit` is the name and the value of their number.
+    """
     shape, depth = tuple(dense.shape), len(levels)
     check_dense_form(name, shape, levels)
     require(limit[1] >= 0, "{} is {}, but cannot be negative", *limit)

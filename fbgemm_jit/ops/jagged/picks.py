@@ -33,7 +33,10 @@ class Picks(NamedTuple):
     source_rows: int
 
     def check(self, hint: int | None, names: dict[str, str]) -> None:
-        """Of a `target` of ends. `names` has the keys "offsets", "ends" and "hint"."""
+        """Checks a `target` that holds the ends of segments.
+
+        `names` has the keys "offsets", "ends" and "hint".
+        """
         hint = checked_hint(names["hint"], hint, self.source_rows)
         run(_CHECK, self.target, *self._packed(), hint, indices="indices", **names)
 
@@ -65,6 +68,6 @@ class Picks(NamedTuple):
 
 
 def numbers(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Is `arange`, which fails obscurely for the largest counts."""
+    """Gives `arange(count)`, with a clear error for a count that no memory holds."""
     require(count < 2**62, "a result of {} rows is more than any memory holds", count)
     return torch.arange(count, dtype=dtype, device=device)

@@ -26,7 +26,10 @@ def _multiply(
     sizes: tuple[int, int, int, int],
     name: str = "x_values",
 ) -> Tensor:
-    """`sizes` are sums_rows, heads, x_width and width of the C++ struct `Products`."""
+    """Runs the kernel of the products.
+
+    `sizes` are sums_rows, heads, x_width and width of the C++ struct `Products`.
+    """
     result = empty(x, shape)
     fields = x, *jagged_fields(segments, x.shape[0], max_L), *sizes, y, result
     run(_PRODUCTS[x.dtype], result, *fields, offsets=segments[0], limit=f"the length of {name}")

@@ -124,6 +124,6 @@ def index_add_v2(
     num_output_rows: SymInt,
     num_dense_input_rows: SymInt,
 ) -> Tensor:
-    """Is `jagged_index_add_2d_forward` with its last two arguments swapped."""
+    """Adds segments as `jagged_index_add_2d_forward` does, with the last two arguments swapped."""
     sizes = num_dense_input_rows, num_output_rows
     return index_add(values, indices, input_offsets, output_offsets, *sizes)

@@ -21,7 +21,7 @@ _COPY = Operation("steps", "slices", "CopySlices", _MESSAGES)
 
 
 def _jagged(prefix: str, values: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives both fit for a kernel, and the offsets."""
+    """Checks values and lengths, and gives them fit for a kernel, with their offsets."""
     values = checks.rows(f"{prefix}values", values, values.device)
     lengths = checks.vector(f"{prefix}lengths", lengths, values.device)
     limit = f"the length of {prefix}values", values.shape[0]

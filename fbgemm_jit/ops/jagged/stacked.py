@@ -50,7 +50,7 @@ def _pad_keys(
 
 
 def _joined(parts: list[Tensor], offset_per_key: list[int], rows: int) -> Tensor:
-    """With zeros for the rows that belong to no key."""
+    """Concatenates the keys' rows, with zeros for the rows that belong to no key."""
     like = parts[0]
     before = like.new_zeros(offset_per_key[0], *like.shape[1:])
     after = like.new_zeros(rows - offset_per_key[len(parts)], *like.shape[1:])

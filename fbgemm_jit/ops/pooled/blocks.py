@@ -46,7 +46,10 @@ pack_matrix = _MATRIX.packer()
 def matrix(
     name: str, tensor: Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...] | None = None
 ) -> Tensor:
-    """Its rows may lie apart, as they do in the gradient of a concatenation."""
+    """Checks a matrix, and gives it with adjacent columns.
+
+    Its rows may lie apart, as they do in the gradient of a concatenation.
+    """
     if checks.check_tensor(name, tensor, 2, dtypes, device) or has_no_data(tensor):
         return tensor
     is_fit = tensor.stride(1) == 1 and tensor.device == device and not tensor.is_neg()
@@ -56,7 +59,7 @@ def matrix(
 def matrices(
     name: str, tensors: Sequence[Tensor], dtypes: tuple[torch.dtype, ...] | None = None
 ) -> list[Tensor]:
-    """At least one, and all of one device, dtype and number of rows."""
+    """Checks a list of at least one matrix, all of one device, dtype and number of rows."""
     if not tensors:
         raise InputError(f"{name} is empty, but needs at least one tensor")
     device = tensors[0].device
@@ -105,7 +108,10 @@ def copy_blocks(
 
 
 def upload(like: Tensor, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
-    """A vector on the device of `like`. Unlike a copy it never waits, and a CUDA graph holds it."""
+    """Makes a vector of `values` on the device of `like`.
+
+    Unlike a copy it never waits, and a CUDA graph holds it.
+    """
     result = like.new_empty(len(values), dtype=dtype)
     if not has_no_data(result):
         words = array.array("q", values)

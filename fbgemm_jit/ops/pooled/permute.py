@@ -68,12 +68,15 @@ def _copy(
 
 
 def _has_no_columns(shape: torch.Size) -> bool:
-    """A rank that holds no embeddings may pass such a placeholder, with everyone's blocks."""
+    """Whether a shape is that of a placeholder with no columns.
+
+    A rank that holds no embeddings may pass one, with everyone's blocks.
+    """
     return len(shape) in (1, 2) and (shape[-1] == 0) is True
 
 
 def _permute_plain(pooled: Tensor, offsets: Tensor, permute: Tensor) -> Tensor | None:
-    """The usual call on the CPU, in half the Python. Gives None for any other."""
+    """Serves the usual call on the CPU, in half the Python, or gives None for any other."""
     head, order = shortcut.head(pooled, offsets), shortcut.address_of(permute, 1)
     kind, is_wide = KINDS.get(pooled.dtype), permute.dtype is torch.int64
     if not (head and order and is_wide and pooled.ndim == 2) or kind is None:

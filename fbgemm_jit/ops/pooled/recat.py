@@ -20,7 +20,10 @@ _RECAT = Operation(
 
 
 def _recat(grad: Tensor, offsets: Tensor, unit: int, first_columns: Tensor | None) -> Tensor:
-    """`offsets` count in `unit`s of columns. The larger those are, the more a GPU moves at once."""
+    """Copies each rank's block of columns after the one before.
+
+    `offsets` count in `unit`s of columns. The larger those are, the more a GPU moves at once.
+    """
     result = empty(grad, (grad.numel(),))
     if not has_no_data(result) and result.numel():
         rows, columns, ranks = grad.shape[0], grad.shape[1] // unit, len(offsets) - 1

@@ -125,7 +125,10 @@ def _look_up(
     owners: Tensor,
     bags_per_table: int | None = None,
 ) -> Tensor:
-    """`owners` has the offsets of the bags, or with no bags each id's table."""
+    """Runs a kernel that maps ids to stored rows.
+
+    `owners` has the offsets of the bags, or with no bags each id's table.
+    """
     count, rows, maps = ids.numel(), torch.empty_like(ids), _ranges(map_offsets, entries)
     offset_count = map_offsets.numel() + (0 if bags_per_table is None else owners.numel())
     check = offset_count, *maps, *_ranges(owners, ids.flatten())

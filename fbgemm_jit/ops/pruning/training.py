@@ -156,7 +156,10 @@ def _check_utilities(name: str, utilities: Tensor, addresses: Tensor) -> None:
 def _features(
     buffer_idx: Tensor, lengths: Tensor, offsets: Tensor, id_count: int, table_count: int
 ) -> list[_Feature]:
-    """Callers keep these three tensors on the CPU, so reading them waits for nothing."""
+    """Checks each feature's table and span of ids, and lists them.
+
+    Callers keep these three tensors on the CPU, so reading them waits for nothing.
+    """
     counts = checks.vector("feature_lengths", lengths, lengths.device).tolist()
     firsts, tables = (
         checks.leading(

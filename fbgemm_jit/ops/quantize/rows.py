@@ -15,7 +15,7 @@ _OUTPUT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
-    """Before torch copies the tensor, which it would do even from freed memory."""
+    """Refuses a tensor whose memory was freed, which torch would copy all the same."""
     if not has_no_data(tensor) and not plain_address(tensor):
         checked_address(tensor, name)
 
@@ -27,7 +27,7 @@ def check_input(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Non
 
 
 def width_of(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> int:
-    """Checks the input, too."""
+    """Checks the input, and gives the width of its rows."""
     check_input(tensor, dtypes)
     if tensor.dim() == 0:
         raise InputError("input must have at least 1 dimension, but has 0")
@@ -56,7 +56,10 @@ def new_like(tensor: Tensor, dtype: torch.dtype, width: int | None = None) -> Te
 
 
 def matrix(tensor: Tensor) -> Tensor:
-    """With adjacent columns. It is a view if that can be, as it always can of a new tensor."""
+    """Gives a tensor as a matrix with adjacent columns.
+
+    It is a view if possible, as it always is for a new tensor.
+    """
     if tensor.dim() != 2:
         tensor = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
     return tensor if tensor.stride(1) == 1 else tensor.contiguous()
@@ -84,7 +87,7 @@ def encode(
     block_bytes: int | None = None,
     ranges: Tensor | None = None,
 ) -> Tensor:
-    """`values` has been checked, and `encoded` is contiguous and made to fit it."""
+    """Encodes checked `values` into `encoded`, which is contiguous and made to fit."""
     if has_no_data(values):
         return encoded
     if values.numel() == 0:
@@ -101,7 +104,7 @@ def decode(
     block_bytes: int | None = None,
     scaling_last: bool = True,
 ) -> Tensor:
-    """`encoded` has been checked, and `values` is contiguous and made to fit it."""
+    """Decodes checked `encoded` into `values`, which is contiguous and made to fit."""
     if not has_no_data(encoded) and values.numel():
         encoded = matrix(encoded)
         places = _places(codec, encoded, block_bytes, scaling_last)
@@ -110,7 +113,7 @@ def decode(
 
 
 def decoded_width(codec: Codec, encoded: Tensor) -> int:
-    """Of rows that are one block each."""
+    """Gives the number of values in an encoded row that is one block."""
     width, size = width_of(encoded, BYTES), codec.scaling_bytes
     if width < size:
         raise InputError(f"input has rows of {width} bytes, but their scaling alone takes {size}")

@@ -78,7 +78,10 @@ def _boundaries(tensors: list[Tensor], features: int, ranks: int, device: torch.
 
 
 def _tile(ids: Tensor, bags: int) -> int:
-    """A GPU's warp takes as many bags as have about 128 ids, and no more than it has lanes."""
+    """Gives the number of bags in one piece of work.
+
+    A GPU's warp takes as many bags as have about 128 ids, and no more than it has lanes.
+    """
     if not backend_of(ids).is_gpu or has_no_data(ids):
         return _CPU_TILE
     return min(max(128 * bags // max(ids.numel(), 1), 1), 32)
@@ -221,7 +224,10 @@ def block_bucketize(*arguments: Any) -> tuple[Tensor | None, ...]:
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 def block_bucketize_inference(*arguments: Any) -> Bucketized:
-    """Is `block_bucketize_sparse_features`, but with `sequence` can also give each id's rank."""
+    """Sends each id to its rank as `block_bucketize_sparse_features` does.
+
+    With `sequence` it can also give each id's rank.
+    """
     return _bucketize(*arguments[:10], *arguments[11:], with_ranks=any(arguments[10:11]))  # type: ignore[misc]
 
 
@@ -230,7 +236,10 @@ def block_bucketize_inference(*arguments: Any) -> Bucketized:
     f"{_BATCHES}, {_LAST}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)"
 )
 def block_bucketize_2d_weights(*arguments: Any) -> tuple[Tensor | None, ...]:
-    """Is `block_bucketize_sparse_features` with a row of `weights_dim` weights for each id."""
+    """Sends each id to its rank as `block_bucketize_sparse_features` does.
+
+    Each id has a row of `weights_dim` weights.
+    """
     weights, weights_dim, *_ = *arguments[6:], 1
     weights, count = checks.dense("weights", weights, weights.device), arguments[1].numel()
     if weights.dim() == 2 and not checks.holds(weights.shape[1] != weights_dim):

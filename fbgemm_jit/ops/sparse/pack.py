@@ -75,7 +75,10 @@ def pack_segments_v2(
     pad_minf: bool = False,
     return_presence_mask: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Is `pack_segments`, but can pad with minus infinity and tell which rows are not padding."""
+    """Stacks bags of rows as `pack_segments` does.
+
+    It can also pad with minus infinity, and tell which rows are not padding.
+    """
     packed = _pack(t_in, lengths, max_length, pad_minf)
     if not return_presence_mask:
         return packed, None

@@ -115,7 +115,7 @@ def permute_2d(
 def permute_sparse_features(
     permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None = None
 ) -> Permuted:
-    """Is `permute_2D_sparse_data` without a size hint or a gradient."""
+    """Reorders features as `permute_2D_sparse_data` does, without a size hint or a gradient."""
     return _permute(2, permute, lengths, indices, weights, None, "indices")
 
 
@@ -128,7 +128,10 @@ def permute_2d_input_1d(
     weights: Tensor | None = None,
     permuted_lengths_sum: SymInt | None = None,
 ) -> Permuted:
-    """Is `permute_2D_sparse_data` for flat lengths, of which each feature has `stride`."""
+    """Reorders features as `permute_2D_sparse_data` does, given flat lengths.
+
+    Each feature has `stride` of them.
+    """
     lengths = checks.flat("lengths", lengths, values.device)
     bags = lengths.shape[0]
     features = bags // torch.sym_max(stride, 1)
@@ -148,7 +151,10 @@ def permute_2d_input_1d(
 def permute_sequence_embeddings(
     permute: Tensor, lengths: Tensor, embeddings: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Is `permute_2D_sparse_data` on flattened embeddings, whose numbers the lengths count."""
+    """Reorders features' flattened embeddings as `permute_2D_sparse_data` does.
+
+    The lengths count their numbers.
+    """
     return _permute(2, permute, lengths, embeddings, None, None, "embeddings")[:2]
 
 
@@ -183,7 +189,10 @@ def permute_2d_preallocated_out(
     permuted_indices_out: Tensor | None = None,
     permuted_weights_out: Tensor | None = None,
 ) -> Permuted:
-    """Is `permute_2D_sparse_data`, but fills any tensors given for its results from their start."""
+    """Reorders features as `permute_2D_sparse_data` does, into any tensors that it is given.
+
+    It fills those from their start.
+    """
     if permuted_lengths_sum is None and permuted_indices_out is not None and has_no_data(values):
         raise InputError("permuted_lengths_sum is None, but tracing permuted_indices_out needs it")
     lengths, values, weights = torch.ops.fbgemm_jit.permute_2D_sparse_data(

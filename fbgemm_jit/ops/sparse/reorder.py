@@ -58,7 +58,7 @@ def _move(
     offsets: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     name: str = "",
 ) -> Tensor:
-    """Without offsets, every bag is one row."""
+    """Copies the bags to their new order. Without offsets, every bag is one row."""
     first_ads, broadcasts, _, slots = batch
     sources = empty(first_ads, (features * slots,)) if broadcasts else None
     ads = features, first_ads.shape[0] - 1, slots, first_ads, broadcasts
@@ -77,7 +77,10 @@ def _reorder_bags(
     values: Tensor,
     total: tuple[str, int] | None,
 ) -> Tensor:
-    """`total` is the name and value of the result's length, if that is not the input's."""
+    """Checks the old and the new offsets, and reorders the bags.
+
+    `total` is the name and value of the result's length, if that is not the input's.
+    """
     new_name, (rows, *row_shape) = f"reordered_{name}", values.shape
     offsets = checks.flat_offsets(name, offsets, values.device)
     new_offsets = checks.flat_offsets(new_name, new_offsets, values.device)
@@ -152,7 +155,7 @@ def cat_reorder_indices(
     pinned_memory: bool = False,
     max_batch_size: SymInt = 0,
 ) -> Tensor:
-    """Is `reorder_batched_ad_indices` for ids that come as one tensor for each request."""
+    """Regroups ids as `reorder_batched_ad_indices` does, given one tensor for each request."""
     checks.require(len(cat_ad_indices) > 0, "cat_ad_indices has 0 tensors, but needs at least 1")
     device, dtype = cat_ad_offsets.device, cat_ad_indices[0].dtype
     dtypes = checks.INTEGERS if dtype in checks.INTEGERS else (dtype,)

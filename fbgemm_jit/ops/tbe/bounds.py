@@ -88,7 +88,10 @@ def bounds_check_indices(
 def _went_quickly(
     rows: Tensor, indices: Tensor, offsets: Tensor, mode: int, warning: Tensor, weights: Any
 ) -> bool:
-    """For plain tensors on the CPU. What is unusual or wrong goes the long way."""
+    """Tries the check by the CPU's shortcut, and tells whether that passed.
+
+    What is unusual or wrong goes the long way.
+    """
     words: list[int] = []
     for tensor in (rows, indices, offsets, warning):
         start, is_wide = shortcut.address_of(tensor, 1), shortcut.IS_WIDE.get(tensor.dtype)
