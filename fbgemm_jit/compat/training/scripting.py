@@ -4,13 +4,16 @@ TorchScript calls such a method on a stand-in that has only the attributes which
 One of those is a tensor that leads back to the module. Like FBGEMM's, the result cannot be saved.
 """
 
+import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
 from fbgemm_jit.embedding.store import tensor_of
+from fbgemm_jit.embedding.updates import wrap_method
 from fbgemm_jit.errors import InputError
 
 LINK = "_script_link"
@@ -22,6 +25,7 @@ def link(module: Any) -> None:
     # torch keeps a tensor's Python attributes for as long as anything holds the tensor.
     module.__dict__[LINK] = tensor = torch.empty(0, device="cpu")
     vars(tensor)["module"] = module
+    _wrap_copying()
 
 
 def in_python(method: Method) -> Method:
@@ -49,7 +53,29 @@ def _original(scripted: Any) -> Any:
         for name in (names.watched, *names.device.values(), *names.host.values())
     ):
         raise InputError(
-            "these scripted tables have been copied, or they or the module that they came from "
-            "have been given other tensors; copy, move or cast the module, and then script it"
+            "these scripted tables, or the module that they came from, have been given other "
+            "tensors; move or cast the module, and then script it"
         )
     return module
+
+
+@functools.cache
+def _wrap_copying() -> None:
+    wrap_method(torch.jit.RecursiveScriptModule, "__deepcopy__", _deep_copy)
+
+
+def _deep_copy(original: Callable[..., Any], model: Any, memo: dict[int, Any] | None) -> Any:
+    """torch copies only what TorchScript holds, so each script of tables gets its module here."""
+    result = original(model, memo)
+    copies = dict(result.named_modules(remove_duplicate=False))
+    for path, source in model.named_modules(remove_duplicate=False):
+        if hasattr(source, LINK):
+            scripted, module = copies[path], copy.deepcopy(_original(source), memo)
+            link(module)
+            for name, value in (vars(module) | module._parameters | module._buffers).items():
+                if isinstance(value, torch.Tensor) and hasattr(scripted, name):
+                    setattr(scripted, name, value)
+            for name, value in vars(source).items():
+                if isinstance(value, types.MethodType):
+                    vars(scripted)[name] = types.MethodType(value.__func__, scripted)
+    return result

@@ -80,8 +80,31 @@ def test_scripted_tables_may_wait_for_a_step():
     assert not torch.equal(modules[0].weights_host, split().weights_host)
 
 
-@pytest.mark.parametrize("change", [copy.deepcopy, lambda scripted: scripted.half()])
-def test_a_script_that_has_other_tensors_than_its_module_is_refused(change):
-    scripted = change(torch.jit.script(placed("cpu", **CASES["adam"])))
+def test_a_copy_of_a_script_trains_on_by_itself(device):
+    module, expected = (placed(device, **CASES["adam"]) for _ in range(2))
+    model = torch.jit.script(Model(module))
+    train([model.tables, expected], 2)
+    twin, before = copy.deepcopy(copy.deepcopy(model)), copy.deepcopy(expected)
+    gc.collect()
+    train([twin.tables, expected], 2)
+    assert_same(twin.tables, expected)
+    assert_same(model.tables, before)
+    batch = batch_for(expected)
+    inputs = batch.indices.to(device), batch.offsets.to(device), 0.75
+    assert_close(twin(*inputs), Model(expected)(*inputs))
+    assert twin.tables.get_learning_rate() == 0.75 != module.get_learning_rate()
+
+
+def test_a_copy_of_a_dense_script_gets_its_own_gradient():
+    scripted, batch = torch.jit.script(dense()), random_batch(ROWS, 4, weighted=True)
+    twin = copy.deepcopy(scripted)
+    feed(twin, batch).square().sum().backward()
+    assert scripted.weights.grad is None
+    feed(scripted, batch).square().sum().backward()
+    assert_close(next(twin.parameters()).grad, scripted.weights.grad)
+
+
+def test_a_script_that_has_other_tensors_than_its_module_is_refused():
+    scripted = torch.jit.script(placed("cpu", **CASES["adam"])).half()
     with pytest.raises((fj.InputError, RuntimeError), match="and then script it"):
         feed(scripted, batch_for(scripted))
