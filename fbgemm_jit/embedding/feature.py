@@ -12,7 +12,10 @@ from fbgemm_jit.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """Reads `table`, which is a name or a position, with its own `pooling` or else the module's."""
+    """An input of a model, which reads `table` with its own `pooling` or else the module's.
+
+    `table` is a name or a position.
+    """
 
     table: int | str
     pooling: Pooling | None = None

@@ -101,7 +101,7 @@ class Value:
         return apply("where", condition, self, other)
 
     def sum(self) -> Value:
-        """The sum over the row. So are `mean`, `norm`, `max` and `min` over the row."""
+        """The sum over the row."""
         return self._fold("sum")
 
     def mean(self) -> Value:

@@ -20,6 +20,7 @@ __all__ = [
 
 
 def has_scale_and_bias(weight_ty: SparseType) -> bool:
+    """Whether rows of this type have a scale and a bias, as the integer ones do."""
     return weight_ty.value.startswith("int")
 
 
@@ -28,6 +29,7 @@ def unpadded_row_size_in_bytes(
     weight_ty: SparseType,
     scale_bias_size_in_bytes: int = DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
 ) -> int:
+    """Gives the size of a quantized row, with any scale and bias."""
     bits = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2}
     if weight_ty.value not in bits:
         raise KeyError(f"n-bit tables have no {weight_ty.value} rows")
@@ -41,11 +43,13 @@ def rounded_row_size_in_bytes(
     row_alignment: int,
     scale_bias_size_in_bytes: int = DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
 ) -> int:
+    """Gives the size of a quantized row, padded to `row_alignment`."""
     size = unpadded_row_size_in_bytes(dim, weight_ty, scale_bias_size_in_bytes)
     return size + -size % row_alignment
 
 
 def align_to_cacheline(a: int) -> int:
+    """Rounds a size up to a multiple of 128 bytes."""
     return a + -a % 128
 
 
@@ -73,4 +77,5 @@ def nbit_construct_split_state(
 def random_quant_scaled_tensor(
     shape: torch.Size, device: torch.device, output_tensor: Tensor | None = None
 ) -> Tensor:
+    """Draws a tensor of random bytes."""
     return torch.randint(255, shape, out=output_tensor, dtype=torch.uint8, device=device)

@@ -26,6 +26,8 @@ class _Named(enum.IntEnum):
 
 
 class EmbeddingLocation(_Named):
+    """Where a table's rows are kept."""
+
     DEVICE = 0
     MANAGED = 1
     MANAGED_CACHING = 2
@@ -34,12 +36,14 @@ class EmbeddingLocation(_Named):
 
     @classmethod
     def str_values(cls) -> list[str]:
+        """Gives the members' names in lower case."""
         return [member.name.lower() for member in cls]
 
     @classmethod
     def from_device_and_clf(
         cls, device: torch.device, cache_load_factor: float
     ) -> "EmbeddingLocation":
+        """Gives the location for a device and a cache load factor."""
         expect(device.type in ("cpu", "cuda"), f"the device must be a CPU or a GPU, not {device}")
         if not 0 <= cache_load_factor <= 1:
             raise InputError(f"cache_load_factor must be from 0 to 1, not {cache_load_factor}")
@@ -48,15 +52,20 @@ class EmbeddingLocation(_Named):
 
 
 class PoolingMode(_Named):
+    """How the rows of a bag are combined."""
+
     SUM = 0
     MEAN = 1
     NONE = 2
 
     def do_pooling(self) -> bool:
+        """Whether a bag gives one vector."""
         return self is not PoolingMode.NONE
 
 
 class BoundsCheckMode(enum.IntEnum):
+    """What happens to ids and offsets that are out of range."""
+
     FATAL = 0
     WARNING = 1
     IGNORE = 2
@@ -67,16 +76,21 @@ class BoundsCheckMode(enum.IntEnum):
 
 
 class ComputeDevice(enum.IntEnum):
+    """The kind of device that looks up a table."""
+
     CPU = 0
     CUDA = 1
     MTIA = 2
 
     @classmethod
     def get_available(cls) -> "ComputeDevice":
+        """Gives CUDA if there is a GPU, and otherwise CPU."""
         return cls(torch.cuda.is_available())
 
 
 class EmbeddingSpecInfo(enum.IntEnum):
+    """The position of each field in a quantized table's spec."""
+
     feature_names = 0
     rows = 1
     dims = 2
@@ -85,11 +99,15 @@ class EmbeddingSpecInfo(enum.IntEnum):
 
 
 class RecordCacheMetrics(NamedTuple):
+    """Which of the cache's misses are counted."""
+
     record_cache_miss_counter: bool
     record_tablewise_cache_miss: bool
 
 
 class SplitState(NamedTuple):
+    """The sizes of a quantity's three flat tensors, and where each table lies in them."""
+
     dev_size: int
     host_size: int
     uvm_size: int
@@ -107,6 +125,7 @@ def check_location(location: int) -> None:
 
 
 def round_up(a: int, b: int) -> int:
+    """Rounds `a` up to a multiple of `b`."""
     return int(-(-a // b)) * b
 
 

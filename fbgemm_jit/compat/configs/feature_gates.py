@@ -5,6 +5,8 @@ import os
 
 
 class FeatureGateName(enum.Enum):
+    """FBGEMM's switches for features."""
+
     TBE_V2 = 1
     TBE_ENSEMBLE_ROWWISE_ADAGRAD = 2
     TBE_ROCM_INFERENCE_PACKED_BAGS = 3
@@ -17,10 +19,14 @@ class FeatureGateName(enum.Enum):
     DISABLE_OFFSETS_ADJUSTMENT = 10
 
     def is_enabled(self) -> bool:
+        """Whether the environment variable FBGEMM_<name> is 1."""
         return os.environ.get(f"FBGEMM_{self.name}", "").strip() == "1"
 
 
 class FeatureGate:
+    """Tells which of FBGEMM's switches are on."""
+
     @classmethod
     def is_enabled(cls, feature: FeatureGateName) -> bool:
+        """Whether a switch is on."""
         return feature.is_enabled()

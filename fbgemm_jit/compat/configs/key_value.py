@@ -34,6 +34,8 @@ _STRATEGIES = {
 
 
 class BackendType(_Named):
+    """Where a key-value table keeps its rows."""
+
     SSD = 0
     DRAM = 1
     PS = 2
@@ -41,6 +43,8 @@ class BackendType(_Named):
 
 
 class EnrichmentType(enum.IntEnum):
+    """A service from which FBGEMM fetches missing rows. Enrichment is refused here."""
+
     IGR_LASER_EMBEDDING = 0
     IGR_LASER_SID = 1
     ONEFLOW_OPENTAB_SID = 2
@@ -49,12 +53,16 @@ class EnrichmentType(enum.IntEnum):
 
 
 class EnrichmentResponseFormat(enum.IntEnum):
+    """The format of such a service's answers."""
+
     JSON = 0
     THRIFT_FLOAT = 1
     THRIFT_INT64 = 2
 
 
 class EnrichmentPolicy(NamedTuple):
+    """The settings of enrichment, which is refused here."""
+
     enrichment_type: EnrichmentType = EnrichmentType.IGR_LASER_EMBEDDING
     provider_name: str = ""
     client_id: str = ""
@@ -78,6 +86,8 @@ class EnrichmentPolicy(NamedTuple):
 
 
 class EvictionPolicy(NamedTuple):
+    """When virtual tables evict ids, and which."""
+
     eviction_trigger_mode: int = 0
     eviction_strategy: int = 0
     eviction_step_intervals: int | None = None
@@ -101,6 +111,7 @@ class EvictionPolicy(NamedTuple):
     enable_ssd_writeback: bool = False
 
     def validate(self) -> None:
+        """Refuses settings that are missing or do not go together."""
         mode, strategy = self.eviction_trigger_mode, self.eviction_strategy
         expect(mode in _TRIGGERS, f"there is no eviction_trigger_mode {mode}")
         if not mode:
@@ -116,6 +127,8 @@ class EvictionPolicy(NamedTuple):
 
 
 class KVZCHParams(NamedTuple):
+    """The buckets and the eviction policy of a module's virtual tables."""
+
     bucket_offsets: list[tuple[int, int]] | None = None
     bucket_sizes: list[int] | None = None
     enable_optimizer_offloading: bool = False
@@ -129,6 +142,7 @@ class KVZCHParams(NamedTuple):
     feature_score_collection_enabled: bool = False
 
     def validate(self) -> None:
+        """Refuses settings that are missing or do not go together."""
         expect(
             len(self.bucket_offsets or ()) == len(self.bucket_sizes or ()),
             "bucket_offsets and bucket_sizes differ in length",
@@ -141,6 +155,8 @@ class KVZCHParams(NamedTuple):
 
 
 class KVZCHTBEConfig(NamedTuple):
+    """The settings of virtual tables that TorchRec takes as a fused parameter."""
+
     kvzch_eviction_trigger_mode: int = 2
     eviction_free_mem_threshold_gb: int = 200
     eviction_free_mem_check_interval_batch: int = 1000

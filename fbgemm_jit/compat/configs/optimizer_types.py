@@ -28,6 +28,8 @@ def _dtype(types: _StateTypes | None, name: str) -> torch.dtype:
 
 
 class EmbOptimType(enum.Enum):
+    """FBGEMM's fused optimizers. docs/optimizers.md has their rules."""
+
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"
     LAMB = "lamb"
@@ -51,14 +53,17 @@ class EmbOptimType(enum.Enum):
         return self.value
 
     def state_names(self) -> list[str]:
+        """Names the states that are stored in a row."""
         return list(self.state_size_table(1))
 
     def state_size_table(self, D: int) -> dict[str, int]:
+        """Gives each state's number of elements, for rows of width `D`."""
         return {
             name: D if wide else 1 for name, wide in _IS_PER_ELEMENT.get(self.value, {}).items()
         }
 
     def state_size_nbytes(self, D: int, optimizer_state_dtypes: _StateTypes = _ALL_FP32) -> int:
+        """Gives the bytes that all states take in a row of width `D`."""
         spans = self.byte_offsets_along_row(D, SparseType.INT8, optimizer_state_dtypes).values()
         return max((end - pad4(D) for _, end in spans), default=0)
 
@@ -80,6 +85,7 @@ class EmbOptimType(enum.Enum):
     def empty_states(
         self, rows: list[int], dims: list[int], optimizer_state_dtypes: _StateTypes = _ALL_FP32
     ) -> list[list[Tensor]]:
+        """Allocates the states of each table."""
         expect(len(rows) == len(dims), f"rows has {len(rows)} entries, but dims has {len(dims)}")
         return [
             [
@@ -97,6 +103,7 @@ class EmbOptimType(enum.Enum):
         optimizer_state_dtypes: _StateTypes = _ALL_FP32,
         enable_optimizer_offloading: bool = False,
     ) -> list[tuple[SplitState, str, torch.dtype]]:
+        """Gives each state's layout, name and dtype."""
         counter = {"row_counter": False} if self is EmbOptimType.ADAM else {}
         splits = []
         for name, wide in (_IS_PER_ELEMENT.get(self.value, {}) | counter).items():

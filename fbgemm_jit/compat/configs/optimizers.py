@@ -9,6 +9,8 @@ class DoesNotHavePrefix(Exception):
 
 
 class WeightDecayMode(enum.IntEnum):
+    """How rowwise Adagrad decays rows."""
+
     NONE = 0
     L2 = 1
     DECOUPLE = 2
@@ -18,6 +20,8 @@ class WeightDecayMode(enum.IntEnum):
 
 
 class CounterWeightDecayMode(enum.IntEnum):
+    """How the counter and CowClip rules decay rows."""
+
     NONE = 0
     L2 = 1
     DECOUPLE = 2
@@ -25,12 +29,16 @@ class CounterWeightDecayMode(enum.IntEnum):
 
 
 class StepMode(enum.IntEnum):
+    """Chooses how `ENSEMBLE_ROWWISE_ADAGRAD` combines its rows with their average."""
+
     NONE = 0
     USE_COUNTER = 1
     USE_ITER = 2
 
 
 class LearningRateMode(enum.IntEnum):
+    """How the counter rule adjusts a row's learning rate by its count."""
+
     EQUAL = -1
     TAIL_ID_LR_INCREASE = 0
     TAIL_ID_LR_DECREASE = 1
@@ -38,18 +46,24 @@ class LearningRateMode(enum.IntEnum):
 
 
 class GradSumDecay(enum.IntEnum):
+    """Whether the counter rule decays its sum of squared gradients."""
+
     NO_DECAY = -1
     CTR_DECAY = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class TailIdThreshold:
+    """The count above which the counter rule adjusts a row's learning rate."""
+
     val: float = 0
     is_ratio: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class CounterBasedRegularizationDefinition:
+    """The settings of `WeightDecayMode.COUNTER`."""
+
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1
     adjustment_iter: int = -1
@@ -62,6 +76,8 @@ class CounterBasedRegularizationDefinition:
 
 @dataclasses.dataclass(frozen=True)
 class CowClipDefinition:
+    """The settings of `WeightDecayMode.COWCLIP`."""
+
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1
     weight_norm_coefficient: float = 0.0
@@ -70,12 +86,16 @@ class CowClipDefinition:
 
 @dataclasses.dataclass(frozen=True)
 class GlobalWeightDecayDefinition:
+    """The settings of `WeightDecayMode.DECOUPLE_GLOBAL`."""
+
     start_iter: int = 0
     lower_bound: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
 class UserEnabledConfigDefinition:
+    """Switches for Adam's bias correction by row, and for writeback."""
+
     use_rowwise_bias_correction: bool = False
     use_writeback_bwd_prehook: bool = False
     writeback_first_feature_only: bool = False
@@ -84,6 +104,8 @@ class UserEnabledConfigDefinition:
 
 @dataclasses.dataclass(frozen=True)
 class EnsembleModeDefinition:
+    """The settings of `ENSEMBLE_ROWWISE_ADAGRAD`."""
+
     step_ema: float = 10000
     step_swap: float = 10000
     step_start: float = 0
@@ -93,6 +115,8 @@ class EnsembleModeDefinition:
 
 @dataclasses.dataclass(frozen=True)
 class EmainplaceModeDefinition:
+    """The settings of `EMAINPLACE_ROWWISE_ADAGRAD`."""
+
     step_ema: float = 10
     step_start: float = 0
     step_ema_coef: float = 0.6

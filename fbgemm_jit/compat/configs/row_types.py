@@ -42,14 +42,19 @@ def _find(table: dict[Any, Any], key: object) -> Any:
 
 
 class QuantizationConfig:
+    """The settings of a format that has none."""
+
     def __init__(self) -> None:
         self.config: dict[str, Any] = {}
 
     def get(self, name: str) -> Any:
+        """Gives -1 for any name."""
         return -1
 
 
 class FP8QuantizationConfig(QuantizationConfig):
+    """The exponent's bits and bias in the FP8 format."""
+
     def __init__(self, exponent_bits: int, exponent_bias: int) -> None:
         # The largest value below the top exponent.
         largest = 2.0 ** (2**exponent_bits - 2 - exponent_bias) * (2 - 2.0 ** (exponent_bits - 7))
@@ -60,12 +65,15 @@ class FP8QuantizationConfig(QuantizationConfig):
         }
 
     def get(self, name: str) -> Any:
+        """Gives a setting by its name."""
         if name not in self.config:
             raise InputError(f"there is no setting {name!r}; there are {', '.join(self.config)}")
         return self.config[name]
 
 
 class SparseType(enum.Enum):
+    """The format of a table's rows, or of an output."""
+
     FP32 = "fp32"
     FP16 = "fp16"
     FP8 = "fp8"
@@ -81,29 +89,37 @@ class SparseType(enum.Enum):
 
     @staticmethod
     def from_int(ty: int) -> "SparseType":
+        """Gives the format that has this number."""
         return SparseType(_find(_NAMES, ty))
 
     @staticmethod
     def from_dtype(dtype: torch.dtype, is_mx: bool = False) -> "SparseType":
+        """Gives the format for a dtype. With `is_mx`, bytes are MX4."""
         is_packed = is_mx and dtype in (torch.uint8, torch.int8)
         return SparseType(_find({torch.uint8: "mx4"} if is_packed else _NAMES_BY_DTYPE, dtype))
 
     def as_int(self) -> int:
+        """Gives the number by which operators take the format."""
         return _FACTS[self.value].number
 
     def as_dtype(self) -> torch.dtype:
+        """Gives the dtype of a tensor in this format."""
         return _FACTS[self.value].dtype
 
     def bit_rate(self) -> int:
+        """Gives the number of bits in a value."""
         return _FACTS[self.value].bits
 
     def align_size(self) -> int:
+        """Gives the number of values of which FBGEMM's widths are a multiple."""
         return _FACTS[self.value].alignment
 
     def is_float(self) -> bool:
+        """Whether it is a floating-point format."""
         return "f" in self.value
 
     def default_config(self) -> QuantizationConfig:
+        """Gives the format's default settings."""
         return FP8QuantizationConfig(4, 7) if self is SparseType.FP8 else QuantizationConfig()
 
 
@@ -111,17 +127,21 @@ ELEMENT_SIZE = {kind: kind.bit_rate() // 8 for kind in SparseType if kind.bit_ra
 
 
 def sparse_type_to_int(sparse_type: SparseType) -> int:
+    """Gives the number by which operators take a format."""
     return sparse_type.as_int()
 
 
 def sparse_type_int_to_dtype(ty: int) -> torch.dtype:
+    """Gives the dtype of the format that has this number."""
     dtype: torch.dtype = _find(_DTYPES, ty)
     return dtype
 
 
 def pad4(value: int) -> int:
+    """Rounds up to a multiple of 4."""
     return -(-int(value) // 4) * 4
 
 
 def pad16(value: int) -> int:
+    """Rounds up to a multiple of 16."""
     return -(-int(value) // 16) * 16

@@ -29,6 +29,8 @@ class RESParams:
 
 @dataclasses.dataclass(eq=False)
 class PrefetchedInfo:
+    """What FBGEMM keeps of a prefetch for embedding streaming."""
+
     linear_unique_indices: Tensor
     linear_unique_cache_indices: Tensor
     linear_unique_indices_length: Tensor

@@ -208,6 +208,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
 
     @torch.jit.export
     def get_feature_num_per_table(self) -> list[int]:
+        """Gives each table's number of feature names."""
         counts: list[int] = []
         if self.feature_names_per_table is not None:
             counts = [len(names) for names in self.feature_names_per_table]
@@ -259,6 +260,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
     def initialize_physical_weights_placements_and_offsets(
         self, cacheline_alignment: bool = True
     ) -> None:
+        """Lays the tables out, by their specs."""
         for spec in self.embedding_specs:
             check_location(spec[4].value)
         self.dev_size, self.host_size, self.uvm_size, places, starts = nbit_construct_split_state(
@@ -277,12 +279,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
             self._make_store()
 
     def initialize_logical_weights_placements_and_offsets(self) -> None:
+        """Gives each feature the placement and the offset of its table."""
         self.weights_offsets = self._by_feature(self.weights_physical_offsets)
         self.weights_placements = self._by_feature(self.weights_physical_placements).int()
 
     def reset_embedding_spec_location(
         self, device: torch.device, target_location: EmbeddingLocation
     ) -> None:
+        """Changes the device, and the location in each table's spec."""
         check_location(target_location.value)
         self.embedding_specs = [
             (name, rows, dim, kind, target_location)
@@ -368,6 +372,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
     def split_embedding_weights(
         self, split_scale_shifts: bool = True
     ) -> list[tuple[Tensor, Tensor | None]]:
+        """Gives views of each table's rows, and if asked, of their scaling apart."""
         views = self.split_embedding_weights_with_scale_bias(int(split_scale_shifts))
         return [(codes, scaling) for codes, scaling, _ in views]
 
@@ -406,6 +411,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         pruning_hash_load_factor: float = 0.5,
         use_array_for_index_remapping: bool = True,
     ) -> None:
+        """Sets the maps from ids to stored rows, as arrays or as hash tables."""
         if use_array_for_index_remapping:
             self.set_index_remappings_array(index_remapping)
             return
@@ -478,6 +484,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         self._make_store()
 
     def log(self, msg: str) -> None:
+        """Logs a message about these tables, at the level INFO."""
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
 
     def prefetch_32way(self, linear_cache_indices: Tensor) -> None:
@@ -491,34 +498,42 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
     prefetch_1way = prefetch_32way
 
     def reset_cache_states(self) -> None:
+        """Empties the cache."""
         with self._store.turn(self, discards=True) as rows:
             if rows:
                 self.timestep_counter.reset()
 
     @torch.jit.export
     def get_table_wise_cache_miss(self) -> Tensor:
+        """Gives the cache's misses by table."""
         _require(self.record_cache_metrics[1], "record_tablewise_cache_miss")
         return self.table_wise_cache_miss
 
     def get_cache_miss_counter(self) -> Tensor:
+        """Gives the cache's counters of misses."""
         _require(self.record_cache_metrics[0], "record_cache_miss_counter")
         return self.cache_miss_counter
 
     def reset_cache_miss_counter(self) -> None:
+        """Zeroes the cache's counters of misses."""
         self.get_cache_miss_counter().zero_()
 
     def print_cache_miss_counter(self) -> None:
+        """Logs the cache's counters of misses."""
         self.log(f"the cache's miss counters are {self.get_cache_miss_counter().tolist()}")
 
     def get_uvm_cache_stats(self) -> Tensor:
+        """Gives the cache's statistics, in the order of `UVMCacheStatsIndex`."""
         _require(self.gather_uvm_cache_stats, "gather_uvm_cache_stats")
         return self.uvm_cache_stats
 
     def reset_uvm_cache_stats(self) -> None:
+        """Zeroes the cache's statistics."""
         self.get_uvm_cache_stats().zero_()
         self.get_buffer("local_uvm_cache_stats").zero_()
 
     def print_uvm_cache_stats(self) -> None:
+        """Logs the cache's statistics."""
         self.log(f"the cache's statistics are {self.get_uvm_cache_stats().tolist()}")
 
     def _arguments(self, indices: Tensor, offsets: Tensor, samples: Tensor | None) -> _Arguments:

@@ -57,6 +57,7 @@ class KVEmbeddingInference(Ordinary):
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
 
     def initialize_kv_embedding_cache(self) -> None:
+        """Puts empty keyed tables in the place of the ordinary ones, once."""
         if self.kv_embedding_cache_initialized:
             return
         expect(not self.original_rows_per_table.numel(), "keyed tables cannot be pruned")
@@ -110,6 +111,7 @@ class KVEmbeddingInference(Ordinary):
         update_row_indices: list[list[int]],
         update_weights: list[Tensor],
     ) -> None:
+        """Adds or overwrites quantized rows in several tables."""
         updates = zip(update_table_indices, update_row_indices, update_weights, strict=True)
         for table, ids, rows in updates:
             self.embedding_inplace_update_per_table(table, self._integers(ids), rows)
@@ -140,12 +142,14 @@ class KVEmbeddingInference(Ordinary):
     def embedding_inplace_update_internal(
         self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
     ) -> None:
+        """Overwrites rows of ordinary tables. It is refused once they are keyed."""
         self._expect_ordinary("embedding_inplace_update_internal")
         super().embedding_inplace_update_internal(
             update_table_indices, update_row_indices, update_weights
         )
 
     def assign_embedding_weights(self, q_weight_list: list[tuple[Tensor, Tensor | None]]) -> None:
+        """Fills ordinary tables. It is refused once they are keyed."""
         self._expect_ordinary("assign_embedding_weights")
         super().assign_embedding_weights(q_weight_list)
 
@@ -173,6 +177,7 @@ class KVEmbeddingInference(Ordinary):
         """Has nothing to wait for: an eviction ends before its call does."""
 
     def log_inplace_update_stats(self) -> None:
+        """Logs the number of rows in each keyed table."""
         self._expect_keyed()
         sizes = [len(self.keyed.table_keys(t)) for t in range(len(self.embedding_specs))]
         self.log(f"the keyed tables have {sizes} rows")

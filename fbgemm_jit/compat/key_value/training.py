@@ -293,12 +293,15 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         no_snapshot: bool = True,
         should_flush: bool = False,
     ) -> list[list[Tensor]]:
+        """Gives each table's states as a list."""
         return [[*states.values()] for states in self.get_optimizer_state(sorted_id_tensor)]
 
     def get_learning_rate(self) -> float:
+        """Gives the learning rate."""
         return self.tables.hyperparameters["lr"]
 
     def set_learning_rate(self, lr: float) -> None:
+        """Sets the learning rate."""
         if lr != self.get_learning_rate():
             self.tables.hyperparameters["lr"] = lr
 

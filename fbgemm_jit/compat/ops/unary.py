@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 
 def wrap_weight_to_parameter(weights: list[Tensor]) -> list[Tensor]:
+    """Turns a list's tensors into parameters, in place."""
     weights[:] = (w if isinstance(w, nn.Parameter) else nn.Parameter(w) for w in weights)
     return weights
 
@@ -28,6 +29,7 @@ class BatchedUnaryEmbeddingBag(nn.Module):
         self.init_parameters()
 
     def forward(self, offsets: Tensor, input: Tensor) -> Tensor:
+        """Sums each bag's rows, for each task."""
         sums: Tensor = torch.ops.fbgemm_jit.batched_unary_embeddings(
             self.weight, self.table_offsets_tensor, offsets, input
         )
@@ -40,6 +42,7 @@ class BatchedUnaryEmbeddingBag(nn.Module):
 
     @torch.jit.export
     def init_parameters(self) -> None:
+        """Draws each table uniformly within ±1/sqrt(rows)."""
         for table in self.split_embedding_weights():
             bound = math.sqrt(1 / max(len(table), 1))
             table.uniform_(-bound, bound)

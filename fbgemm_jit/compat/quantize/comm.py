@@ -24,6 +24,7 @@ _NO_CONTEXT = "this precision needs the context from create_context()"
 
 
 def none_throws(optional: _Value | None, message: str = "Unexpected `None`") -> _Value:
+    """Gives its argument, or raises an AssertionError if that is None."""
     if optional is None:
         raise AssertionError(message)
     return optional
@@ -31,6 +32,8 @@ def none_throws(optional: _Value | None, message: str = "Unexpected `None`") -> 
 
 @dataclasses.dataclass
 class QuantizationContext:
+    """The sizes and the rounding with which one collective's tensors are encoded."""
+
     row_dim: int = ROW_DIM_DEFAULT
     # The bytes of an encoded row, which `encode` leaves for `decode`.
     row_dim_quant: int = -1
@@ -66,9 +69,11 @@ class QuantizedCommCodec:
 
     @property
     def quantized_dtype(self) -> torch.dtype:
+        """The dtype of an encoded tensor."""
         return self._comm_precision.as_dtype()
 
     def create_context(self) -> QuantizationContext | None:
+        """Makes a context with this codec's settings."""
         context = QuantizationContext()
         if self._comm_precision in (SparseType.FP8, SparseType.MX4):
             context.row_dim = self._row_dim
@@ -77,6 +82,7 @@ class QuantizedCommCodec:
         return context
 
     def encode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
+        """Turns a tensor into the format that is sent."""
         precision = self._precision()
         if rowwise := self._rowwise_context(ctx):
             width = rowwise.row_dim
@@ -102,6 +108,7 @@ class QuantizedCommCodec:
         return input_tensor
 
     def decode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
+        """Turns a tensor that was received back into floats."""
         precision = self._precision()
         if rowwise := self._rowwise_context(ctx):
             if rowwise.row_dim_quant < 0:
@@ -125,6 +132,7 @@ class QuantizedCommCodec:
         return (input_tensor if scale is None else input_tensor / scale).float()
 
     def calc_quantized_size(self, input_len: int, ctx: QuantizationContext | None = None) -> int:
+        """Gives the length of the encoding of so many values."""
         if self._comm_precision == SparseType.MX4:
             size = none_throws(ctx, _NO_CONTEXT).mx_group_size
             if input_len % size:

@@ -18,15 +18,18 @@ _log = logging.getLogger(__name__)
 
 
 def fp32_to_fp16_with_clamp(tensor: Tensor) -> Tensor:
+    """Rounds to float16, and saturates instead of overflowing."""
     # Clamping last gives the same values, with no temporary.
     return tensor.to(torch.float16, copy=True).clamp_(TORCH_HALF_MIN, TORCH_HALF_MAX)
 
 
 def fp32_to_bf16_with_clamp(tensor: Tensor) -> Tensor:
+    """Rounds to bfloat16, and saturates instead of overflowing."""
     return tensor.to(torch.bfloat16, copy=True).clamp_(TORCH_BFLOAT16_MIN, TORCH_BFLOAT16_MAX)
 
 
 def fp16_to_fp32(tensor: Tensor) -> Tensor:
+    """Widens float16 to float32."""
     return tensor.float()
 
 
@@ -43,12 +46,14 @@ def largest_hfp8(ebits: int, mbits: int, bias: int) -> float:
 def fp32_to_hfp8_with_clamp(
     tensor: Tensor, ebits: int = 4, mbits: int = 3, bias: int = 15
 ) -> Tensor:
+    """Encodes each value as a float of 8 bits, and saturates."""
     largest = largest_hfp8(ebits, mbits, bias)
     codes: Tensor = torch.ops.fbgemm_jit.FloatToHFP8Quantized(tensor, ebits, bias, largest)
     return codes
 
 
 def hfp8_to_fp32(tensor: Tensor, ebits: int = 4, bias: int = 15) -> Tensor:
+    """Decodes floats of 8 bits to float32."""
     codes = tensor.contiguous().view(torch.uint8)
     values: Tensor = torch.ops.fbgemm_jit.HFP8QuantizedToFloat(codes, ebits, bias)
     return values
@@ -75,6 +80,7 @@ def fp32_to_mx4(
     stochastic_casting: bool = False,
     use_triton: bool = True,
 ) -> Tensor:
+    """Encodes a tensor as MX4 groups."""
     if _is_other_dialect(tensor, use_triton, ebits, mbits):
         packed: Tensor = torch.ops.fbgemm_jit.quantize_mx_cuda(tensor, *E2M1, group_size)
         return packed.view(*tensor.shape[:-1], -1)
@@ -90,6 +96,7 @@ def mx4_to_float(
     mbits: int = 1,
     output_dtype: SparseType | None = None,
 ) -> Tensor:
+    """Decodes MX4 groups to `output_dtype`, by default float32."""
     kind = SparseType.FP32 if output_dtype is None else output_dtype
     if kind not in (SparseType.FP32, SparseType.BF16):
         raise InputError(f"output_dtype must be FP32 or BF16, which have MX4's range, not {kind}")
@@ -102,6 +109,7 @@ def mx4_to_float(
 def mx4_to_fp32(
     tensor: Tensor, group_size: int = 32, use_triton: bool = True, ebits: int = 2, mbits: int = 1
 ) -> Tensor:
+    """Decodes MX4 groups to float32."""
     return mx4_to_float(tensor, group_size, use_triton, ebits, mbits)
 
 

@@ -23,4 +23,5 @@ def quantize_mx(
 
 
 def dequantize_mx(input: Tensor, mx_group_size: int = 32) -> Tensor:
+    """Decodes MX4 groups to float32."""
     return mx4_to_fp32(input, mx_group_size)

@@ -13,6 +13,8 @@ _FRACTION_BITS = 23
 
 
 class RoundingMode(enum.IntEnum):
+    """How the exponent that an MX4 group shares is rounded."""
+
     nearest = 0
     floor = 1
     even = 2
@@ -69,6 +71,7 @@ def quantize_mx4(
     rounding_mode: RoundingMode | int = RoundingMode.ceil,
     stochastic_casting: bool = False,
 ) -> Tensor:
+    """Encodes a tensor as MX4 groups."""
     thresholds = _format(ebits, mbits).thresholds
     # In every case the operator checks the arguments and gives the shape.
     packed: Tensor = torch.ops.fbgemm_jit.quantize_mx(a, *E2M1, group_size, int(rounding_mode))
@@ -86,6 +89,7 @@ def quantize_mx4(
 
 
 def py_dequantize_mx4(a: Tensor, group_size: int = 32, ebits: int = 2, mbits: int = 1) -> Tensor:
+    """Decodes MX4 groups to float32."""
     magnitudes = _format(ebits, mbits).magnitudes
     if a.dtype == torch.int8:
         a = a.view(torch.uint8)
@@ -105,6 +109,7 @@ def dequantize_mx4(
     mbits: int = 1,
     output_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
+    """Decodes MX4 groups to `output_dtype`."""
     return py_dequantize_mx4(a, group_size, ebits, mbits).to(output_dtype)
 
 

@@ -10,12 +10,14 @@ Deviceable = TypeVar("Deviceable", bound=Tensor | nn.Module)
 
 
 def get_device() -> torch.device:
+    """Gives the current GPU, or the CPU if there is none."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def to_device(t: Deviceable, use_cpu: bool) -> Deviceable:
+    """Moves a tensor to the CPU if asked, and otherwise to `get_device()`."""
     return t.to("cpu" if use_cpu else get_device())  # type: ignore[return-value]
 
 

@@ -13,22 +13,28 @@ from fbgemm_jit.errors import InputError
 
 @dataclasses.dataclass
 class TBERequest:
+    """One batch for a table-batched module."""
+
     indices: Tensor
     offsets: Tensor
     per_sample_weights: Tensor | None = None
     Bs_per_feature_per_rank: list[list[int]] | None = None
 
     def unpack_2(self) -> tuple[Tensor, Tensor]:
+        """Gives the indices and the offsets."""
         return self.indices, self.offsets
 
     def unpack_3(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Gives the indices, the offsets and the weights."""
         return *self.unpack_2(), self.per_sample_weights
 
     def unpack_4(self) -> tuple[Tensor, Tensor, Tensor | None, list[list[int]] | None]:
+        """Gives the indices, the offsets, the weights and the batch sizes."""
         return *self.unpack_3(), self.Bs_per_feature_per_rank
 
 
 def maybe_to_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Casts a tensor, unless `dtype` is None."""
     return tensor.to(dtype or tensor.dtype)
 
 

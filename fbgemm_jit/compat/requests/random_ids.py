@@ -19,6 +19,7 @@ _LEAST_CANDIDATES = 20
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
+    """Gives 0, and then the running sums of `lengths`."""
     return pad(lengths.flatten().cumsum(0), (1, 0))
 
 
@@ -119,6 +120,7 @@ def generate_indices_uniform(
     device: torch.device | None = None,
     Es: list[int] | None = None,
 ) -> Tensor:
+    """Draws ids from a uniform distribution."""
     target = get_device() if device is None else device
 
     def draw(lengths: Tensor, rows: int) -> Tensor:

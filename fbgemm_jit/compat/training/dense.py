@@ -54,6 +54,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainedTables):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
+        """Looks up a batch, whose bags are ordered by feature and then by sample."""
         sizes = batch_size_per_feature_per_rank
         return self._look_up(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
 

@@ -17,11 +17,15 @@ _REPORT = "step %s, module %s, table %s: %s is %s %s"
 
 
 class TBEStatsReporter(abc.ABC):
-    @abc.abstractmethod
-    def should_report(self, iteration_step: int) -> bool: ...
+    """The base of objects to which a module reports times and sizes."""
 
     @abc.abstractmethod
-    def register_stats(self, stats_name: str, amplifier: int = 1) -> None: ...
+    def should_report(self, iteration_step: int) -> bool:
+        """Whether this step is one to report."""
+
+    @abc.abstractmethod
+    def register_stats(self, stats_name: str, amplifier: int = 1) -> None:
+        """Announces the name of a statistic."""
 
     @abc.abstractmethod
     def report_duration(
@@ -33,7 +37,8 @@ class TBEStatsReporter(abc.ABC):
         tbe_id: str = "",
         time_unit: str = "ms",
         enable_tb_metrics: bool = False,
-    ) -> None: ...
+    ) -> None:
+        """Takes the time that an event took."""
 
     @abc.abstractmethod
     def report_data_amount(
@@ -44,7 +49,8 @@ class TBEStatsReporter(abc.ABC):
         embedding_id: str = "",
         tbe_id: str = "",
         enable_tb_metrics: bool = False,
-    ) -> None: ...
+    ) -> None:
+        """Takes a size in bytes."""
 
 
 class StdLogStatsReporter(TBEStatsReporter):
@@ -89,15 +95,20 @@ class StdLogStatsReporter(TBEStatsReporter):
 
 @dataclasses.dataclass(frozen=True)
 class TBEStatsReporterConfig:
+    """The base of settings that make a reporter. This one makes none."""
+
     interval: int = -1
 
     def create_reporter(self) -> TBEStatsReporter | None:
+        """Makes the reporter, or gives None."""
         expect(self.interval <= 0, "a positive interval needs a subclass that creates a reporter")
         return None
 
 
 @dataclasses.dataclass(frozen=True)
 class StdLogStatsReporterConfig(TBEStatsReporterConfig):
+    """Makes a reporter that logs every `interval` steps."""
+
     def create_reporter(self) -> TBEStatsReporter | None:
         return StdLogStatsReporter(self.interval) if self.interval > 0 else None
 
@@ -111,11 +122,13 @@ class AsyncSeriesTimer:
         self._spans: collections.deque[tuple[Any, Any, Any]] = collections.deque()
 
     def start(self, stream: torch.cuda.Stream | None = None) -> None:
+        """Starts a span."""
         expect(self._started is None, "the timer is already running")
         self._started = _mark(stream)
         self._report_ended()
 
     def stop(self, context: Any, stream: torch.cuda.Stream | None = None) -> None:
+        """Ends the span, which is reported with `context` once its time is known."""
         expect(self._started is not None, "the timer is not running")
         self._spans.append((_mark(stream), self._started, context))
         self._started = None
@@ -124,6 +137,7 @@ class AsyncSeriesTimer:
     def recording(
         self, context: Any, stream: torch.cuda.Stream | None = None
     ) -> "AsyncSeriesTimerRecordedContext":
+        """Gives a context manager that times its block."""
         return AsyncSeriesTimerRecordedContext(self, context, stream)
 
     def _report_ended(self) -> None:
@@ -140,6 +154,8 @@ def _mark(stream: torch.cuda.Stream | None) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class AsyncSeriesTimerRecordedContext:
+    """Times the block of a `with` statement."""
+
     timer: AsyncSeriesTimer
     context: Any
     stream: torch.cuda.Stream | None = None
@@ -153,6 +169,8 @@ class AsyncSeriesTimerRecordedContext:
 
 @dataclasses.dataclass(frozen=True)
 class TBEInfo:
+    """Describes a module's tables to a multiplexer."""
+
     table_names: list[str]
     table_heights: list[int]
     tbe_uuid: str
@@ -166,24 +184,33 @@ class TBEInfo:
 
 @dataclasses.dataclass(frozen=True)
 class TBEInputInfo:
+    """One batch, as a multiplexer gets it."""
+
     indices: Tensor
     offsets: Tensor
     batch_size_per_feature_per_rank: list[list[int]] | None = None
 
 
 class TBEInputMultiplexer(abc.ABC):
-    @abc.abstractmethod
-    def should_run(self, step: int) -> bool: ...
+    """The base of objects that are shown a module's batches."""
 
     @abc.abstractmethod
-    def run(self, tbe_input_info: TBEInputInfo) -> None: ...
+    def should_run(self, step: int) -> bool:
+        """Whether it wants this step's batch."""
+
+    @abc.abstractmethod
+    def run(self, tbe_input_info: TBEInputInfo) -> None:
+        """Takes a batch."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TBEInputMultiplexerConfig:
+    """The base of settings that make a multiplexer. This one makes none."""
+
     start_batch: int = -1
     total_batch: int = 0
 
     def create_tbe_input_multiplexer(self, tbe_info: TBEInfo) -> TBEInputMultiplexer | None:
+        """Makes the multiplexer, or gives None."""
         expect(self.start_batch == -1, "start_batch needs a subclass that creates a multiplexer")
         return None

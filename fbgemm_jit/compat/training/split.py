@@ -439,10 +439,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @property
     def iter_cpu(self) -> Tensor:
+        """The step count, on the CPU."""
         return self.iter.cpu()
 
     @in_python
     def get_learning_rate(self) -> float:
+        """Gives the learning rate."""
         return self.learning_rate_tensor.item()
 
     @in_python
@@ -453,6 +455,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @in_python
     def set_optimizer_step(self, step: int) -> None:
+        """Sets the step count."""
         self._expect_optimizer("set the step")
         self.iter.fill_(int(step))
         if self._sweep:
@@ -460,6 +463,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @in_python
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        """Changes some of the optimizer's numbers, by name."""
         self._expect_optimizer("set hyperparameters")
         is_own = self._optimizer.is_own
         known = self._own_values if is_own else _SETTABLE
@@ -495,6 +499,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @in_python
     def get_optimizer_buffer(self, state: str) -> Tensor:
+        """Gives one of the module's buffers by its name."""
         self._expect_optimizer("show a buffer")
         if state == "weights_uvm":
             self._store.flush_cache(self, empties=True)
@@ -504,6 +509,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         return buffer
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Gives the flat tensors of the rows or of a state, with their placements and offsets."""
         if not hasattr(self, f"{prefix}_physical_offsets"):
             raise DoesNotHavePrefix(f"the module stores no {prefix!r}")
         if prefix == "weights":
@@ -513,16 +519,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         return dev, host, uvm, places, torch.tensor(getattr(self, f"{prefix}_physical_offsets"))
 
     def get_all_states(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
+        """Gives `get_states` of the rows, and then of each state."""
         prefixes = (state.prefix for state in self._optimizer.split_states)
         return [self.get_states(prefix) for prefix in ("weights", *prefixes)]
 
     @in_python
     def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
+        """Updates the moving average of EMAINPLACE_ROWWISE_ADAGRAD, if that is due."""
         settings = [emainplace_mode[name] for name in sweeps.EMA_SETTINGS]
         sweeps.average("ema", settings, int(self.iter), *self._swept_tables())
 
     @in_python
     def ensemble_and_swap(self, ensemble_mode: dict[str, float]) -> None:
+        """Averages and swaps the rows of ENSEMBLE_ROWWISE_ADAGRAD, if that is due."""
         settings = [ensemble_mode[name] for name in sweeps.ENSEMBLE_SETTINGS]
         sweeps.average("ensemble", settings, int(self.iter), *self._swept_tables())
 
@@ -567,20 +576,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @in_python
     def get_cache_miss_counter(self) -> Tensor:
+        """Gives the cache's counters of misses."""
         with self._store.turn(self):  # the counters may have been written on another stream
             return self.cache_miss_counter
 
     @in_python
     def get_table_wise_cache_miss(self) -> Tensor:
+        """Gives the cache's misses by table."""
         with self._store.turn(self):
             return self.table_wise_cache_miss
 
     def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
+        """Gives the cache's statistics, in the order of `UVMCacheStatsIndex`."""
         expect(bool(self.gather_uvm_cache_stats), "statistics need gather_uvm_cache_stats=True")
         with self._store.turn(self):
             return self.local_uvm_cache_stats if use_local_cache else self.uvm_cache_stats
 
     def reset_uvm_cache_stats(self) -> None:
+        """Zeroes the cache's statistics."""
         for is_local in (False, True):
             self.get_uvm_cache_stats(is_local).zero_()
 
@@ -605,6 +618,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
 
     @staticmethod
     def get_table_name_for_logging(table_names: list[str] | None) -> str:
+        """Gives one name for all these tables."""
         names = ["<Unknown>"] if table_names is None else sorted(set(table_names))
         return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
 

@@ -25,6 +25,7 @@ _TENSOR_OF = {EmbeddingLocation.DEVICE: "dev", EmbeddingLocation.HOST: "host"}
 
 
 def get_available_compute_device() -> ComputeDevice:
+    """Gives CUDA if there is a GPU, and otherwise CPU."""
     return ComputeDevice.get_available()
 
 
@@ -36,6 +37,7 @@ def construct_split_state(
     int8_emb_row_dim_offset: int = INT8_EMB_ROW_DIM_OFFSET,
     placement: EmbeddingLocation | None = None,
 ) -> SplitState:
+    """Lays the tables end to end, in the tensor that each one's location calls for."""
     extra = int8_emb_row_dim_offset if precision is SparseType.INT8 else 0
     sizes, places, starts = {"dev": 0, "host": 0, "uvm": 0}, [], []
     for rows, dim, location, _ in embedding_specs:

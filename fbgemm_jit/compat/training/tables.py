@@ -110,6 +110,7 @@ class TrainedTables(StoredModule):
 
     @scripting.in_python
     def log(self, msg: str) -> None:
+        """Logs a message about these tables, at the level INFO."""
         logging.getLogger("fbgemm_jit").info("tables %s: %s", self.uuid, msg)
 
     @scripting.in_python
@@ -121,6 +122,7 @@ class TrainedTables(StoredModule):
         return [self._store.view(self, "weights", table) for table in range(len(self._shapes))]
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        """Draws all rows uniformly between two bounds."""
         for rows, (_, dim) in zip(self.split_embedding_weights(), self._shapes, strict=True):
             if rows.itemsize > 1:
                 rows.uniform_(min_val, max_val)
@@ -144,6 +146,7 @@ class TrainedTables(StoredModule):
     def add_buffer(
         self, name: str, values: object, dtype: torch.dtype = torch.int64, persistent: bool = True
     ) -> None:
+        """Registers some numbers as a buffer on the module's device."""
         tensor = torch.tensor(values, dtype=dtype, device=self.current_device)
         self.register_buffer(name, tensor, persistent)
 

@@ -25,6 +25,8 @@ BatchSizes = list[list[int]]
 
 
 class VBEMetadata(NamedTuple):
+    """Describes a batch whose size differs by feature and by rank."""
+
     B_offsets: Tensor | None
     output_offsets_feature_rank: Tensor | None
     B_offsets_rank_per_feature: Tensor | None
@@ -44,6 +46,7 @@ def generate_vbe_metadata(
     vbe_output: Tensor | None = None,
     vbe_output_offsets: Tensor | None = None,
 ) -> VBEMetadata:
+    """Works out the `VBEMetadata` of a batch."""
     sizes = batch_size_per_feature_per_rank
     if sizes is None:
         return VBEMetadata(None, None, None)
@@ -69,6 +72,7 @@ def check_allocated_vbe_output(
     vbe_output: Tensor | None = None,
     vbe_output_offsets: Tensor | None = None,
 ) -> None:
+    """Checks an output that the caller has allocated for a variable batch."""
     sizes, output, starts = batch_size_per_feature_per_rank, vbe_output, vbe_output_offsets
     if sizes is None or output is None or starts is None:
         raise AssertionError(
@@ -107,6 +111,7 @@ def upload(values: object, device: torch.device, dtype: torch.dtype = torch.int6
 def feature_totals(
     sizes: BatchSizes, pooling_mode: PoolingMode, offsets: Tensor | None = None
 ) -> list[int]:
+    """Checks a variable batch's sizes, and gives each feature's number of bags."""
     expect(pooling_mode != PoolingMode.NONE, "a variable batch needs SUM or MEAN pooling")
     expect(
         all(len(feature) == len(sizes[0]) and min(feature) >= 0 for feature in sizes),

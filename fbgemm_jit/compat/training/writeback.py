@@ -33,6 +33,7 @@ def compute_writeback_indices(
 def compute_writeback_indices_first_feature_only(
     indices: Tensor, offsets: Tensor, feature_table_map: list[int]
 ) -> Tensor:
+    """Gives the positions of the first feature's ids that are a first use."""
     positions = compute_writeback_indices_nobag(indices, offsets, feature_table_map)
     return positions[positions < offsets[(len(offsets) - 1) // len(feature_table_map)]]
 
@@ -44,6 +45,7 @@ def compute_writeback_indices_dispatch(
     writeback_first_feature_only: bool = False,
     nobag: bool = False,
 ) -> Tensor:
+    """Calls whichever of the three functions for indices suits the mode."""
     compute = compute_writeback_indices_nobag if nobag else compute_writeback_indices
     if writeback_first_feature_only:
         compute = compute_writeback_indices_first_feature_only
@@ -57,6 +59,7 @@ def writeback_update_gradient(
     feature_table_map: list[int],
     original_index: Tensor | None = None,
 ) -> Tensor:
+    """Masks a pooled gradient, so that each row gets it from its first use."""
     return writeback_gradient(
         grad, indices, offsets, feature_table_map, False, False, original_index
     )[0]
@@ -69,6 +72,7 @@ def writeback_update_gradient_first_feature_only(
     feature_table_map: list[int],
     first_indices: Tensor | None = None,
 ) -> Tensor:
+    """Masks a pooled gradient, so that only the first feature's first uses get it."""
     return writeback_gradient(
         grad, indices, offsets, feature_table_map, True, False, first_indices
     )[0]
@@ -81,6 +85,7 @@ def writeback_update_gradient_nobag(
     feature_table_map: list[int],
     first_indices: Tensor | None = None,
 ) -> Tensor:
+    """Masks an unpooled gradient, so that each row gets it from its first use."""
     return writeback_gradient(
         grad, indices, offsets, feature_table_map, False, True, first_indices
     )[0]
