@@ -34,12 +34,15 @@ def test_the_tutorial_runs_and_can_be_edited_and_interrupted(pytestconfig, tmp_p
     environment = machine.environment | {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
     with client.setup_kernel(env=environment, cwd=tmp_path):
         printed = {name: run(name) for name in positions}
-        assert max(last_numbers(printed["train"] + printed["optimizer"])) < 0.2
+        assert max(last_numbers(printed["fuse"] + printed["optimizer"])) < 0.2
         assert "struct Rule" in printed["source"] and "m::sign(" in printed["source"]
-        fp32, int8, int4, int2 = last_numbers(printed["quantize"])
-        assert abs(int8 - fp32) < 0.002 and int8 < int4 < int2
-        (figure,) = notebook.cells[positions["plot"]].outputs
-        assert base64.b64decode(figure.data["image/png"]).startswith(b"\x89PNG")
+        hashed, keyed, users = last_numbers(printed["keys"])
+        assert keyed < 0.2 < hashed and users == 2000
+        fp32, int8, int4 = last_numbers(printed["quantize"])
+        assert abs(int8 - fp32) < 0.002 and int8 < int4
+        for name in ("plot-rules", "plot-keys", "plot-formats"):
+            (figure,) = notebook.cells[positions[name]].outputs
+            assert base64.b64decode(figure.data["image/png"]).startswith(b"\x89PNG")
 
         uphill = notebook.cells[positions["optimizer"]].source.replace("weight - ", "weight + ")
         machine.compiler.stall.touch()
