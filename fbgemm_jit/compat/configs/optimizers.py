@@ -29,7 +29,7 @@ class CounterWeightDecayMode(enum.IntEnum):
 
 
 class StepMode(enum.IntEnum):
-    """Chooses how `ENSEMBLE_ROWWISE_ADAGRAD` combines its rows with their average."""
+    """Whether `ENSEMBLE_ROWWISE_ADAGRAD` zeroes its average after each sweep (NONE) or keeps it."""
 
     NONE = 0
     USE_COUNTER = 1
