@@ -91,7 +91,7 @@ def run_operators(program: Path, batches: Sequence[int] = BATCHES) -> None:
         for name, call in calls[size].items()
     ]
     model = nn.Module()
-    model.forward = lambda: [getattr(fj.ops, k)(*call) for k, call in calls[batches[0]].items()]  # type: ignore[method-assign]
+    model.forward = lambda: [getattr(fj.ops, k)(*call) for k, call in calls[batches[0]].items()]
     with tempfile.TemporaryDirectory() as folder:
         fj.export_library(model, Path(folder) / "operators.so", example_inputs=())
         figures = _time(program, Path(folder), races, "1")
@@ -115,11 +115,11 @@ def _lookups(shape: Shape, format: str, batches: Sequence[int], folder: Path) ->
         (scripted := torch.jit.script(module)).save(folder / f"{name}.pt")
         if name != "wheel's module":
             fj.export_library(scripted, folder / f"{name}.so")
-    bare, races = serving.Torch(shape, tables), []
+    bare, races = serving.Torch(shape, tables), list[list[Side]]()
     for size in batches:
         bare.shape = sized = dataclasses.replace(shape, batch=size)
         drawn = make_batches(sized, max(8, 2048 // size))
-        pairs = [[batch.indices, batch.offsets] for batch in drawn]
+        pairs: list[list[Any]] = [[batch.indices, batch.offsets] for batch in drawn]
         ((operator, arguments),) = calls_of(tables, tuple(pairs[0]))
         # Scripts and AOTInductor pass None for a list that is empty.
         constants = [None if type(each) is list else each for each in [*arguments.values()][2:]]

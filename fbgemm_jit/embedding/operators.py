@@ -83,7 +83,7 @@ def _serve(store: Store, inputs: Inputs) -> Tensor:
     refuse_tangents("a lookup", inputs.per_sample_weights)
     if inputs.states is None:
         lists = "states", "hyperparameters", "host", "cache", "files"
-        inputs = inputs._replace(**{name: getattr(inputs, name) or () for name in lists})  # type: ignore[arg-type]
+        inputs = inputs._replace(**{name: getattr(inputs, name) or () for name in lists})
     return launch.lookup(store, inputs)
 
 

@@ -1,6 +1,7 @@
 """`export_library`, which gathers what a model needs and has it built."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from fbgemm_jit.ops.launch import SCAN_WORDS, Operation
 
 # Whoever else defines operators in either namespace has this one.
 _FIRST_OPERATOR = "asynchronous_complete_cumsum"
+# A list of tensors, whose name can also be that of its alias set.
+_LIST = re.compile(r"Tensor\[\](\?? (\w+))")
 
 
 def export_library(
@@ -107,7 +110,7 @@ def _schemas() -> dict[str, list[str]]:
         # The stable ABI takes the tensors out of a list. Told that the list is written to,
         # TorchScript makes a new one for each call.
         arguments, arrow, results = schemas[name].partition("->")
-        schemas[name] = arguments.replace("Tensor[]", "Tensor[](z!)") + arrow + results
+        schemas[name] = _LIST.sub(r"Tensor[](\2!)\1", arguments) + arrow + results
     schemas = {_FIRST_OPERATOR: "", **schemas}
     public = [schema for name, schema in schemas.items() if name in declared]
     return {"fbgemm_jit": [*schemas.values()], "fbgemm": public}

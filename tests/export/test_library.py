@@ -69,6 +69,30 @@ def test_every_form_of_a_model_gives_the_same_library_with_just_its_kernels(kind
     assert len({(tmp_path / name).read_bytes() for name in forms}) == 1
 
 
+SERVE_REPEATEDLY = """
+import sys, torch
+folder = sys.argv[1]
+torch.ops.load_library(folder + "/runtime.so")
+ids, expected = torch.load(folder + "/call.pt")
+model = torch.jit.load(folder + "/model.pt").eval()
+for each in [model] * 4 + [torch.jit.freeze(model)] * 4:
+    torch.testing.assert_close(each(ids), expected, rtol=0, atol=0)
+"""
+
+
+def test_a_script_with_keyed_tables_serves_many_calls_and_more_keys(tmp_path):
+    """torch's stable ABI takes the tensors out of a list, such as that of the keyed rows."""
+    table, features = fj.QuantizedTable(None, 3, "user"), {"a": "user", "b": "user"}
+    tables = fj.QuantizedTableBatchedEmbedding([table], features=features)
+    fj.export_library(torch.jit.script(tables), tmp_path / "runtime.so")
+    keys = torch.arange(100) << 40
+    tables.update_rows("user", keys, torch.randn(100, 3))
+    torch.jit.script(tables).save(tmp_path / "model.pt")
+    ids = {"a": keys[:4], "b": keys[-8:].view(4, 2) + torch.tensor([0, 1])}
+    torch.save((ids, tables(ids)), tmp_path / "call.pt")
+    subprocess.run([sys.executable, "-I", "-c", SERVE_REPEATEDLY, tmp_path], check=True)
+
+
 def test_two_libraries_serve_their_own_models_and_no_other(tmp_path):
     shapes = [[fj.QuantizedTable(rows, 3) for rows in pair] for pair in ((5, 7), (7, 5), (6, 6))]
     first, second, third = (native(tables)[0] for tables in shapes)

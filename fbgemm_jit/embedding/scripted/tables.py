@@ -150,7 +150,7 @@ class _Tables(nn.Module):
             if self.is_placed:  # in copies, since a library's operator empties its lists
                 placed = self.host.copy(), self.cache.copy(), self.files.copy()
             else:
-                placed = None, None, None  # type: ignore[assignment]
+                placed = None, None, None
             output: Tensor = torch.ops.fbgemm_jit.quantized_embedding_forward(
                 *batch, False, None, None, None, self.fp8_exponent, self.remapping, *placed
             )
