@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fbgemm_jit.embedding.keyed import repeats
 from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
 from fbgemm_jit.embedding.store import Inputs, Store
 from fbgemm_jit.embedding.store.keyed_rows import IDLE_BLOCK, TABLE
@@ -71,6 +72,11 @@ def rows_for_lookup(store: Store, inputs: Inputs) -> tuple[Tensor, Pin | None]:
         held = begin_adding(store, updater.waiting)
         rows = find_rows(store, inputs, Absent.IS_ADMITTED, Stamp.TIME_AND_COUNT, held_ticks=held)
         pin = Pin(inputs, rows, keyed.tick, keyed.upheavals)
+        if keyed.has_limit or keyed.has_idle_limit or keyed.has_counts:
+            repeats.keep_for_repeat(pin)
+    elif trains and keyed.has_counts and (first := repeats.first_of(inputs, _current_pins(store))):
+        # A copy, since the first has to outlast this one if its graph is retained.
+        return rows_as_read(store, inputs, first), dataclasses.replace(first)
     else:
         rows, pin = find_rows(store, inputs), Pin(inputs, None, None, keyed.upheavals)
     if trains or updater.mode == "step":
@@ -152,6 +158,11 @@ def _pins(store: Store) -> list[Pin]:
     """
     pins = () if is_shared(store) else tables_of(store).pins
     return sorted(pins, key=lambda pin: (pin.tick or 0, pin.number), reverse=True)
+
+
+def _current_pins(store: Store) -> list[Pin]:
+    """Gives those whose rows are still their keys'."""
+    return [pin for pin in _pins(store) if pin.upheavals == tables_of(store).upheavals]
 
 
 def _stamp(store: Store, pin: Pin) -> None:
