@@ -398,6 +398,8 @@ class TableBatchedEmbedding(NativeModule):
     def _adopt(self) -> None:
         super()._adopt()
         install_hooks()
+        if self._store.keyed and self._store.keyed.pieces:
+            self._store.watched = None  # so that the next use meets `_check_assigned`
         if self._store.plan.rule and self._store.updater is None:
             self._store.updater = Updater(self, "anchor", self._settings)
         self._number_vectors = {key: getattr(self, key).data.view(1) for key in self._number_keys}
@@ -446,7 +448,9 @@ class TableBatchedEmbedding(NativeModule):
         numbers = self._checked_numbers(given)
         entries.update(ours)
         ledger = entries.pop(LEDGER_KEY, None)
-        finish_keyed = keyed_entries.read(self._store, self, entries, prefix)
+        finish_keyed = keyed_entries.read(
+            self._store, self, entries, prefix, assign or bool(prefix)
+        )
 
         def finish() -> None:
             if finish_tables:

@@ -152,6 +152,46 @@ def test_a_module_from_the_meta_device(way):
     assert_same_state(tables, source)
 
 
+def test_a_module_on_the_meta_device_is_saved_and_copied():
+    tables, real = keyed("meta", **ALL_OPTIONS), keyed("cpu", **ALL_OPTIONS)
+    saved = tables.state_dict()
+    assert {k: (v.shape, v.dtype, v.is_meta) for k, v in saved.items()} == {
+        k: (v.shape, v.dtype, True) for k, v in real.state_dict().items()
+    }
+    twin = copy.deepcopy(tables).to_empty(device="cpu")
+    twin.reset_parameters()
+    assert_same_state(twin, real)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("place", ["cpu", "meta", "file"])
+def test_a_checkpoint_loads_shard_by_shard(place, order, tmp_path):
+    source, path = keyed("cpu", **ALL_OPTIONS), tmp_path / "user" if place == "file" else None
+    tables = keyed("meta" if place == "meta" else "cpu", path=path, **ALL_OPTIONS)
+    step(source, *stream(4))
+    saved = nn.Sequential(source).state_dict()
+    shards = [{key: value} for key, value in saved.items() if "keyed" in key]
+    shards.append({key: value.clone() for key, value in saved.items() if "keyed" not in key})
+    for shard in shards[::order]:
+        nn.Sequential(tables).load_state_dict(shard, strict=False, assign=place == "meta")
+    for each in (source, tables):
+        step(each, [3, 3])
+    assert_same_bits(by_key(tables), by_key(source))
+
+
+def test_a_table_that_was_loaded_in_part_is_not_used():
+    source, tables = keyed("cpu"), keyed("cpu")
+    step(source, [1, 2])
+    saved = nn.Sequential(source).state_dict()
+    last = {"0.keyed_0_state_sum": saved.pop("0.keyed_0_state_sum")}
+    nn.Sequential(tables).load_state_dict(saved, strict=False)
+    for use in (lambda: look_up(tables, [1]), tables.eval, lambda: tables.table_keys(0)):
+        with raises("'user'", "keyed_0_state_sum", "warm_start"):
+            use()
+    nn.Sequential(tables).load_state_dict(last, strict=False)
+    assert_same_state(tables, source)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8])
 def test_small_rows_are_pickled(device, dtype):
     tables = make(device, ADAGRAD, [fj.KeyedTable(DIM)], dtype=dtype)

@@ -62,6 +62,8 @@ class KeyedTables:
         self.has_loans = False
         # On a GPU: the ids that the host has sent, and what kernels have since told it.
         self.ids_sent, self._reports = 0, list[Tensor]()
+        # The entries that a checkpoint's shards have brought so far, for tables that await more.
+        self.pieces: dict[int, dict[str, Any]] = {}
         # The passes that find rows. They do not depend on capacities, so they outlast any growth.
         self.passes: dict[object, Any] = {}
         self._described: dict[frozenset[int], tuple[Tensor, Tensor]] = {}
@@ -206,7 +208,9 @@ class KeyedTables:
 
     def save(self, position: int) -> dict[str, Tensor]:
         with self.turn():
-            return keyed_saving.save(self.tables[position], self.tick)
+            # A table on the meta device has no keys.
+            table = self.tables.get(position) or self.new_table(position, torch.device("cpu"))
+            return keyed_saving.save(table, self.tick)
 
     def loaded(
         self, position: int, entries: Mapping[str, object], owner: str, is_whole: bool = True
