@@ -47,7 +47,9 @@ def launcher_for(store: Store, inputs: Inputs) -> "Launcher":
 
 
 class Launcher:
-    """Serves one store's calls, for one plan, dtype and device. Addresses are read at each call.
+    """Runs the kernels of one store's calls, for one plan, dtype and device.
+
+    Addresses are read at each call.
 
     A call is one pass, unless its tables are quantized: then one pass remaps ids if a table is
     pruned, and each format has a pass. So a mix of formats costs no build of its own.

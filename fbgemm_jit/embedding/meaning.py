@@ -25,7 +25,7 @@ def code(data: object) -> int:
 
 
 def own_rules(plan: Plan) -> list[list[int]]:
-    """For each table, the codes of its own rule and of that one's options, or zeros."""
+    """Gives for each table the codes of its own rule and of that one's options, or zeros."""
     return [[code(t.rule and t.rule.name), code(t.rule and t.rule.options)] for t in plan.tables]
 
 

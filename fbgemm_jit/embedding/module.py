@@ -261,7 +261,7 @@ class TableBatchedEmbedding(NativeModule):
         KeyedAccess(self, self._position(table)).write(ids, values)
 
     def evict(self, table: int | str, keys: Tensor) -> int:
-        """Takes keys out of a keyed table, and counts those that it had."""
+        """Removes keys from a keyed table, and returns how many of them it had."""
         return KeyedAccess(self, self._position(table)).evict(keys)
 
     def reset_parameters(self) -> None:

@@ -30,7 +30,7 @@ Log = Callable[[str], object]
 
 
 def build(source: Source, target: Target, folder: Path, log: Log) -> None:
-    """Leaves the library in `folder`, and gives the tools' output to `log`."""
+    """Compiles a source into a library in `folder`, and gives the tools' output to `log`."""
     tools = _cuda_tools(target) if target.backend == "cuda" else _host_tools(target)
     source.write(folder / tools.source_name)
 

@@ -69,7 +69,10 @@ class _Joined:
         return torch.cat(parts)
 
     def fields(self, new_bag_counts: Sequence[int]) -> tuple[Tensor, tuple[Field, ...]]:
-        """`NarrowIndices`, and a tensor into which it points, which has to outlive the call."""
+        """Gives the fields of `NarrowIndices`, and a tensor into which they point.
+
+        That tensor has to outlive the call.
+        """
         counts = self.index_counts, self.bag_counts, new_bag_counts
         starts = [start for part in counts for start in itertools.accumulate(part, initial=0)]
         table = upload(self.indices, starts)

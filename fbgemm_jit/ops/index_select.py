@@ -97,7 +97,10 @@ def _add_back_together(
 
 
 def _select_together(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor] | None:
-    """One call of a kernel for usual tensors. It leaves others, and the messages, to `_select`."""
+    """Selects from a group of usual tensors in one call of a kernel.
+
+    It leaves others, and the messages, to `_select`.
+    """
     tensors, count = inputs + indices, len(inputs)
     are_plain = set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
     if not are_plain or len(set(map(attrgetter("device"), tensors))) != 1 or tensors[0].is_meta:

@@ -27,7 +27,7 @@ def takes(tensor: Tensor) -> bool:
 
 
 def address_of(tensor: Tensor, dims: int) -> int:
-    """Gives 0 unless a kernel on the CPU can take it as it is."""
+    """Gives a tensor's address, or 0 unless a kernel on the CPU can take it as it is."""
     is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.ndim == dims
     return plain_address(tensor) if is_usual else 0
 

@@ -34,7 +34,10 @@ class _Counting(RowwiseBase):
 
 @dataclass(frozen=True, kw_only=True)
 class CounterRowwiseAdagrad(_Counting):
-    """FBGEMM's counter-based regularization. docs/optimizers.md has the rule."""
+    """Rowwise Adagrad that adjusts each row's rate and decay by how often it is used.
+
+    This is FBGEMM's counter-based regularization. docs/optimizers.md has the rule.
+    """
 
     weight_decay_mode: _DecayMode = "l2"
     lr_mode: _RateMode = "equal"

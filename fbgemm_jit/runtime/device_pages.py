@@ -87,7 +87,7 @@ class DevicePages:
         return host_memory.relabelled(torch.frombuffer(buffer, dtype=torch.uint8), self._device)
 
     def _map_up_to(self, size: int) -> _Lease:
-        """If it fails, the memory is as it was."""
+        """Maps pages until there are `size` bytes. If it fails, the memory is as it was."""
         old = lease = self._lease
         if lease is None or size > lease.addresses.size:
             lease = self._reserve(size)

@@ -42,7 +42,10 @@ class Struct:
         return self._spans[name][0]
 
     def to_words(self, **values: int | list[int]) -> list[int]:
-        """For an element of an array. A list fills its field from the start; the rest are zeros."""
+        """Gives the words of one struct, as an element of an array.
+
+        A list fills its field from the start; the rest are zeros.
+        """
         words = [0] * self.words
         for name, value in values.items():
             first, given = self._spans[name][0], value if isinstance(value, list) else [value]

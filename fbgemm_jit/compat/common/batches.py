@@ -40,7 +40,9 @@ def as_unchecked(
 def look_up_without_strays(
     look_up: Callable[[Inputs], Tensor], inputs: Inputs, is_pooled: bool
 ) -> Tensor:
-    """Passes over the ids before the first bag and after the last. Unpooled, they give zeros.
+    """Looks up a batch, leaving out the ids before the first bag and after the last.
+
+    Unpooled, they give zeros.
 
     It reads the offsets, so it is for the CPU only. The batch's shapes must have been checked.
     """

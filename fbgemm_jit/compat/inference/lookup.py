@@ -109,7 +109,7 @@ def lookup(call: Call) -> Tensor:
 
 
 def prefetch(call: Call) -> None:
-    """Takes a batch as `lookup` does, and leaves its faults for that to report."""
+    """Loads a batch's rows into the cache, and leaves its faults for `lookup` to report."""
     store, plans = _find_plans(call)
     inputs = _native_inputs(call, plans)
     launch.check(store, inputs)

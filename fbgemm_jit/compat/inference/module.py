@@ -391,7 +391,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
 
     @torch.jit.export
     def set_index_remappings_array(self, index_remapping: list[Tensor]) -> None:
-        """Takes each table's stored row for each id, or -1; or None for a table not pruned."""
+        """Sets each table's array that maps an id to its stored row, or to -1.
+
+        A table that is not pruned has None.
+        """
         self.original_rows_per_table = self._count_ids(index_remapping)
         maps, ends = [self._integers([]).to(self.indices_dtype)], [0]
         for rows in index_remapping:
@@ -430,7 +433,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         update_row_indices: list[int],
         update_weights: Tensor,
     ) -> None:
-        """Takes original ids, and their padded rows end to end. Pruned ids are passed over."""
+        """Overwrites rows, given their original ids and their padded bytes end to end.
+
+        Pruned ids are ignored.
+        """
         expect(
             len(update_table_indices) == len(update_row_indices),
             "each row to update needs one table index and one row index",

@@ -79,7 +79,7 @@ class VirtualTable(NamedTuple):
             raise InputError(f"{owner} has ids outside {self.ids}; has num_embeddings changed?")
 
     def write(self, saved: Mapping[str, Tensor]) -> None:
-        """Takes a bucket's entries."""
+        """Writes a bucket's saved entries into the table."""
         ids, metadata = saved["weight_id"][:, 0], saved["metadata"][:, 0].cpu()
         self.tables.update_rows(self.position, ids, saved["weight"])
         for name, shown in self._state_names():

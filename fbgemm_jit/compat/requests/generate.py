@@ -104,7 +104,7 @@ def generate_requests(
     offset_dtype: torch.dtype | None = None,
     Es: list[int] | None = None,
 ) -> list[TBERequest]:
-    """`iters` batches of `B` bags of `L` ids for each of `T` tables of `E` rows."""
+    """Makes `iters` batches of `B` bags of `L` ids for each of `T` tables of `E` rows."""
     device = torch.device("cpu") if use_cpu else get_device()
     files = requests_data_file, indices_file, offsets_file
     if files != (None, None, None):

@@ -38,7 +38,7 @@ class TBEStatsReporter(abc.ABC):
         time_unit: str = "ms",
         enable_tb_metrics: bool = False,
     ) -> None:
-        """Takes the time that an event took."""
+        """Reports the time that an event took."""
 
     @abc.abstractmethod
     def report_data_amount(
@@ -50,7 +50,7 @@ class TBEStatsReporter(abc.ABC):
         tbe_id: str = "",
         enable_tb_metrics: bool = False,
     ) -> None:
-        """Takes a size in bytes."""
+        """Reports a size in bytes."""
 
 
 class StdLogStatsReporter(TBEStatsReporter):
@@ -67,7 +67,7 @@ class StdLogStatsReporter(TBEStatsReporter):
         return not iteration_step % self.report_interval
 
     def register_stats(self, stats_name: str, amplifier: int = 1) -> None:
-        """Every name is logged, registered or not."""
+        """Does nothing, since every name is logged, registered or not."""
 
     def report_duration(
         self,
@@ -200,7 +200,7 @@ class TBEInputMultiplexer(abc.ABC):
 
     @abc.abstractmethod
     def run(self, tbe_input_info: TBEInputInfo) -> None:
-        """Takes a batch."""
+        """Handles a batch."""
 
 
 @dataclasses.dataclass(frozen=True)

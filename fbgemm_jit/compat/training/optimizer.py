@@ -40,7 +40,7 @@ class _State(NamedTuple):
 
 
 class FusedOptimizer:
-    """All that follows from the choice of an optimizer. The module makes a new one at a change."""
+    """The split module's rule, numbers and states. The module makes a new one at a change."""
 
     def __init__(
         self,
@@ -51,7 +51,10 @@ class FusedOptimizer:
         state_dtypes: dict[str, torch.dtype],
         place: str,
     ) -> None:
-        """`own_values` are the numbers of a user's optimizer, and `place` is "host" or "dev"."""
+        """Works out the rule and its states.
+
+        `own_values` are the numbers of a user's optimizer, and `place` is "host" or "dev".
+        """
         self.is_own = not isinstance(kind, OptimType)
         self.rule: Rule | None = None
         values = own_values

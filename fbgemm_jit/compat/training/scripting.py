@@ -65,7 +65,10 @@ def _wrap_copying() -> None:
 
 
 def _deep_copy(original: Callable[..., Any], model: Any, memo: dict[int, Any] | None) -> Any:
-    """torch copies only what TorchScript holds, so each script of tables gets its module here."""
+    """Copies a scripted model, and gives each script of tables its module.
+
+    torch itself copies only what TorchScript holds.
+    """
     result = original(model, memo)
     copies = dict(result.named_modules(remove_duplicate=False))
     for path, source in model.named_modules(remove_duplicate=False):

@@ -57,7 +57,7 @@ class WeightUpdater(Updater):
         return pending
 
     def watch(self, weight: nn.Parameter | None) -> None:
-        """Leaves the last weight to torch again, and takes this one."""
+        """Moves the hooks to this weight, and leaves the last one to torch again."""
         for hook in self._hooks:
             hook.remove()
         if isinstance(self.shown.grad, RowGradient):

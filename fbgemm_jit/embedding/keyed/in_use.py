@@ -133,7 +133,7 @@ def begin_adding(store: Store, waiting: Any) -> int:
 
 
 def end_step(store: Store) -> None:
-    """Follows an update, and evicts the keys that have been idle for too long."""
+    """Evicts the keys that have been idle for too long, after an update."""
     keyed = tables_of(store)
     keyed.waiting_since = None
     if not keyed.has_idle_limit:

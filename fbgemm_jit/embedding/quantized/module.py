@@ -161,7 +161,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         writes.commit(self, plan, [write])
 
     def evict(self, table: int | str, keys: Tensor) -> int:
-        """Takes keys out of a keyed table, and counts those that it had."""
+        """Removes keys from a keyed table, and returns how many of them it had."""
         position, plan = self._writable_table(self._keyed_table(table)), self._store.plan
         keys = keyed.checked_keys(keys).to(self.weights.device, torch.int64).unique()
         no_rows = keys.new_empty(0, plan.tables[position].row_bytes, dtype=torch.uint8)

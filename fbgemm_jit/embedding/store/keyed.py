@@ -188,7 +188,10 @@ class KeyedTables:
         return held
 
     def reports(self) -> Tensor:
-        """For each table, the rows that a GPU has last seen it use, less `ids_sent` at the time."""
+        """Gives the words in which a GPU reports each table's rows in use.
+
+        Each count is less `ids_sent` at the time of the report.
+        """
         if not self._reports:
             with self.resizing():
                 zeros = lambda: CUDA.host_visible_zeros(len(self._plan.tables))  # noqa: E731

@@ -181,7 +181,9 @@ class KeyedFile(JournaledFile):
         self._segments.reserve(rows)
 
     def overwrite(self, used: int, fill: Fill, is_source: bool) -> None:
-        """Takes all of a table that has used so many rows. `table` is then a new one.
+        """Replaces all the contents by those of a table that has used so many rows.
+
+        `table` is then a new one.
 
         Meanwhile it has no keys, so that a kill leaves none with another's row. If it `is_source`,
         `fill` only reads it.

@@ -29,7 +29,7 @@ class Magnitudes:
     _squares: Tensor = dataclasses.field(default_factory=_bins)
 
     def add(self, peaks: Tensor) -> None:
-        """Passes over NaN and infinity."""
+        """Counts more rows by their peaks, except those that are zero, NaN or infinite."""
         peaks = peaks[(peaks > 0) & (peaks < math.inf)].to("cpu", torch.float64)
         if len(peaks):
             self.least = min(self.least, float(peaks.min()))

@@ -437,7 +437,7 @@ class Plan:
         return table.dim + SCALING_BYTES * (dtype is torch.uint8)
 
     def dims_in(self, format: str) -> list[int]:
-        """`feature_dims` for the kernel of one format, with 0 for the features of others."""
+        """Gives `feature_dims` for the kernel of one format, with 0 for other formats' features."""
         pairs = zip(self.features, self.feature_dims, strict=True)
         return [dim if self.tables[table].format == format else 0 for table, dim in pairs]
 

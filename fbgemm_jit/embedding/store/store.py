@@ -294,7 +294,7 @@ class Store:
         groups[tensor.device != device][name] = tensor
 
     def _follow_cache(self, module: nn.Module) -> None:
-        """TorchRec converts FBGEMM's tables by assigning to their attributes."""
+        """Catches up with TorchRec, which converts tables by assigning to their attributes."""
         if self.cache_tensors and self.names.cache and any(self._cache_changes(module)):
             self.adopt(module)
 

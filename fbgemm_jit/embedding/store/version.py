@@ -56,7 +56,7 @@ class Version:
 
     @contextlib.contextmanager
     def without_writes(self) -> Iterator[None]:
-        """Keeps other writers out. Lookups go on meanwhile."""
+        """Keeps other writers out during a block, while lookups go on."""
         with self.lock, contextlib.ExitStack() as held:
             if not self._depth and self._words.is_shared():
                 import filelock  # here, to keep the package quick to import

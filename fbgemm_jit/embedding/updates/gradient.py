@@ -146,7 +146,7 @@ def _on_one(name: str, gradient: RowGradient, others: list[Any], kwargs: dict[st
 
 
 def _on_each(name: str, func: Any, tensors: Any, others: list[Any]) -> Any:
-    """Serves the functions on lists that training loops use at each step."""
+    """Runs the torch functions on lists of gradients that training loops use at each step."""
     ours = [tensor for tensor in tensors if isinstance(tensor, RowGradient)]
     plain = [tensor for tensor in tensors if not isinstance(tensor, RowGradient)]
     method = name.removeprefix("_foreach_")

@@ -136,7 +136,10 @@ def drop_first_states(
 
 
 def _drop_row_states(optimizer: Optimizer, updater: Updater) -> None:
-    """Leaves an entry, which torch.distributed.checkpoint expects for each parameter."""
+    """Deletes an optimizer's states for fused rows.
+
+    It leaves an entry, which torch.distributed.checkpoint expects for each parameter.
+    """
     state = optimizer.state[updater.shown]
     for name in [name for name, each in state.items() if _is_for_rows(each, updater.shown)]:
         del state[name]

@@ -16,7 +16,7 @@ from fbgemm_jit.embedding.updates.uses import Use
 
 
 class Ranks:
-    """Serves the fused tables of one DDP. It is false once that is gone."""
+    """Exchanges the gradients of one DDP's fused tables. It is false once the DDP is gone."""
 
     def __init__(self, ddp: Any, updaters: Sequence[Any]) -> None:
         self.ddp, self.updaters = weakref.ref(ddp), updaters

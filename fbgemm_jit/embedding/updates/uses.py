@@ -174,7 +174,7 @@ def sample_weights(uses: Sequence[Use]) -> Tensor | None:
 
 
 def _blocks(use: Use, plan: Plan) -> Sequence[Tensor]:
-    """Each feature's part of a pooled gradient."""
+    """Gives each feature's part of a pooled gradient."""
     if use.batch_sizes is None:
         return use.grad.split_with_sizes(plan.feature_dims, 1)
     pairs = zip(use.batch_sizes, plan.feature_dims, strict=True)

@@ -147,7 +147,10 @@ def permute_multi_either_way(
     out_lengths: list[SymInt],
     reverse: bool = False,
 ) -> list[Tensor]:
-    """Does as `permute_multi_embedding`, or in `reverse` adds each block back to its source."""
+    """Regroups blocks of columns as `permute_multi_embedding` does.
+
+    In `reverse` it adds each block back to its source.
+    """
     sources = blocks.matrices("pooled_embs", pooled_embs, blocks.ADDABLE)
     device = sources[0].device
     permutes = checks.dense("permutes", permutes, device, 2, checks.INTEGERS)

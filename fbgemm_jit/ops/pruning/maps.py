@@ -58,7 +58,10 @@ def pruned_array_lookup_from_row_idx(
     index_remappings: Tensor,
     index_remappings_offsets: Tensor,
 ) -> Tensor:
-    """Does as `pruned_array_lookup`, given a table number for each index in place of offsets."""
+    """Gives each index's stored row as `pruned_array_lookup` does.
+
+    It takes a table number for each index in place of offsets.
+    """
     device = update_row_indices.device
     ids = vector("update_row_indices", update_row_indices, device)
     tables = vector("update_table_indices", update_table_indices, device)

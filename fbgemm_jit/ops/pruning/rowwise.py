@@ -48,6 +48,9 @@ def embedding_bag_rowwise_prune(
 
 
 def _is_worth_pruning(weight: Tensor, min_num_rows: int, min_save_ratio: float | None) -> bool:
-    """FBGEMM's rule, which counts the fewest rows that could stay and not those that do."""
+    """Whether pruning saves enough room.
+
+    It follows FBGEMM's rule, which counts the fewest rows that could stay and not those that do.
+    """
     rows, dim = weight.shape
     return min_save_ratio is None or rows + min_num_rows * dim < min_save_ratio * (rows * dim)

@@ -25,7 +25,7 @@ _SEGMENT_SUMS = Operation("map", "running_sums", "SegmentSums", _MESSAGES)
 
 
 def _running_sums(name: str, terms: Tensor, count: int, zeros: int) -> Tensor:
-    """So many zeros, and then the sums of the first `count` terms."""
+    """Gives so many zeros, and then the sums of the first `count` terms."""
     sums = empty(terms, (zeros + count,))
     if operation := _RUNNING_SUMS.get(terms.dtype):
         run(operation, sums, count, terms, sums, zeros, terms=name)
