@@ -9,6 +9,7 @@ import functools
 import importlib
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -31,6 +32,8 @@ _COUNTERS = "step_and_seed"
 
 # For the counters of each `state_dict`: its module, its table's position and its buckets' names.
 _origins: Any = WeakIdKeyDictionary()
+# Has the `entries` that this thread's load is filling.
+_planned = threading.local()
 
 
 def attach_to_torchrec() -> None:
@@ -53,6 +56,8 @@ def _wrap_planners() -> None:
     planning: Any = importlib.import_module("torch.distributed.checkpoint.default_planner")
     wrap_method(planning, "create_default_local_save_plan", _plan_save)
     wrap_method(planning, "create_default_local_load_plan", _plan_load)
+    loading: Any = importlib.import_module("torch.distributed.checkpoint.state_dict_loader")
+    wrap_method(loading, "_load_state_dict", _load_in_place)
 
 
 def _kernels(collection: Any, are_virtual: bool = True) -> Iterator[Any]:
@@ -87,11 +92,12 @@ def _set_up(original: Callable[..., None], collection: Any, skip_registering: bo
         # stays, since torch can take a checkpoint with no tensor for one of an older format.
         state, step = kernel.fused_optimizer.state, kernel._emb_module.tables.step
         state.update({table: {"step": step} for table in state})
+    if is_hooked := kernels and not skip_registering:
+        collection._register_load_state_dict_pre_hook(_load, with_module=True)  # before TorchRec's
     original(collection, skip_registering)
-    if kernels and not skip_registering:
+    if is_hooked:
         collection.register_state_dict_pre_hook(_forget_copies)
         collection._register_state_dict_hook(_save)
-        collection._register_load_state_dict_pre_hook(_load, with_module=True)
 
 
 def _forget_copies(collection: Any, *_: object) -> None:
@@ -113,15 +119,18 @@ def _save(collection: Any, destination: dict[str, Any], prefix: str, _: object) 
     _forget_copies(collection)
 
 
-def _load(collection: Any, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
-    loads = []
-    for key, module, table, buckets in _tables(collection, prefix):
-        loads.append((module, table, _read(state_dict, key, table, buckets)))
-        for name in [name for name in state_dict if _table_of(name) == key]:
+def _load(collection: Any, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    loads, missing_keys = [], others[2]
+    for key, _, table, buckets in _tables(collection, prefix):
+        names = [name for name in state_dict if key in (_table_of(name), name.rpartition(".")[0])]
+        if names:
+            loads.append(_read(state_dict, key, table, buckets))
+        else:  # which only `strict=False` allows, as for any other table
+            missing_keys.append(f"{key}.{_COUNTERS}")
+        for name in names:
             del state_dict[name]
-        del state_dict[f"{key}.{_COUNTERS}"]
-    for module, table, load in loads:
-        module.pending_loads.pop(table.position, None)
+        state_dict[f"{key}.weight"] = None  # TorchRec insists on the key, only to delete it
+    for load in loads:
         load()
 
 
@@ -167,7 +176,24 @@ def _without_torchrecs(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state_dict.items() if key not in hidden}
 
 
+def _with_origin(entries: Mapping[str, Any]) -> Iterator[tuple[str, VirtualTable, list[str]]]:
+    """Gives the key, the table and the buckets of each that `_save` has put into these entries."""
+    for key, counters in entries.items():
+        if isinstance(counters, Tensor) and counters in _origins:
+            reference, t, buckets = _origins[counters]
+            if module := reference():
+                yield key.removesuffix(f".{_COUNTERS}"), module.virtual_tables[t], buckets
+
+
 def _plan_save(original: Callable[..., Any], state_dict: Any, *args: Any, **options: Any) -> Any:
+    # Training may go on beside a save in the background.
+    if threading.current_thread() is threading.main_thread():
+        for key, table, _ in _with_origin(state_dict):
+            if state_dict[f"{key}.{_COUNTERS}"][0] != table.tables.step:
+                raise InputError(
+                    f"{key} has trained since this state_dict copied its rows; call state_dict() "
+                    "anew for each checkpoint"
+                )
     return original(_without_torchrecs(state_dict), *args, **options)
 
 
@@ -176,14 +202,18 @@ def _plan_load(
 ) -> Any:
     """Gives each bucket the room for its saved rows."""
     entries, saved = _without_torchrecs(state_dict), metadata.state_dict_metadata
-    for key in filter(_table_of, entries.keys() & saved.keys()):
-        entries[key].set_(entries[key].new_zeros(saved[key].size[0], *entries[key].shape[1:]))
-    plan = original(entries, metadata, *args, **options)
-    # Ordinary tables load in place, so a program need not go on to `load_state_dict`.
-    for key, counters in entries.items():
-        if isinstance(counters, Tensor) and counters in _origins and key in saved:
-            reference, t, buckets = _origins[counters]
-            if module := reference():
-                table = key.removesuffix(f".{_COUNTERS}"), module.virtual_tables[t], buckets
-                module.pending_loads[t] = functools.partial(_read, entries, *table)
-    return plan
+    found = {key: value for key, value in entries.items() if key in saved}
+    for key in filter(_table_of, found):
+        found[key].set_(found[key].new_zeros(saved[key].size[0], *found[key].shape[1:]))
+    _planned.entries = found
+    return original(entries, metadata, *args, **options)
+
+
+def _load_in_place(original: Callable[..., None], *args: Any, **options: Any) -> None:
+    """Ordinary tables load in place, so a program need not go on to `load_state_dict`."""
+    try:
+        original(*args, **options)
+    finally:
+        entries = vars(_planned).pop("entries", {})
+    for load in [_read(entries, *origin) for origin in _with_origin(entries)]:
+        load()

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -121,7 +120,7 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
             "cowclip_regularization": cowclip_regularization,
             "optimizer_state_dtypes": {*optimizer_state_dtypes.values()} - {SparseType.FP32},
             f"update={update!r}": update != "backward",
-            # TorchRec's optimizer for that kernel fails on a rule that has two states.
+            # TorchRec's optimizer for it seeks a second state's name in its list of shards.
             f"{optimizer!r} in TorchRec's KEY_VALUE kernel": pg is not None
             and not kv_zch_params
             and len(optimizer.state_names()) > 1,
@@ -148,8 +147,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         self.lxu_cache_weights = self.lxu_cache_state = torch.empty(0, device="cpu")
         self.bounds_check_warning = torch.zeros(1, dtype=torch.int64, device="cpu")
         self.register_buffer("epoch", torch.tensor(virtual.clock(), device="cpu"))
-        # By table, what checks the rows that a checkpoint has left, and gives a way to load them.
-        self.pending_loads: dict[int, Callable[[], Callable[[], None]]] = {}
 
         first_values = ssd_uniform_init_lower, ssd_uniform_init_upper
         with Scratch(ssd_storage_directory, backend_type is BackendType.SSD) as scratch:
@@ -221,7 +218,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         if samples is not None and samples.requires_grad and feature_requires_grad is not None:
             wanted, features = feature_requires_grad.cpu(), len(self.feature_table_map)
             samples = limit_to_features(samples, wanted, offsets, features, totals)
-        self._finish_loads()
         self.step += 1
         if self.kv_zch_params and self.training:
             self._prepare_to_train()
@@ -257,7 +253,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         self, no_snapshot: bool = True, should_flush: bool = False
     ) -> tuple[list[PartiallyMaterializedTensor], _Columns, _Columns, _Columns]:
         """Gives the rows, and of virtual tables the ids, each bucket's number of them, metadata."""
-        self._finish_loads()
         options = bool(self.kv_zch_params), not no_snapshot
         if not self.kv_zch_params:
             specs = enumerate(self.embedding_specs)
@@ -277,7 +272,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         self, sorted_id_tensor: _Columns, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[dict[str, Tensor]]:
         """Gives views of ordinary tables' states, or copies of those of the given global ids."""
-        self._finish_loads()
         if tables := self.virtual_tables:
             all_ids = sorted_id_tensor or [table.keys().sort().values for table in tables]
             pairs = zip(tables, all_ids, strict=True)
@@ -309,7 +303,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
     def trigger_evict_in_all_tbes(cls) -> None:
         """Makes a round of eviction in each module of this process that has a policy."""
         for module in list(cls._instances):
-            module._finish_loads()
             module._evictor.evict(module.virtual_tables, virtual.clock())
 
     @classmethod
@@ -326,10 +319,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> "SSDTableBatchedEmbeddingBags":
         """Ignores moves and casts: the tables stay on the host, in `weights_precision`."""
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._finish_loads()
-        return super().__getstate__()  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -378,11 +367,6 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
 
     def _count_step(self, grad: Tensor) -> None:
         self.tables.step.add_(1)
-
-    def _finish_loads(self) -> None:
-        for table in list(self.pending_loads):
-            self.pending_loads[table]()()
-            del self.pending_loads[table]
 
 
 def _seed(table_names: list[str] | None) -> int | None:

@@ -10,6 +10,7 @@ import copy
 import datetime
 import functools
 import io
+import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -19,6 +20,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import fbgemm_jit as fj
 from fbgemm_jit.compat.key_value import virtual
@@ -216,6 +218,40 @@ def wrong_checkpoints():
         assert held_ids(model) == [A, D]
     with pytest.raises(dcp.CheckpointException, match=r"Missing key .*_of_14"):
         dcp.load(state_of(build(DRAM, buckets=14)), checkpoint_id=saved_at(DRAM, 2))
+
+
+def loads_that_lack_rows():
+    """A load that fails, or that does not have the table, leaves it alone and says so."""
+    model, folder = build(DRAM), FOLDER / f"no data {RANK}"
+    use(model, [A, D]).backward()
+    shutil.copytree(saved_at(DRAM, 2), folder, ignore=shutil.ignore_patterns("*.distcp"))
+    with pytest.raises(dcp.CheckpointException, match="FileNotFoundError"):
+        dcp.load(state_of(model), checkpoint_id=folder)
+    assert len(model.load_state_dict({}, strict=False).missing_keys) == len(FEATURES)
+    with pytest.raises(RuntimeError, match=r"Missing key.*users\.step_and_seed"):
+        model.load_state_dict({})
+    assert held_ids(model) == [A, D]
+    state, planner = state_of(build(DRAM, buckets=14)), dcp.DefaultLoadPlanner()
+    planner.allow_partial_load = True
+    with pytest.raises(fj.InputError, match="the same total_num_buckets"):
+        dcp.load(state, checkpoint_id=saved_at(DRAM, 2), planner=planner)
+
+
+def old_state_dict():
+    """An ordinary table's entry follows training, so programs keep the dict and save it again."""
+    state = state_of(model := build(DRAM))
+    use(model, [A, D]).backward()
+    with pytest.raises(dcp.CheckpointException, match="anew for each checkpoint"):
+        dcp.save(state, checkpoint_id=FOLDER / "old")
+
+
+def one_file():
+    """What torch joins into one file has the buckets of all ranks, and no entry of TorchRec's."""
+    dcp_to_torch_save(saved_at(DRAM, 2), file := FOLDER / f"joined {RANK}")
+    model = build(DRAM)
+    model.load_state_dict(torch.load(file)["model"])
+    train(model, DRAM, range(STEPS // 2, STEPS))
+    close(rows_of(model, DRAM), torch.load(saved_at(DRAM, 2) / "last.pt"))
 
 
 @contextlib.contextmanager
@@ -429,7 +465,7 @@ def phases():
     yield 2, each_case("resumes on more ranks", resume, 1)
     yield 2, each_case("resumes from each rank's file", file_of_each_rank)
     yield 2, named(torchrecs_entries, load_in_place, wrong_checkpoints, whole_tables, refusals)
-    yield 2, named(beside_other_tables)
+    yield 2, named(beside_other_tables, loads_that_lack_rows, old_state_dict, one_file)
     yield 2, named(evict_by_time, evict_by_count, evict_by_both, spare_rows_in_use)
     yield 1, each_case("resumes on fewer ranks", resume, 2)
     yield 1, named(replicas, serve, serve_from_float)
