@@ -29,10 +29,3 @@ class Scratch:
             finally:
                 for folder in self._folders:
                     shutil.rmtree(folder, ignore_errors=True)
-
-    def __enter__(self) -> "Scratch":
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        if error:
-            self.remove()

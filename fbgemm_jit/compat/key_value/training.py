@@ -26,7 +26,7 @@ from fbgemm_jit.compat.key_value.virtual import VirtualTable
 from fbgemm_jit.compat.training import variable_batches
 from fbgemm_jit.compat.training.gradient_masks import limit_to_features
 from fbgemm_jit.compat.training.rules import PREFIXES
-from fbgemm_jit.compat.training.variable_batches import running_sums
+from fbgemm_jit.compat.training.variable_batches import feature_totals, running_sums
 from fbgemm_jit.embedding import KeyedTable, Table, TableBatchedEmbedding
 from fbgemm_jit.errors import InputError
 
@@ -149,28 +149,28 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         self.register_buffer("epoch", torch.tensor(virtual.clock(), device="cpu"))
 
         first_values = ssd_uniform_init_lower, ssd_uniform_init_upper
-        with Scratch(ssd_storage_directory, backend_type is BackendType.SSD) as scratch:
-            self.tables = scratch.tables = TableBatchedEmbedding(
-                [
-                    KeyedTable(dim, init_range=first_values, path=scratch.path(t))
-                    if kv_zch_params
-                    else Table(max(rows, 1), dim, path=scratch.path(t))
-                    for t, (rows, dim) in enumerate(specs)
-                ],
-                rule,
-                update="backward",
-                features=self.feature_table_map,
-                pooling=PoolingMode(pooling_mode).name.lower(),  # type: ignore[arg-type]
-                dtype=dtype,
-                output_dtype=output_dtype.as_dtype(),
-                stochastic_rounding=stochastic_rounding,
-                max_gradient=max_gradient if gradient_clipping else None,
-                seed=_seed(table_names),
-                device="cpu",
-            )
-            for rows in () if kv_zch_params else self.split_embedding_weights()[0]:
-                rows.uniform_(*first_values)
+        scratch = Scratch(ssd_storage_directory, backend_type is BackendType.SSD)
         weakref.finalize(self, scratch.remove)
+        self.tables = scratch.tables = TableBatchedEmbedding(
+            [
+                KeyedTable(dim, init_range=first_values, path=scratch.path(t))
+                if kv_zch_params
+                else Table(max(rows, 1), dim, path=scratch.path(t))
+                for t, (rows, dim) in enumerate(specs)
+            ],
+            rule,
+            update="backward",
+            features=self.feature_table_map,
+            pooling=PoolingMode(pooling_mode).name.lower(),  # type: ignore[arg-type]
+            dtype=dtype,
+            output_dtype=output_dtype.as_dtype(),
+            stochastic_rounding=stochastic_rounding,
+            max_gradient=max_gradient if gradient_clipping else None,
+            seed=_seed(table_names),
+            device="cpu",
+        )
+        for rows in () if kv_zch_params else self.split_embedding_weights()[0]:
+            rows.uniform_(*first_values)
         ids = [table.ids for table in self.virtual_tables] or [range(rows) for rows, _ in specs]
         self._first_ids = [ids[t].start for t in self.feature_table_map]
         sizes = [len(ids[t]) for t in self.feature_table_map]
@@ -207,12 +207,11 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         `weights` is ignored, since only policies that are refused would read it.
         """
         sizes, device = batch_size_per_feature_per_rank, indices.device
-        totals = self._totals(sizes, offsets)
         if vbe_output is not None or vbe_output_offsets is not None:
             variable_batches.check_allocated_vbe_output(
                 self.output_dtype, sizes, vbe_output, vbe_output_offsets
             )
-        keys, offsets = self._keys(indices, offsets, totals)
+        keys, offsets, totals = self._batch(indices, offsets, sizes)
         samples = None if self.pooling_mode == PoolingMode.NONE else per_sample_weights
         samples = None if samples is None else as_vector(samples.to("cpu", torch.float32))
         if samples is not None and samples.requires_grad and feature_requires_grad is not None:
@@ -220,7 +219,10 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
             samples = limit_to_features(samples, wanted, offsets, features, totals)
         self.step += 1
         if self.kv_zch_params and self.training:
-            self._prepare_to_train()
+            now, numbers = virtual.clock(), self.tables.hyperparameters
+            self._evictor.evict_if_due(self.virtual_tables, self.step, now)
+            if numbers["now"] != (age := now - int(self.epoch)):
+                numbers["now"] = age
         output: Tensor = self.tables(keys, offsets, samples, batch_sizes=totals)
         self._evictor.spare_until_backward(keys, output)
         if output.requires_grad and not len(keys):  # or this rank's Adam would fall a step behind
@@ -246,8 +248,8 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
     ) -> None:
         """Has the disk read a coming batch's rows."""
         if self.backend_type is BackendType.SSD:
-            totals = self._totals(batch_size_per_feature_per_rank, offsets)
-            self.tables.prefetch(*self._keys(indices, offsets, totals), batch_sizes=totals)
+            keys, offsets, totals = self._batch(indices, offsets, batch_size_per_feature_per_rank)
+            self.tables.prefetch(keys, offsets, batch_sizes=totals)
 
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False
@@ -324,16 +326,11 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         super().__setstate__(state)
         self._instances.add(self)
 
-    def _totals(self, sizes: list[list[int]] | None, offsets: Tensor) -> list[int] | None:
-        """Gives each feature's number of bags, in a variable batch."""
-        if sizes is None:
-            return None
-        return variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
-
-    def _keys(
-        self, indices: Tensor, offsets: Tensor, totals: list[int] | None
-    ) -> tuple[Tensor, Tensor]:
-        """Gives a checked copy of a batch on the CPU, in global ids."""
+    def _batch(
+        self, indices: Tensor, offsets: Tensor, sizes: list[list[int]] | None
+    ) -> tuple[Tensor, Tensor, list[int] | None]:
+        """Gives a checked copy on the CPU, in global ids, and a variable batch's sizes."""
+        totals = None if sizes is None else feature_totals(sizes, self.pooling_mode, offsets)
         keys, offsets = (t.to("cpu", torch.int64, copy=True) for t in (indices, offsets))
         features, mode = len(self._first_ids), self.bounds_check_mode_int
         bags = running_sums(totals or [(len(offsets) - 1) // features] * features)
@@ -357,13 +354,7 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
         for first, start, end in zip(self._first_ids, starts, starts[1:], strict=False):
             if first:
                 keys[start:end] += first
-        return keys, offsets
-
-    def _prepare_to_train(self) -> None:
-        now, numbers = virtual.clock(), self.tables.hyperparameters
-        self._evictor.evict_if_due(self.virtual_tables, self.step, now)
-        if numbers["now"] != (age := now - int(self.epoch)):
-            numbers["now"] = age
+        return keys, offsets, totals
 
     def _count_step(self, grad: Tensor) -> None:
         self.tables.step.add_(1)
