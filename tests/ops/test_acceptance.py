@@ -63,8 +63,8 @@ def cut_short(call):
 
 
 def with_idle_ranks(call):
-    """Boundaries for the first two of four ranks, which hold all the ids."""
-    features, ids = len(call["block_sizes"]), call["indices"] % 9
+    """Boundaries for the first two of four ranks. The third takes all larger ids."""
+    features, ids = len(call["block_sizes"]), call["indices"] % 12
     boundaries = [ids.new_tensor([0, 2 + t % 5, 9]) for t in range(features)]
     blocks = {"block_sizes": ids.new_ones(features), "total_num_blocks": None, "my_size": 4}
     return call | blocks | {"indices": ids, "block_bucketize_pos": boundaries}

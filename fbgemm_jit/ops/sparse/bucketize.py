@@ -63,17 +63,19 @@ def _per_feature(
     return checks.leading(name, tensor, features, "one for each of block_sizes")
 
 
-def _boundaries(tensors: list[Tensor], features: int, ranks: int, device: torch.device) -> Tensor:
-    name, parts = "block_bucketize_pos", []
+def _boundaries(tensors: list[Tensor], block_sizes: Tensor, ranks: int) -> Tensor:
+    name, parts, features = "block_bucketize_pos", [], block_sizes.numel()
     message = "{} has {} tensors, but needs {}: one for each of block_sizes"
     require(len(tensors) >= features, message, name, len(tensors), features)
     for t, tensor in enumerate(tensors[:features]):
-        tensor, size = checks.flat(name, tensor, device), tensor.numel()
+        tensor, size = checks.flat(name, tensor, block_sizes.device), tensor.numel()
         message = "{}[{}] has {} entries, but needs from 2 to {}: one more than its ranks"
         require((size >= 2) & (size <= ranks + 1), message, name, t, size, ranks + 1)
         parts.append(tensor)
-        if checks.holds(size <= ranks):  # the last ranks hold no rows
-            parts.append(tensor[-1:].expand(ranks + 1 - size))
+        if checks.holds(size <= ranks):
+            # As in FBGEMM, the next rank takes all larger ids, unless the ids have no bound.
+            end = tensor[-1:].long().where(block_sizes[t] == 0, 2**63 - 1)
+            parts.append(end.expand(ranks + 1 - size))
     return torch.cat(parts).long()
 
 
@@ -160,8 +162,8 @@ def _bucketize(
     elif type(features) is int:
         message = "lengths has {} entries, which the {} features of block_sizes cannot share evenly"
         require((bags % features if features else bags) == 0, message, bags, features)
-    if boundary_list and checks.holds(features > 0):
-        boundaries = _boundaries(boundary_list, features, ranks, device)
+    if boundary_list and block_sizes is not None and checks.holds(features > 0):
+        boundaries = _boundaries(boundary_list, block_sizes.flatten(), ranks)
     if total_blocks is not None:
         total_blocks = _per_feature("total_num_blocks", total_blocks, features, device)
     if feature_keeps_ids is not None:
