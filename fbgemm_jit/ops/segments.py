@@ -73,7 +73,7 @@ def as_elements(name: str, values: Tensor, lengths_name: str, lengths: Tensor) -
     Lengths that count rows would give nonsense, so where there are rows they must cover them all.
     """
     if values.dim() > 1:
-        limit = f"the number of elements in {name}", values.numel()
+        limit = f"the number of elements in {name} (jagged_index_select moves rows)", values.numel()
         offsets_of(lengths_name, lengths, limit, exact=True)
     return values.flatten()
 

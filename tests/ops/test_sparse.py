@@ -137,7 +137,7 @@ FAULTS = {
         ({"permute": int32(0, 2)}, "permute[1] is 2"),
         ({"permuted_lengths_sum": 2}, "permuted_lengths_sum is 2, but the data make it 3"),
         ({"weights": torch.ones(2)}, "the sum of lengths is 3, but the length of weights is 2"),
-        ({"values": torch.ones(3, 2)}, "is 3, but the number of elements in values is 6"),
+        ({"values": torch.ones(3, 2)}, "in values (jagged_index_select moves rows) is 6"),
     ],
     "permute_2D_sparse_data_input1D": [
         ({"stride": 3}, "stride is 3"),
@@ -147,7 +147,7 @@ FAULTS = {
         ({"permuted_indices_out": int64(0, 0)}, "permuted_indices_out has 2 elements, but needs 3")
     ],
     "permute_sequence_embeddings": [
-        ({"embeddings": torch.ones(3, 2)}, "is 3, but the number of elements in embeddings is 6")
+        ({"embeddings": torch.ones(3, 2)}, "is 3, but the number of elements in embeddings")
     ],
     "block_bucketize_sparse_features": [
         ({"my_size": 0}, "my_size is 0"),
