@@ -80,13 +80,17 @@ def _load(original: Callable[..., None], optimizer: Any, state_dict: Mapping[str
             # A table that is new since the checkpoint has counted less than the others.
             if values := [each[name].item() for each in saved if name in each]:
                 count.fill_(max(values))
-        module.set_optimizer_step(step := int(module.iter))
-        if not step and any(states[0].any() for states in module.split_optimizer_states()):
-            logging.getLogger("fbgemm_jit").warning(
-                "the checkpoint has optimizer states for %s, but not their step, which FBGEMM "
-                "does not save; call set_optimizer_step(n) on the optimizer before you train",
-                ", ".join(keys),
-            )
+        module.set_optimizer_step(int(module.iter))
+        if not any(saved) and any(states[0].any() for states in module.split_optimizer_states()):
+            _warn(keys)
+
+
+def _warn(keys: list[str]) -> None:
+    logging.getLogger("fbgemm_jit").warning(
+        "the checkpoint has optimizer states, but no step for %s, which FBGEMM does not save; "
+        "call set_optimizer_step(n) on the optimizer before you train",
+        ", ".join(keys),
+    )
 
 
 def _plan_load(
@@ -95,4 +99,6 @@ def _plan_load(
     """Keeps `torch.distributed.checkpoint` from refusing a checkpoint that has no counts."""
     saved = metadata.state_dict_metadata
     wanted = {k: v for k, v in state_dict.items() if k in saved or KEY not in k.split(".")}
+    if lacking := [key for key in state_dict if key not in wanted and key.endswith(".iter")]:
+        _warn(lacking)
     return original(wanted, metadata, *args, **kw)

@@ -142,7 +142,9 @@ def save_halfway(case, folder):
 def resume(case, folder, step=None):
     model = build(case)
     state = saved_state(model)
-    checkpoint.load(state, checkpoint_id=folder)
+    logs = unittest.TestCase().assertLogs if step else unittest.TestCase().assertNoLogs
+    with logs("fbgemm_jit", "WARNING"):
+        checkpoint.load(state, checkpoint_id=folder)
     model.load_state_dict(state["model"])
     model.fused_optimizer.load_state_dict(state["optimizer"])
     if step:  # which the wheel's checkpoints lack
@@ -163,6 +165,7 @@ def resume_from_memory(case, has_counts):
     if has_counts:
         target.load_state_dict(state)
     else:
+        second.fused_optimizer.set_optimizer_step(1)  # as after a trial batch
         with unittest.TestCase().assertLogs("fbgemm_jit") as logs:
             target.load_state_dict({key: state[key] for key in state.keys() - {"fused_counts"}})
         assert "call set_optimizer_step" in logs.output[0]
