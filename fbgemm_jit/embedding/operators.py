@@ -11,6 +11,7 @@ from fbgemm_jit.embedding import faults, launch, loss_scale
 from fbgemm_jit.embedding.checks import check_integers, encoded_shape, output_shape
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.keyed.in_use import Pin
+from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.keyed.search import tables_of
 from fbgemm_jit.embedding.launcher import launcher_for
 from fbgemm_jit.embedding.store import Inputs, Plan, Store, make_inputs
@@ -264,7 +265,7 @@ class _Lookup(torch.autograd.Function):
 
 def _backward(ctx: Any, grad: Tensor) -> Any:
     saved, store, pin = ctx.saved_tensors, ctx.store, ctx.pin
-    if pin and not torch._C._autograd._get_current_graph_task_keep_graph():
+    if pin and not retains_graph():
         ctx.pin = None
     inputs = make_inputs(saved + ctx.tables)
     is_direct = store and may_skip_dispatcher(grad)

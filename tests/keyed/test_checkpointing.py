@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from fbgemm_jit.embedding.keyed.retention import _ask_a_probe, retains_graph
 from tests.embedding.support import raises
 from tests.embedding.test_compile import _compile_afresh  # noqa: F401
 from tests.keyed.support import by_key, held, ids, keyed, see, step
@@ -73,3 +74,11 @@ def test_two_lookups_that_it_cannot_tell_apart_are_refused(device):
     with raises("min_count", "outside the checkpoint"):
         loss([1, 2], [1, 2]).backward()
     loss([1, 2], [1, 2]).backward()  # which read the same rows
+
+
+def test_a_probe_tells_as_torch_does_whether_the_graph_is_retained():
+    loss, answers = torch.ones((), requires_grad=True) * 2, []
+    loss.register_hook(lambda _: answers.append((_ask_a_probe(), retains_graph())))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert answers == [(True, True), (False, False)]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.keyed import repeats
+from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
 from fbgemm_jit.embedding.store import Inputs, Store
 from fbgemm_jit.embedding.store.keyed_rows import IDLE_BLOCK, TABLE
@@ -106,7 +107,7 @@ def rows_for_update(store: Store, inputs: Inputs, pin: Pin | None) -> Tensor:
         tick = keyed.tick = keyed.tick + 1
         rows = find_rows(store, inputs, absent, Stamp.TIME)
     keyed.waiting_since = tick if keyed.waiting_since is None else min(keyed.waiting_since, tick)
-    if pin and not torch._C._autograd._get_current_graph_task_keep_graph():
+    if pin and not retains_graph():
         keyed.pins.discard(pin)
     return rows
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-import torch
 from torch.autograd.function import BackwardCFunction
 
+from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.store import Inputs
 from fbgemm_jit.errors import InputError
 
@@ -63,5 +63,5 @@ def _outermost_function() -> BackwardCFunction | None:
 
 
 def _let_go(pins: list["Pin"], *_: object) -> None:
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not retains_graph():
         pins.clear()
