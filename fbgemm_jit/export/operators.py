@@ -11,12 +11,7 @@ _PERMUTES = segments._OFFSETS_OF, segments.SELECT_SEGMENTS
 # Each has a C++ function of its name.
 KERNELS: dict[str, tuple[Operation, ...]] = {
     "asynchronous_complete_cumsum": (*_RUNNING_SUMS, sums._CHECK_SUMS),
-    "segment_sum_csr": (
-        *sums._DIRECT_SUMS.values(),
-        segments._CHECK_OFFSETS,
-        _RUNNING_SUMS[-1],
-        sums._SEGMENT_SUMS,
-    ),
+    "segment_sum_csr": (*sums.DIRECT_SUMS.values(), *sums.GENERAL_SUMS),
     "offsets_range": (ranges._CHECK_STARTS, ranges._COUNT_UP),
     "permute_1D_sparse_data": _PERMUTES,
     "permute_2D_sparse_data": _PERMUTES,

@@ -30,7 +30,7 @@ SHARED_MESSAGES = (
     "{hint} is {0}, but the data make it {1}",
 )
 _OFFSETS_OF = Operation("steps", "checks", "OffsetsOf", SHARED_MESSAGES)
-_CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
+CHECK_OFFSETS = Operation("map", "checks", "CheckOffsets", SHARED_MESSAGES)
 _CHECK_INDICES = Operation("map", "checks", "CheckIndices", SHARED_MESSAGES)
 # Also for the first two of `RangeCheck` in csrc/ops/ranges.h.
 CLOSED_MESSAGES = (
@@ -84,7 +84,7 @@ def checked_offsets(name: str, offsets: Tensor, most: int = _LARGEST[torch.int64
     They have to rise from no less than 0 to no more than `most`.
     """
     safe = torch.empty_like(offsets, dtype=torch.int64)
-    run(_CHECK_OFFSETS, safe, safe.numel(), Integers(offsets), most, safe, offsets=name)
+    run(CHECK_OFFSETS, safe, safe.numel(), Integers(offsets), most, safe, offsets=name)
     return safe
 
 

@@ -19,7 +19,7 @@ struct UseKeyIndex {
   FJ_INLINE int64_t work() const { return 64 * count; }
 
   FJ_INLINE Problem operator()(int64_t i) const {
-    if (action == kCopy) return copy(reinterpret_cast<const Bucket*>(keys)[i]);
+    if (action == kCopy) return copy(reinterpret_cast<const fj::Bucket*>(keys)[i]);
     index.fetch_home(keys[lesser(i + 32, count - 1)]);
     index.fetch_rest(keys[lesser(i + 16, count - 1)], action != kInsert);
     if (action != kInsert) {
@@ -30,9 +30,9 @@ struct UseKeyIndex {
     return {row >= 0 && !index.insert(keys[i], row), {}};
   }
 
-  FJ_INLINE Problem copy(const Bucket& from) const {
+  FJ_INLINE Problem copy(const fj::Bucket& from) const {
     bool fits = true;
-    for (int i = 0; i < Bucket::kSlots; ++i) {
+    for (int i = 0; i < fj::Bucket::kSlots; ++i) {
       if (from.rows[i]) fits &= index.insert(from.keys[i], from.rows[i] - 1);
     }
     return {!fits, {}};

@@ -7,7 +7,7 @@ from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
-from fbgemm_jit.ops.segments import checked_offsets
+from fbgemm_jit.ops.segments import CHECK_OFFSETS, checked_offsets
 
 _NUMBERS = checks.INTEGERS + checks.REALS
 _MESSAGES = (
@@ -19,9 +19,11 @@ _RUNNING_SUMS = {
     dtype: Operation("steps", "running_sums", f"RunningSums<{name}>", _MESSAGES)
     for dtype, name in _TYPES.items()
 }
-_DIRECT_SUMS = {d: Operation("map", "running_sums", f"DirectSums<{n}>") for d, n in _TYPES.items()}
+DIRECT_SUMS = {d: Operation("map", "running_sums", f"DirectSums<{n}>") for d, n in _TYPES.items()}
 _CHECK_SUMS = Operation("map", "running_sums", "CheckSums", _MESSAGES)
 _SEGMENT_SUMS = Operation("map", "running_sums", "SegmentSums", _MESSAGES)
+# What serves a GPU, and any input that the direct sums leave alone.
+GENERAL_SUMS = CHECK_OFFSETS, _RUNNING_SUMS[torch.int64], _SEGMENT_SUMS
 
 
 def _running_sums(name: str, terms: Tensor, count: int, zeros: int) -> Tensor:
@@ -92,7 +94,7 @@ def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tens
     if has_no_data(values) or not count:
         return values.new_empty(count)
     batches = len(values) // batch_size if batch_size else 2**63 - 1
-    if shortcut.takes(values) and (direct := _DIRECT_SUMS.get(values.dtype)):
+    if shortcut.takes(values) and (direct := DIRECT_SUMS.get(values.dtype)):
         offsets = csr_seg.data_ptr(), csr_seg.dtype is torch.int64
         words = count, batch_size, batches, *offsets, values.data_ptr()
         if (sums := shortcut.attempt(direct, values.new_empty(count), *words)) is not None:
