@@ -61,7 +61,7 @@ def _original(scripted: Any) -> Any:
 
 @functools.cache
 def _wrap_copying() -> None:
-    wrap_method(torch.jit.RecursiveScriptModule, "__deepcopy__", _deep_copy)
+    wrap_method(torch.jit._script.RecursiveScriptModule, "__deepcopy__", _deep_copy)
 
 
 def _deep_copy(original: Callable[..., Any], model: Any, memo: dict[int, Any] | None) -> Any:
