@@ -169,6 +169,8 @@ class SSDTableBatchedEmbeddingBags(nn.Module):
             seed=_seed(table_names),
             device="cpu",
         )
+        # As in the split module, since TorchRec's pipelines make a lookup before the last's update.
+        self.tables._store.use(self.tables._store.replan(takes_changed_rows=True))
         for rows in () if kv_zch_params else self.split_embedding_weights()[0]:
             rows.uniform_(*first_values)
         ids = [table.ids for table in self.virtual_tables] or [range(rows) for rows, _ in specs]

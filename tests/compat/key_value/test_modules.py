@@ -66,6 +66,28 @@ def test_variable_batches_and_options_equal_the_split_modules(tmp_path, is_alloc
         torch.testing.assert_close(mine.full_tensor(), theirs)
 
 
+@pytest.mark.parametrize("kind", ["ordinary", "DRAM", "SSD"])
+def test_two_weighted_lookups_share_a_backward_pass_as_in_the_split_module(tmp_path, kind):
+    options = {"optimizer": OptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.3}
+    specs = [(4000, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)]
+    split = SplitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
+    options |= {"ssd_uniform_init_lower": 0.5, "ssd_uniform_init_upper": 0.5}
+    if kind != "ordinary":
+        options |= {"kv_zch_params": KVZCHParams([(0, 1)], [4000])}
+        options |= {"backend_type": BackendType[kind]}
+    ours = SSDTableBatchedEmbeddingBags([(4000, DIM)], None, 1, str(tmp_path), **options)
+    split.split_embedding_weights()[0].fill_(0.5)
+    ids, found = torch.arange(4000).flip(0), []
+    for module in (ours, split):
+        weights = torch.linspace(1, 2, 4000).requires_grad_()
+        first, second = (  # of which the second makes a virtual table grow
+            module(ids[:n], torch.arange(n + 1), per_sample_weights=weights[:n]) for n in (5, 4000)
+        )
+        (first.sum() + second.sum()).backward()
+        found.append((weights.grad, module(ids, torch.arange(4001))))
+    torch.testing.assert_close(*found)
+
+
 def test_files_go_with_their_module_and_views_outlive_them(tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     module = SSDTableBatchedEmbeddingBags([(9, DIM)] * 2, None, 1, ",".join(map(str, folders)))
