@@ -71,8 +71,9 @@ def clipped(use: Use, bound: float, scale: Tensor | None) -> Use:
 def owned(use: Use, store: Store) -> Use:
     """Copies what the user could overwrite before the step. A gradient is seldom theirs."""
     grad, storage, ids = use.grad, use.grad.untyped_storage(), use.indices
+    count_users = getattr(torch._C, "_storage_Use_Count", None)  # torch 2.4 has it only with CUDA
     # Memory that cannot be resized is another's, such as a NumPy array's.
-    is_only_user = torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable()
+    is_only_user = count_users and count_users(storage._cdata) <= 2 and storage.resizable()
     is_ours = is_only_user and storage.nbytes() <= 2 * grad.nbytes
     # A CPU's lookup has refused any id that is outside its table.
     are_checked = not (store.plan.skip_bad_ids or backend_of(ids).is_gpu)
