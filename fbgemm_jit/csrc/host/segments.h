@@ -34,7 +34,8 @@ inline void as_elements(Tensor& values, const Tensor& lengths) {
   const Scratch offsets(count + 1, values.device());
   run("OffsetsOf", values.device(),
       ops::OffsetsOf{count, lengths.integers(), {offsets.words, true}, size, size},
-      {{"lengths", "lengths"}, {"limit", "the number of elements in values"}});
+      {{"lengths", "lengths"},
+       {"limit", "the number of elements in values (jagged_index_select moves rows)"}});
   values = values.flattened();
 }
 
