@@ -203,7 +203,8 @@ class TableBatchedEmbedding(NativeModule):
         """Gives a table's rows, or only those of `ids`, in float32 and as a lookup reads them.
 
         If they are `differentiable`, their gradient joins that of the lookups, in one update.
-        A keyed table's are in the order of `table_keys`, and a key that it lacks has zeros.
+        A keyed table's are in the order of `table_keys`, and a key that it lacks has zeros,
+        unless they are `differentiable`: that is a lookup, which may add it.
         """
         store, position = self._store, self._position(table)
         is_keyed = store.plan.tables[position].keys is not None
