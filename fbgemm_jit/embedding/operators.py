@@ -10,7 +10,7 @@ from torch import Tensor
 from fbgemm_jit.embedding import faults, launch, loss_scale
 from fbgemm_jit.embedding.checks import check_integers, encoded_shape, output_shape
 from fbgemm_jit.embedding.keyed import in_use
-from fbgemm_jit.embedding.keyed.in_use import Pin
+from fbgemm_jit.embedding.keyed.pin import Pin
 from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.keyed.search import tables_of
 from fbgemm_jit.embedding.launcher import launcher_for

@@ -5,7 +5,6 @@ its rows are in the gradient that waits. Eviction passes over the rows of both.
 """
 
 import dataclasses
-import itertools
 import weakref
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.keyed import repeats
+from fbgemm_jit.embedding.keyed.pin import Pin
 from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_of
 from fbgemm_jit.embedding.store import Inputs, Store
@@ -20,20 +20,6 @@ from fbgemm_jit.embedding.store.keyed_rows import IDLE_BLOCK, TABLE
 from fbgemm_jit.ops import launch
 
 EVICT_IDLE = launch.Operation("steps", "idle_keys", "EvictIdle")
-
-
-@dataclasses.dataclass(eq=False)
-class Pin:
-    """A lookup that may still be updated, and whose rows must therefore not be evicted."""
-
-    inputs: Inputs
-    # None if the backward has to find them again.
-    rows: Tensor | None
-    # When they were last stamped, if ever.
-    tick: int | None
-    upheavals: int
-    # Puts pins in the same order in every run.
-    number: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 # A compiled graph has no place for a pin, so it goes with a tensor that the graph saves.

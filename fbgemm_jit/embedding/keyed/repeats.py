@@ -7,19 +7,16 @@ import functools
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from torch.autograd.function import BackwardCFunction
 
+from fbgemm_jit.embedding.keyed.pin import Pin
 from fbgemm_jit.embedding.keyed.retention import retains_graph
 from fbgemm_jit.embedding.store import Inputs
 from fbgemm_jit.errors import InputError
 
-if TYPE_CHECKING:
-    from fbgemm_jit.embedding.keyed.in_use import Pin
 
-
-def keep_for_repeat(pin: "Pin") -> None:
+def keep_for_repeat(pin: Pin) -> None:
     """Keeps a pin until the backward of any autograd function whose forward is making the lookup.
 
     That is a reentrant checkpoint or a compiled graph, which may keep nothing of the lookup itself.
@@ -30,7 +27,7 @@ def keep_for_repeat(pin: "Pin") -> None:
         node.register_hook(functools.partial(_let_go, [pin]))
 
 
-def first_of(inputs: Inputs, pins: Iterable["Pin"]) -> "Pin | None":
+def first_of(inputs: Inputs, pins: Iterable[Pin]) -> Pin | None:
     """Finds the lookup that this one repeats, by its batch. It waits for a GPU."""
     found = [pin for pin in pins if pin.rows is not None and _is_same_batch(pin.inputs, inputs)]
     if any(not pin.rows.equal(found[0].rows) for pin in found[1:]):  # type: ignore[union-attr, arg-type]
@@ -62,6 +59,6 @@ def _outermost_function() -> BackwardCFunction | None:
     return found
 
 
-def _let_go(pins: list["Pin"], *_: object) -> None:
+def _let_go(pins: list[Pin], *_: object) -> None:
     if not retains_graph():
         pins.clear()
