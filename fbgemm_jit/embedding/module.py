@@ -467,6 +467,9 @@ class TableBatchedEmbedding(NativeModule):
         if (ledger := self._ledger.entry()) is not None:
             destination[prefix + LEDGER_KEY] = ledger
         keyed_entries.save(self._store, destination, prefix)
+        for key in () if keep_vars else (*self._parameters, *self._buffers):
+            if is_plain(entry := destination.get(prefix + key)) and not entry.numel():
+                destination[prefix + key] = _with_own_address(entry)
 
     def _upgrade(self) -> None:
         version1.upgrade(self, Table)
@@ -509,6 +512,12 @@ class TableBatchedEmbedding(NativeModule):
         super().__setattr__(name, value)
         if is_number:
             self._number_vectors[name] = value.data.view(1)
+
+
+def _with_own_address(empty: Tensor) -> Tensor:
+    """Gives a like tensor that Accelerate saves. It takes all at address 0 for one and the same."""
+    storage = torch.UntypedStorage(1, device=empty.device)[:0]
+    return empty.new_empty(0).set_(storage, 0, empty.shape)
 
 
 def _checked_update(update: object, plan: Plan) -> str:

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load, save
+from safetensors.torch import load, load_model, save
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
@@ -177,6 +177,15 @@ def test_a_checkpoint_loads_shard_by_shard(place, order, tmp_path):
     for each in (source, tables):
         step(each, [3, 3])
     assert_same_bits(by_key(tables), by_key(source))
+
+
+def test_accelerate_saves_the_entries_that_are_empty(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    source, model = (nn.ModuleList([keyed("cpu"), make("cpu"), make("cpu")]) for _ in range(2))
+    step(source[0], [1, 2])
+    accelerate.utils.save(source.state_dict(), tmp_path / "model", safe_serialization=True)
+    load_model(model, tmp_path / "model")
+    assert_same_state(model, source)
 
 
 def test_a_table_that_was_loaded_in_part_is_not_used():
