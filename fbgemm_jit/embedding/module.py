@@ -517,7 +517,7 @@ class TableBatchedEmbedding(NativeModule):
 def _with_own_address(empty: Tensor) -> Tensor:
     """Gives a like tensor that Accelerate saves. It takes all at address 0 for one and the same."""
     storage = torch.UntypedStorage(1, device=empty.device)[:0]
-    return empty.new_empty(0).set_(storage, 0, empty.shape)
+    return empty.new_empty(0).set_(storage, 0, empty.shape, empty.stride())
 
 
 def _checked_update(update: object, plan: Plan) -> str:

@@ -173,6 +173,8 @@ def test_a_checkpoint_loads_shard_by_shard(place, order, tmp_path):
     shards = [{key: value} for key, value in saved.items() if "keyed" in key]
     shards.append({key: value.clone() for key, value in saved.items() if "keyed" not in key})
     for shard in shards[::order]:
+        # As torch's set_model_state_dict does.
+        shard = {f"0.{k}": v for k, v in tables.named_buffers() if "keyed" in k} | shard
         nn.Sequential(tables).load_state_dict(shard, strict=False, assign=place == "meta")
     for each in (source, tables):
         step(each, [3, 3])

@@ -48,6 +48,8 @@ def read(
         keys = entry_keys(store.plan, t)
         given = {name: entries[key] for name, key in keys.items() if key in entries}
         entries.update({keys[name]: module._buffers[keys[name]] for name in given})
+        if may_be_shard:  # whose gaps set_model_state_dict fills with the module's own buffers
+            given = {name: v for name, v in given.items() if v is not module._buffers[keys[name]]}
         saved = keyed.pieces.get(t, {}) | given
         if all(isinstance(value, Tensor) and value.is_meta for value in saved.values()):
             continue
