@@ -241,6 +241,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             self.register_buffer(writes.POSITION, position, persistent=False)
         super()._adopt()
         keyed.adopt(self)
+        store.prepared[writes.POSITION] = self.delta_position
         if held is None or not (store.plan.has_fp8 and is_plain(held) and held.shape == (2,)):
             return
         if held.dtype is torch.int64 and takes_fp8_exponent(store, held.tolist()):
@@ -310,6 +311,14 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             if is_plain(self.delta_position) and self.delta_position.any():
                 own[writes.POSITION] = self.delta_position.clone()
         destination.update({prefix + key: value for key, value in own.items()})
+
+    def _check_assigned(self) -> None:
+        super()._check_assigned()
+        # Transformers leaves any bytes in a buffer that the module's state_dict did not list.
+        earlier = self._store.prepared.get(writes.POSITION, self.delta_position)
+        if not (is_plain(earlier) and earlier.any()):
+            with torch.inference_mode():
+                self.delta_position.zero_()
 
     def _upgrade(self) -> None:
         version1.upgrade(self, QuantizedTable)

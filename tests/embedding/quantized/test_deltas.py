@@ -461,3 +461,12 @@ def test_lookups_see_all_of_a_delta_or_none():
         done.set()
         reader.join()
     assert len(seen) > 1 and all(len(each) == 1 for each in seen) and seen == sorted(seen)
+
+
+def test_a_module_that_a_loader_fills_in_from_the_meta_device_follows_no_trainer():
+    specs = [fj.QuantizedTable(10, 4)]
+    source, served = (fj.QuantizedTableBatchedEmbedding(specs, device=d) for d in ("cpu", "meta"))
+    for key, value in source.state_dict().items():
+        setattr(served, key, value)
+    served.delta_position = torch.tensor([7, 7, 7])  # as from empty_like
+    assert "delta_position" not in served.eval().state_dict()
