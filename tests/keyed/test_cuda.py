@@ -2,9 +2,11 @@
 
 import pytest
 
+import fbgemm_jit as fj
+from fbgemm_jit.embedding.keyed import gpu_room
 from fbgemm_jit.runtime.backends import CUDA
-from tests.embedding.support import raises
-from tests.keyed.support import held, keyed, look_up, random_keys, step
+from tests.embedding.support import make, raises
+from tests.keyed.support import DIM, held, ids, keyed, look_up, random_keys, step
 
 pytestmark = pytest.mark.only_on("cuda", "stand-in")
 
@@ -31,3 +33,14 @@ def test_a_graph_cannot_hold_a_training_lookup(device, monkeypatch):
         patch.setattr(CUDA, "is_capturing", lambda: True)
         look_up(tables, [2])
     assert held(tables) == {1}
+
+
+def test_spare_rows_do_not_grow_as_tables_times_ids(device, monkeypatch):
+    monkeypatch.setattr(gpu_room, "_SPARE_BYTES", 10_000)
+    tables = make(device, tables=[fj.KeyedTable(DIM)] * 12, pooling="none")
+    batches = random_keys(3 * 12 * 100).view(3, 12, 100)
+    for keys in batches:
+        tables(ids(tables, keys.flatten()), ids(tables, range(0, 1201, 100))).sum().backward()
+    tables.synchronize()
+    for t, table in tables._store.keyed.tables.items():
+        assert tables.table_keys(t).cpu().equal(batches[:, t].flatten()) and table.capacity < 600

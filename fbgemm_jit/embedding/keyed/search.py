@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding import faults
+from fbgemm_jit.embedding.keyed.gpu_room import make_room
 from fbgemm_jit.embedding.passes import Call, CudaPass, Pass
 from fbgemm_jit.embedding.store import Inputs, Store
 from fbgemm_jit.embedding.store.keyed import KeyedTables
@@ -18,8 +19,6 @@ from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 # These follow csrc/keyed/work.h.
 _SAMPLES, _LISTS = 1024, 9
-# A GPU's table grows to have room for so many batches, by which the host may then be ahead.
-_BATCHES_AHEAD = 4
 _pack_request, _SEED_AT = KEYS_REQUEST.packer(), STORAGE.position("seed")
 
 
@@ -71,7 +70,7 @@ def find_rows(
     run, adds = _pass_for(store, inputs), absent >= Absent.IS_ADMITTED
     for_loans, tables, reports = absent >= Absent.IS_PREVIEWED, len(store.sizes), 0
     if adds and backend_of(like).is_gpu:
-        reports = _make_room(keyed, ids, for_loans).data_ptr()
+        reports = make_room(keyed, inputs, run.layout.plan, for_loans).data_ptr()
     if adds or stamp:
         keyed.begin_changes()
     storage = [0] * STORAGE.words
@@ -111,26 +110,3 @@ def _pass_for(store: Store, inputs: Inputs) -> Pass:
             else Pass(layout, "", backend, like.device, takes_keys=True)
         )
     return passes[key]  # type: ignore[no-any-return]
-
-
-def _make_room(keyed: KeyedTables, ids: int, for_loans: bool) -> Tensor:
-    """Gives each of a GPU's tables room for all of a batch's ids. Returns the GPU's reports."""
-    if backend_of(next(iter(keyed.tables.values())).words).is_capturing():
-        raise InputError(
-            "a CUDA graph cannot hold a training lookup of keyed tables, which may have to grow; "
-            "look them up outside the graph"
-        )
-
-    def short_of(more: int) -> dict[int, int]:
-        used = keyed.reports().tolist()
-        most = {t: used[t] + keyed.ids_sent + more for t in keyed.tables}
-        room = {
-            t: table.capacity if for_loans else table.limit for t, table in keyed.tables.items()
-        }
-        return {t: count for t, count in most.items() if count > room[t]}
-
-    if short_of(ids):
-        keyed.reserve({}, for_loans)  # which waits, and so learns the true numbers
-        keyed.reserve(short_of(_BATCHES_AHEAD * ids), for_loans)
-    keyed.ids_sent += ids
-    return keyed.reports()

@@ -116,6 +116,10 @@ class KeyedRows:
         return 2**62 if self._room >= self._full_room else min(self._room, self.max_rows)
 
     @property
+    def bytes_per_row(self) -> int:
+        return sum(map(self._row_bytes, self.forms))
+
+    @property
     def _full_room(self) -> int:
         """Gives the room of a full table.
 
