@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fbgemm_jit.compat.inference import lookup
 from fbgemm_jit.errors import InputError
+from fbgemm_jit.export.lists import check_lists
 
 NAMESPACES = "fbgemm_jit", "fbgemm"
 # For an argument that is worked out as the model runs: one that is there, and one that may be None.
@@ -124,6 +125,7 @@ def _in_script(model: Any) -> Iterator[OperatorCall]:
                     [*map(_through_tuples, node.inputs())],
                 )
                 call = _bound(schema, [*map(value_of, inputs)], {})
+                check_lists(node, [*call.arguments])
                 text = dict(zip(call.arguments, inputs, strict=True)).get("tables")
                 if text and text.node().kind() == "prim::GetAttr":
                     call = _asked_of(value_of(text.node().input()), call)

@@ -37,6 +37,16 @@ inline void check_storage(Text name, const Tensor& tensor) {
           "the storage of {} has been freed, or is too small for its shape", name);
 }
 
+// export/lists.py refuses such a script, if export_library is given it.
+inline void check_not_emptied(Text name, const std::vector<Tensor>& tensors) {
+  for (const Tensor& tensor : tensors) {
+    require(ask<bool>(aoti_torch_is_defined, tensor.get()),
+            "torch emptied the list {} when an earlier operator took it; pass a copy, as in "
+            "list(tensors), and do not call torch.jit.freeze before saving",
+            name);
+  }
+}
+
 inline void make_contiguous(Text name, Tensor& tensor) {
   check_storage(name, tensor);
   if (!tensor.is_contiguous()) tensor = tensor.to(tensor.device());

@@ -7,6 +7,7 @@
 namespace fj::host {
 
 inline Tensors all_to_one_device(Tensors& tensors, Device target) {
+  check_not_emptied("of tensors", tensors);
   if (target != kCpu && target.index < 0) {
     target.index = ask<int32_t>(aoti_torch_get_current_device_index);
   }
@@ -19,6 +20,7 @@ inline Tensors all_to_one_device(Tensors& tensors, Device target) {
 
 inline Tensor merge_pooled_embeddings(Tensors& tensors, int64_t, Device target, int64_t cat_dim) {
   require(!tensors.empty(), "pooled_embeddings is empty, but needs at least one tensor");
+  check_not_emptied("pooled_embeddings", tensors);
   const int64_t dims = tensors[0].dim(), *needed = tensors[0].sizes();
   require(-dims <= cat_dim && cat_dim < dims, "cat_dim is {}, but pooled_embeddings[0] is {}-D",
           cat_dim, dims);

@@ -62,8 +62,10 @@ inline Permuted select_segments(const Tensor& permute, const Tensor& lengths, in
   require(!__builtin_mul_overflow(count, group, &size), "the size of the lengths overflows");
   Tensor new_lengths = gives_matrix ? lengths.new_empty({count, group}) : lengths.new_empty({size});
   const Scratch scratch(words, device);
-  ops::SelectSegments select{count, permute.integers(), items,
-                             group, lengths.integers(), new_lengths.data()};
+  ops::SelectSegments select{};
+  select.count = count, select.indices = permute.integers(), select.items = items;
+  select.group = group, select.lengths = lengths.integers();
+  select.new_lengths = new_lengths.data();
   select.rows = values.sizes()[0], select.scratch = scratch.words, select.plans = true;
   select.hint = checked_hint("permuted_lengths_sum", hint, select.rows);
   const auto run_select = [&] {
@@ -183,6 +185,7 @@ inline Tensor jagged_to_padded_dense(Tensor& values, Tensors& offsets, Shape& ma
   const int64_t levels = offsets.size();
   const auto name = [](int64_t i) { return "offsets[" + spelled(i) + "]"; };
   require(levels, "offsets is an empty list, but needs a tensor for each level");
+  check_not_emptied("offsets", offsets);
   for (int64_t i = 0; i < levels; ++i) offsets_vector(name(i), offsets[i], device);
   require(max_lengths.size() == offsets.size(), "max_lengths is {}, but offsets has {} levels",
           max_lengths, levels);
