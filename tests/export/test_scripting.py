@@ -143,6 +143,18 @@ def test_keyed_tables_are_scripted_once_they_are_quantized():
     assert_same_bits(scripted({"a": keys.view(torch.uint64)}), expected)
 
 
+def test_a_script_is_saved_with_the_keys_that_came_after_scripting(tmp_path):
+    tables = fj.QuantizedTableBatchedEmbedding([fj.QuantizedTable(None, 3, "user")])
+    scripted = torch.jit.script(Parent(tables))
+    for count in (100, 1000):
+        keys = torch.arange(count) << 40
+        tables.update_rows("user", keys, torch.randn(count, 3))
+        scripted.save(tmp_path / "model.pt")
+        call = keys, torch.ones_like(keys)
+        for saved in (reloaded(scripted), torch.jit.load(tmp_path / "model.pt")):
+            assert_same_bits(saved(*call), Parent(tables)(*call))
+
+
 def test_a_parent_may_call_named_features_either_way():
     class Both(Parent):
         def forward(self, user: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:

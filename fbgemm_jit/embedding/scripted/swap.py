@@ -4,6 +4,7 @@ torch would do that with whatever `__prepare_scriptable__` gives, but never puts
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from fbgemm_jit.embedding.scripted.tables import scriptable
+from fbgemm_jit.embedding.store import Store
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -51,6 +53,26 @@ def _swapping(create: Callable[..., Any]) -> Callable[..., Any]:
             scripted = create(twins.get(model, model), *args, **options)
         # They decide when updates are made, and so have to live as long.
         vars(scripted)["_native_modules"] = natives
+        if any(module._store.plan.serves_keys for module in natives):
+            for method in ("save", "save_to_buffer"):
+                vars(scripted)[method] = functools.partial(_save, scripted._c, method)
         return scripted
 
     return create_script_module
+
+
+def _save(script: Any, method: str, *args: Any, **options: Any) -> Any:
+    """Saves a script with the tensors that its keyed tables have now, which its calls also use."""
+    current = torch.jit._recursive.wrap_cpp_module(_with_latest_rows(script))
+    return getattr(current, method)(*args, **options)
+
+
+def _with_latest_rows(script: Any) -> Any:
+    """Makes a shallow copy, since other threads may be calling the script itself."""
+    current = copy.copy(script)
+    for name, child in torch._C.ModuleDict(script).items():
+        current.setattr(name, _with_latest_rows(child))
+    if script._has_method("_look_up") and script.hasattr("files"):
+        store = Store.of(script.getattr("handle"), script.getattr("text"))
+        current.setattr("files", store.successors.latest(script.getattr("files")))
+    return current

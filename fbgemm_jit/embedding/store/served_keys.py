@@ -128,10 +128,10 @@ class Successors:
             self._by_storage.update(dict.fromkeys([*earlier, old.untyped_storage()], new))
 
     def follow(self, inputs: Inputs) -> Inputs:
-        if not self._by_storage:
-            return inputs
-        files = [self._by_storage.get(each.untyped_storage(), each) for each in inputs.files]
-        return inputs._replace(files=files)
+        return inputs._replace(files=self.latest(inputs.files)) if self._by_storage else inputs
+
+    def latest(self, files: Iterable[Tensor]) -> list[Tensor]:
+        return [self._by_storage.get(each.untyped_storage(), each) for each in files]
 
 
 class Addresses:
