@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fbgemm_jit.compat.inference.plans import Plans, read_tables
 from fbgemm_jit.embedding.passes import Pass
-from fbgemm_jit.embedding.store import Layout, Plan
+from fbgemm_jit.embedding.store import Layout, Plan, Store
 from fbgemm_jit.embedding.store.plan import Sizes, read_text
 from fbgemm_jit.embedding.variants import TableNeed, columns_read
 from fbgemm_jit.errors import InputError
@@ -43,6 +43,14 @@ def kernel_name(need: Need) -> str:
 def native_lookup(arguments: Mapping[str, Any]) -> Lookup:
     text, handle = _known(arguments, "plan", "handle")
     plan, sizes = read_text(text)
+    files = arguments["files"] if plan.serves_keys else None
+    if isinstance(files, list) and all(isinstance(each, Tensor) for each in files):
+        latest = Store.of(handle, text).successors.latest(files)
+        if any(new is not old for new, old in zip(latest, files, strict=True)):
+            raise InputError(
+                "a keyed table has grown since this model was traced, frozen or exported, so its "
+                "file would have the old rows; do that again, and save the new one"
+            )
     return _describe(plan, sizes, text, handle, arguments["per_sample_weights"])
 
 
@@ -53,7 +61,9 @@ def drop_in_lookup(arguments: Mapping[str, Any]) -> Lookup:
     if plans.is_quint4x2:
         raise InputError("torch's stable ABI cannot make the quint4x2 of output_dtype=INT4")
     plan, sizes = plans.lenient, read_tables(text, options)[1]
-    record, needs = _describe(plan, sizes, text, handle, arguments["per_sample_weights"])
+    # Empty weights count as none, so a batch with no ids takes the kernel without them.
+    samples = None if arguments["per_sample_weights"] is None else COMPUTED_OR_NONE
+    record, needs = _describe(plan, sizes, text, handle, samples)
     record |= {
         "options": words(options),
         "table_count": len(plan.tables),

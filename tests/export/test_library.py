@@ -13,12 +13,14 @@ import fbgemm_jit as fj
 from fbgemm_jit.compat.configs.enums import PoolingMode
 from fbgemm_jit.compat.configs.row_types import SparseType
 from fbgemm_jit.export import host
+from fbgemm_jit.export.calls import calls_of
+from fbgemm_jit.export.tables import native_lookup
 from fbgemm_jit.jit.target import host_target
 from tests.compat.inference import modules as drop_in
 from tests.embedding.quantized.support import TABLES, batch_for, make
 from tests.embedding.support import assert_same_bits, raises
 from tests.export import replay
-from tests.export.cases import native, valid_calls
+from tests.export.cases import native, of_fbgemm, valid_calls
 from tests.export.support import Calling, assert_same_outcome, export_for, replayed
 
 pytestmark = [
@@ -91,6 +93,28 @@ def test_a_script_with_keyed_tables_serves_many_calls_and_more_keys(tmp_path):
     ids = {"a": keys[:4], "b": keys[-8:].view(4, 2) + torch.tensor([0, 1])}
     torch.save((ids, tables(ids)), tmp_path / "call.pt")
     subprocess.run([sys.executable, "-I", "-c", SERVE_REPEATEDLY, tmp_path], check=True)
+
+
+def test_a_graph_that_has_the_old_rows_of_a_keyed_table_is_refused(tmp_path):
+    tables = fj.QuantizedTableBatchedEmbedding([fj.QuantizedTable(None, 3, "user")])
+    model, call = Scriptable(tables).eval(), (torch.tensor([1, 2]), torch.tensor([0, 1, 2]))
+    frozen = torch.jit.freeze(torch.jit.script(model))
+    graphs = torch.jit.trace(model, call), torch.export.export(model, call), frozen
+    assert all(native_lookup(calls_of(graph, None)[0].arguments) for graph in graphs)
+    tables.update_rows("user", torch.arange(100), torch.randn(100, 3))
+    for graph in graphs:
+        with raises("a keyed table has grown"):
+            fj.export_library(graph, tmp_path / "runtime.so")
+
+
+def test_fbgemms_weighted_lookup_takes_a_batch_with_no_ids(tmp_path):
+    ((name, arguments),) = calls = of_fbgemm(weighted=True)
+    export_for(calls, tmp_path / "runtime.so")
+    empty = {key: arguments[key][:0] for key in ("indices", "per_sample_weights")}
+    call = name, arguments | empty | {"offsets": arguments["offsets"] * 0}
+    (found,) = replayed([call], tmp_path / "runtime.so")["outcomes"]
+    assert_same_outcome(call, found)
+    assert found[0].numel() and not found[0].any()
 
 
 def test_two_libraries_serve_their_own_models_and_no_other(tmp_path):
