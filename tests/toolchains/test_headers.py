@@ -1,7 +1,9 @@
 """The headers can be included together, define nothing twice, and draw no warning."""
 
+import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,18 @@ def two_units(folder, backend, suffix):
 def test_two_units_with_every_header_link(tmp_path, compiler, isa):
     flags = *cpu_target(isa).flags, *WARNINGS, "-fPIC", "-Wl,--no-undefined"
     run(*shlex.split(compiler), *flags, *two_units(tmp_path, "cpu", ".cpp"))
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++", CLANG])
+def test_the_host_code_of_a_library_builds_with_torchs_standard_library(tmp_path, compiler):
+    settings = {"CXX": " ".join([compiler, *WARNINGS])}
+    settings["FBGEMM_JIT_CACHE_DIR"] = str(tmp_path)
+    command = sys.executable, "-c", "from fbgemm_jit.export import host; host.host_code()"
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    if compiler == CLANG:
+        assert "must use libstdc++" in done.stderr.partition("BuildError")[2]
+    else:
+        assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_two_units_with_every_cuda_header_link(tmp_path, pytestconfig):

@@ -6,6 +6,11 @@
 #include <string>
 #include <vector>
 
+// torch's libstdc++ cannot catch an exception of libc++, so a bad request would end the process.
+#ifdef _LIBCPP_VERSION
+#error "a library must use libstdc++, as libtorch does; export it without -stdlib=libc++"
+#endif
+
 namespace fj::host {
 
 using Text = std::string_view;

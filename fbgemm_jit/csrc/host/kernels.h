@@ -176,7 +176,7 @@ Outcome attempt(Text name, Device device, const Operation& operation) {
   Problem problem{};
   const auto call_with = [&](auto runtime) {
     const Request<decltype(runtime), Operation> request{runtime, operation};
-    return build.entry(&request, &problem);
+    return build.entry.load()(&request, &problem);
   };
   int64_t status;
   if (gpu::serves(device)) {

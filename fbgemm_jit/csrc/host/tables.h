@@ -52,7 +52,8 @@ class Pass {
     batch.features = head_.features, batch.feature_count = head_.feature_count;
     batch.total_rows = head_.total_rows, batch.max_dim = head_.max_dim;
     batch.skip_bad_ids |= head_.skip_bad_ids;
-    if (!gpu::serves(device)) return call.runtime = thread_team(), build.entry(&call, &fault);
+    if (!gpu::serves(device))
+      return call.runtime = thread_team(), build.entry.load()(&call, &fault);
     batch.features = on_device_.on(device, [&] {
       const int64_t words = record_["features"].bytes.size() / 8;
       const auto* lasting =
@@ -66,7 +67,7 @@ class Pass {
     queued.runtime.host_starts = int64_t(starts.data());
     queued.runtime.unsent_starts = starts.size() / 2;
     return run_on_gpu(device, &fault, [&](cuda::Stream stream) {
-      return queued.runtime.stream = stream, build.entry(&queued, &fault);
+      return queued.runtime.stream = stream, build.entry.load()(&queued, &fault);
     });
   }
 
