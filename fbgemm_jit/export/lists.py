@@ -47,7 +47,7 @@ def _is_last_read(value: Any, reader: Any) -> bool:
     if maker.kind() in _SAME_LIST:
         return _is_last_read(maker.inputsAt(0), maker)
     if maker.kind().startswith("prim::"):
-        return maker.kind() == "prim::ListConstruct"
+        return bool(maker.kind() == "prim::ListConstruct")
     return maker.kind() not in _TAKING_OUT
 
 

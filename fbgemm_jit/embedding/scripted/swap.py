@@ -40,7 +40,7 @@ def _is_native(module: nn.Module | None) -> bool:
 def _swapping(create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
     def create_script_module(model: nn.Module, *args: Any, **options: Any) -> Any:
-        natives = [module for module in model.modules() if _is_native(module)]
+        natives: list[Any] = [module for module in model.modules() if _is_native(module)]
         if not natives or options.get("is_tracing"):
             return create(model, *args, **options)
         twins = {module: scriptable(module, is_root=module is model) for module in natives}
@@ -49,7 +49,7 @@ def _swapping(create: Callable[..., Any]) -> Callable[..., Any]:
                 for name, child in children.items():
                     if _is_native(child):
                         swapped.callback(children.__setitem__, name, child)
-                        children[name] = twins[child]  # type: ignore[index]
+                        children[name] = twins[child]
             scripted = create(twins.get(model, model), *args, **options)
         # They decide when updates are made, and so have to live as long.
         vars(scripted)["_native_modules"] = natives
