@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 import fbgemm_jit as fj
 
@@ -30,6 +31,22 @@ class Scorer(nn.Module):
         item = movie + genres
         ratings: Tensor = user[:, 0] + item[:, 0] + (user * item).sum(dim=1)
         return ratings
+
+
+def save_package(model: nn.Module, example: Sequence[Tensor], path: Path) -> ExportedProgram:
+    """Compiles a model with AOTInductor, and notes for the server which inputs that takes."""
+    any_size = [{0: torch.export.Dim.AUTO}] * len(example)
+    program = torch.export.export(model, tuple(example), dynamic_shapes=any_size)
+    inputs = "; ".join(
+        " ".join([str(each.dtype).removeprefix("torch."), "any", *map(str, each.shape[1:])])
+        for each in example
+    )
+    torch._inductor.aoti_compile_and_package(
+        program,
+        package_path=str(path),
+        inductor_configs={"aot_inductor.metadata": {"inputs": inputs}},
+    )
+    return program
 
 
 def build_program(source: Path, program: Path, *flags: str) -> None:
@@ -81,9 +98,7 @@ def main() -> None:
     model = fj.quantize(Scorer(trained.tables), "int8").eval()
 
     torch.jit.script(model).save(folder / "model.pt")
-    any_size = {0: torch.export.Dim.AUTO}
-    program = torch.export.export(model, validation[:2], dynamic_shapes=[any_size, any_size])
-    torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
+    program = save_package(model, validation[:2], folder / "model.pt2")
     fj.export_library(program, folder / "runtime.so")
     build_program(SERVER_SOURCE, folder / "server")
 

@@ -28,11 +28,29 @@ void open_library(const char* path) {
   if (!error || error()) throw std::runtime_error(error ? error() : dlerror());
 }
 
+// As in "int64 any; float32 any 13": the dtypes, and the sizes after the first.
+std::string describe(const Tensors& inputs) {
+  std::ostringstream text;
+  for (const at::Tensor& each : inputs) {
+    text << (&each == &inputs[0] ? "" : "; ") << c10::getDtypeNames(each.scalar_type()).first;
+    for (int64_t d = 0; d < each.dim(); ++d)
+      text << ' ' << (d ? std::to_string(each.size(d)) : "any");
+  }
+  return text.str();
+}
+
 Model load_model(const std::string& path, int threads) {
   if (path.ends_with(".pt2")) {
     using Package = torch::inductor::AOTIModelPackageLoader;
     auto package = std::make_shared<Package>(path, "model", false, threads);
-    return [=](const Tensors& inputs) { return package->run(inputs).at(0); };
+    // A package checks nothing, and would read out of bounds.
+    const std::string wanted = package->get_metadata()["inputs"];
+    if (wanted.empty())
+      throw std::runtime_error("save the package as deploy.py's save_package does");
+    return [=](const Tensors& inputs) {
+      if (describe(inputs) != wanted) throw std::runtime_error("this model takes " + wanted);
+      return package->run(inputs).at(0);
+    };
   }
   auto script = std::make_shared<torch::jit::Module>(torch::jit::load(path));
   return [=](const Tensors& inputs) {

@@ -60,6 +60,13 @@ def test_threads_get_the_answers_to_their_own_requests(demo):
                 torch.testing.assert_close(reply, script(*request))
 
 
+def test_a_package_gets_only_the_inputs_that_it_was_compiled_for(demo):
+    ids, offsets = torch.arange(3), torch.arange(4)
+    requests = [(ids.int(), offsets), (ids[:, None], offsets), (ids,)]
+    replies = ask([demo / "server", demo / "runtime.so", demo / "model.pt2", "1"], requests)
+    assert replies == ["error: this model takes int64 any; int64 any"] * 3
+
+
 def test_a_quantized_torchrec_dlrm(demo, tmp_path, pytestconfig):
     if not importlib.util.find_spec("torchrec"):
         pytest.skip("needs TorchRec")

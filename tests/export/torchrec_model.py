@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import fbgemm_jit as fj
+from examples.deploy import save_package
 
 fj.install()
 
@@ -54,9 +55,7 @@ def main(folder):
     script = scripted(model)
     script.save(folder / "plain.pt")
     fj.export_library(script, folder / "plain.so")
-    shapes = [{0: torch.export.Dim.AUTO}] * 3
-    program = torch.export.export(model, request(6), dynamic_shapes=shapes)
-    torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "exported.pt2"))
+    program = save_package(model, request(6), folder / "exported.pt2")
     fj.export_library(program, folder / "exported.so")
 
     set_propogate_device(True)  # or TorchRec puts the shards on GPUs
