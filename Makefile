@@ -14,6 +14,9 @@ TORCHREC_READY := .venv-torchrec/.ready
 
 .PHONY: demo demo-sasrec demo-stream demo-serving demo-cpp demo-torchrec test test-cuda test-newest fuzz matrix matrix-quick lint bench
 
+# Two test processes share two cores, where a thread that spins only holds the other one up.
+test test-cuda fuzz matrix matrix-quick: export OMP_WAIT_POLICY := passive
+
 demo: $(READY)
 	$(BIN)/python examples/movielens.py
 
