@@ -18,7 +18,7 @@ PUBLIC = {
     "Table": (TABLE, ""),
     "KeyedTable": (
         "dim name max_rows min_count max_idle_steps padding_idx eviction init_range counter_bytes "
-        "optimizer frozen",
+        "path optimizer frozen",
         "",
     ),
     "hash_keys": ("strings", ""),

@@ -1,5 +1,7 @@
 """What is asked of every operator, on the calls that tests/ops/cases makes."""
 
+import contextlib
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -79,9 +81,11 @@ def test_opcheck(case, device):
 
 @pytest.mark.only_on("cpu", "cuda")
 @each_case()
-def test_it_compiles_whole_with_dynamic_sizes(case, device, monkeypatch):
-    for option in ("capture_dynamic_output_shape_ops", "capture_scalar_outputs"):
-        monkeypatch.setattr(torch._dynamo.config, option, True)  # torch 2.4 needs them
+def test_it_compiles_whole_with_dynamic_sizes(case, device, request):
+    # torch 2.4 needs these. monkeypatch would delete them afterwards.
+    options = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+    request.addfinalizer((undo := contextlib.ExitStack()).close)
+    undo.enter_context(torch._dynamo.config.patch(options))
     operator, counter = ours(case), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     compiled = torch.compile(
