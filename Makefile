@@ -58,7 +58,7 @@ test-newest: .venv-cuda/newest/.ready
 # Valid and damaged input, under the sanitizers. SEEDS=1000 is a long run.
 SEEDS ?= 12
 fuzz: $(READY)
-	$(BIN)/python -m tests.fuzz -n 2 --fuzz-seeds $(SEEDS)
+	$(BIN)/python -m tests.fuzz -n 2 $(SAMPLE) --fuzz-seeds $(SEEDS)
 
 # Other compilers, instruction sets, CUDA toolkits, and versions of torch and Python. Installs 30 GB.
 matrix: $(READY)
