@@ -69,6 +69,14 @@ def test_a_checkpoint_has_only_live_rows_and_is_a_copy(device):
     assert sum(tensor.nbytes for tensor in saved.values()) < 100 * len(keys)
 
 
+def test_an_average_in_place_is_refused_rather_than_lost():
+    tables = keyed("cpu")
+    step(tables, [1, 2])
+    rows = tables.state_dict()["keyed_0_weights"]
+    with unchanged(tables), torch.no_grad(), pytest.raises(RuntimeError, match="clone"):
+        rows.lerp_(torch.zeros_like(rows), 0.5)
+
+
 def test_loading_replaces_the_keys_and_takes_other_limits(device):
     source, tables = keyed(device), keyed(device, max_rows=3, max_idle_steps=1)
     step(source, range(9))

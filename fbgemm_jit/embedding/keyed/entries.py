@@ -25,7 +25,9 @@ def save(store: Store, destination: MutableMapping[str, Any], prefix: str) -> No
     if keyed := store.keyed:
         device = "meta" if keyed.device.type == "meta" else "cpu"
         for t in keyed.in_memory:
-            keys, saved = entry_keys(store.plan, t), keyed.save(t).items()
+            # A write to these copies, as by an average in place, would be lost. This refuses it.
+            with torch.inference_mode():
+                keys, saved = entry_keys(store.plan, t), keyed.save(t).items()
             destination.update({prefix + keys[name]: value.to(device) for name, value in saved})
 
 
