@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from fbgemm_jit.embedding import meaning
 from fbgemm_jit.embedding.meaning import Meaning
 from fbgemm_jit.embedding.store import Layout, Plan, Store, loading, tensor_of
+from fbgemm_jit.embedding.store.formats import FORMATS
 from fbgemm_jit.embedding.store.layout import Form
 from fbgemm_jit.embedding.store.magnitudes import check_cast
-from fbgemm_jit.embedding.store.plan import FORMATS, Region
+from fbgemm_jit.embedding.store.table_plan import Region
 from fbgemm_jit.embedding.store.tensors import is_plain
 from fbgemm_jit.embedding.variants import STORE_GRADIENT
 from fbgemm_jit.errors import InputError
@@ -222,13 +223,13 @@ def checked_alignment(alignment: int) -> int:
 
 def read(
     store: Store, module: nn.Module, entries: loading.Entries, prefix: str, assign: bool
-) -> Callable[[], None] | None:
+) -> Callable[[], None]:
     """Checks a checkpoint's tables, as `StoredModule._read_checkpoint` describes."""
     plan, ours, weights = store.plan, describe(store), store.weights(module)
     needed = [key for key in (*store.names.device, *ours) if not is_optional(key)]
     if plan.is_quantized and (missing := [prefix + key for key in needed if key not in entries]):
         if len(missing) == len(needed):
-            return None
+            return lambda: None
         raise InputError(f"the checkpoint lacks {missing}, so it is not of quantized tables")
     saved = Layout(saved_plan(store, entries, prefix), store.sizes, weights.dtype)
     if saved_meaning(entries, prefix) is None and entries.keys() >= IDENTITY_KEYS:

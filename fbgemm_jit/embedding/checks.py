@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 from fbgemm_jit.embedding.store import Inputs, Layout, Plan
 from fbgemm_jit.embedding.store.batch_sizes import feature_sizes
-from fbgemm_jit.embedding.store.plan import SCALING_BYTES
+from fbgemm_jit.embedding.store.formats import SCALING_BYTES
 from fbgemm_jit.embedding.store.remapping import first_outside
 from fbgemm_jit.embedding.table import integer_or_none
 from fbgemm_jit.errors import InputError

@@ -14,7 +14,7 @@ from torch import Tensor
 from fbgemm_jit.embedding.store import TablePlan
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES
-from fbgemm_jit.embedding.store.plan import REMAPPED_PADDING, Keying
+from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING, Keying
 from fbgemm_jit.embedding.table import MAX_DIM, Table, absolute_path, integer_or_none
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer

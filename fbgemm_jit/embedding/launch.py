@@ -14,7 +14,7 @@ from fbgemm_jit.embedding.checks import checked_shape, encoded_shape
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.launcher import Launcher, launcher_for
 from fbgemm_jit.embedding.store import Cache, Inputs, Plan, Store
-from fbgemm_jit.embedding.store.plan import SCALING_BYTES
+from fbgemm_jit.embedding.store.formats import SCALING_BYTES
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 from fbgemm_jit.runtime.backends import backend_of

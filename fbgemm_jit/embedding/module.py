@@ -9,8 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding import convert, limits, operators, row_values, rules, version1
-from fbgemm_jit.embedding.checkpoint import HOST
+from fbgemm_jit.embedding import (
+    convert,
+    limits,
+    operators,
+    row_values,
+    rules,
+    trained_checkpoint,
+    version1,
+)
 from fbgemm_jit.embedding.checks import check_ids
 from fbgemm_jit.embedding.deltas.ledger import LEDGER_KEY, Ledger
 from fbgemm_jit.embedding.feature import Features, direct_plan
@@ -19,18 +26,16 @@ from fbgemm_jit.embedding.hyperparameters import (
     PREFIX,
     Hyperparameters,
     OptimizerView,
-    check_by_key,
 )
 from fbgemm_jit.embedding.keyed import entries as keyed_entries
 from fbgemm_jit.embedding.keyed.access import KeyedAccess, refuse_while_waiting
 from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.native import NativeModule
 from fbgemm_jit.embedding.store import Inputs, Plan, encode_rows, row_chunks, sharding
-from fbgemm_jit.embedding.store.loading import check_entries
+from fbgemm_jit.embedding.store.formats import dtype_name
 from fbgemm_jit.embedding.store.magnitudes import check_cast
 from fbgemm_jit.embedding.store.options import CachePolicy, HostMemory
-from fbgemm_jit.embedding.store.plan import Pooling, dtype_name
-from fbgemm_jit.embedding.store.tensors import is_plain
+from fbgemm_jit.embedding.store.plan import Pooling
 from fbgemm_jit.embedding.store.values import write_first_rows
 from fbgemm_jit.embedding.table import Table, integer_or_none, plan_fields, store_options
 from fbgemm_jit.embedding.torch_calls import look_up_each
@@ -39,7 +44,6 @@ from fbgemm_jit.embedding.warm_start import Sources, WarmStart, warm_start
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 from fbgemm_jit.optim.rule import Rule
-from fbgemm_jit.runtime.memory import plain_address
 
 
 class TableBatchedEmbedding(NativeModule):
@@ -413,63 +417,16 @@ class TableBatchedEmbedding(NativeModule):
 
     def _check_assigned(self) -> None:
         super()._check_assigned()
-        keyed_entries.take_assigned(self._store, self)
-        numbers = self._checked_numbers(self._buffers)
-        for key in self._number_keys:  # which the loader may have cast
-            self._buffers[key] = getattr(self, key).double()
-        self._write_numbers(numbers)
-
-    def _write_numbers(self, numbers: Mapping[str, float]) -> None:
-        for key, number in numbers.items():
-            self._store.constants.write(self, key, number)
-
-    def _checked_numbers(self, entries: Mapping[str, Any]) -> dict[str, float]:
-        """Checks the optimizer's part of a checkpoint, and gives its hyperparameters by key."""
-        rule, plain = self._store.plan.rule, {k: v for k, v in entries.items() if is_plain(v)}
-        for name in plain.keys() & {"step", "seed"}:
-            limits.check_counter(name, plain[name])
-        keys = {key.removeprefix(PREFIX): key for key in self._number_keys if key in plain}
-        # Not from the buffers, which a loader may have replaced.
-        own = {name: limits.as_read(self._store.constants.values[keys[name]]) for name in keys}
-        saved = {name: plain[key] for name, key in keys.items()}
-        states = {k: v for k, v in plain.items() if k.removeprefix(HOST) in self._state_keys}
-        given = limits.before_any_cast(saved, own, states)
-        numbers = check_by_key(self, {keys[name]: number for name, number in given.items()})
-        limits.check_not_averaged(rule, states)
-        return numbers
+        trained_checkpoint.take_assigned(self)
 
     def _read_checkpoint(
         self, entries: dict[str, Any], prefix: str, assign: bool
     ) -> Callable[[], None]:
-        ours = {key: getattr(self, key) for key in self._number_keys if key in entries}
-        given = dict(entries)
-        finish_tables = super()._read_checkpoint(entries, prefix, assign)
-        scalars = ours | {"step": self.step, "seed": self.seed}
-        check_entries(self._store, entries, prefix, scalars, assign=False, is_on_meta=True)
-        numbers = self._checked_numbers(given)
-        entries.update(ours)
-        ledger = entries.pop(LEDGER_KEY, None)
-        finish_keyed = keyed_entries.read(
-            self._store, self, entries, prefix, assign or bool(prefix)
-        )
-
-        def finish() -> None:
-            if finish_tables:
-                finish_tables()
-            finish_keyed()
-            self._write_numbers(numbers)
-            self._ledger.load(self, ledger)
-
-        return finish
+        return trained_checkpoint.read(self, entries, prefix, assign, super()._read_checkpoint)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (ledger := self._ledger.entry()) is not None:
-            destination[prefix + LEDGER_KEY] = ledger
-        keyed_entries.save(self._store, destination, prefix)
-        for key in () if keep_vars else (*self._parameters, *self._buffers):
-            if is_plain(entry := destination.get(prefix + key)) and not entry.numel():
-                destination[prefix + key] = _with_own_address(entry)
+        trained_checkpoint.save(self, destination, prefix, keep_vars)
 
     def _upgrade(self) -> None:
         version1.upgrade(self, Table)
@@ -488,11 +445,7 @@ class TableBatchedEmbedding(NativeModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._ledger.load(self, vars(self).pop(LEDGER_KEY, None))
-        try:
-            self._checked_numbers({k: self._buffers[k] for k in ("step", *self._number_keys)})
-        except InputError:  # It opens, so that nothing is lost. Each use checks it again.
-            self._store.watched = None
+        trained_checkpoint.finish_unpickling(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_is_fsdp_managed_module":
@@ -502,22 +455,11 @@ class TableBatchedEmbedding(NativeModule):
         if isinstance(value, nn.Parameter) and name in self.__dict__.get("_buffers", ()):
             value = value.detach()  # or nn.Module would turn the buffer into a parameter
         is_number = name in self.__dict__.get("_number_vectors", ())
-        # Any other tensor is refused when it is used.
-        is_read = (is_number or name in ("step", "seed")) and is_plain(value)
-        is_scalar = is_read and value.numel() == 1 and plain_address(value)
-        if is_scalar and name in ("step", "seed"):
-            limits.check_counter(name, value)
-        elif is_scalar and is_number:
-            check_by_key(self, {name: value})
+        if is_number or name in ("step", "seed"):
+            trained_checkpoint.check_scalar(self, name, value)
         super().__setattr__(name, value)
         if is_number:
             self._number_vectors[name] = value.data.view(1)
-
-
-def _with_own_address(empty: Tensor) -> Tensor:
-    """Gives a like tensor that Accelerate saves. It takes all at address 0 for one and the same."""
-    storage = torch.UntypedStorage(1, device=empty.device)[:0]
-    return empty.new_empty(0).set_(storage, 0, empty.shape, empty.stride())
 
 
 def _checked_update(update: object, plan: Plan) -> str:

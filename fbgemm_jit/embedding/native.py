@@ -293,15 +293,14 @@ class NativeModule(StoredModule):
 
     def _read_checkpoint(
         self, entries: dict[str, Any], prefix: str, assign: bool
-    ) -> Callable[[], None] | None:
+    ) -> Callable[[], None]:
         # Some loaders give a checkpoint in shards or key by key, so the names may still come.
         whole = checkpoint.IDENTITY_KEYS | {"weights"}
         pieces = self._loaded_pieces | (whole & entries.keys())
         finish_tables = checkpoint.read(self._store, self, entries, prefix, assign)
 
         def finish() -> None:
-            if finish_tables:
-                finish_tables()
+            finish_tables()
             is_open = self._may_mix_up_tables and pieces != whole
             self._loaded_pieces = pieces if is_open else frozenset()
 

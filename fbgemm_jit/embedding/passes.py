@@ -16,7 +16,8 @@ from fbgemm_jit import jit
 from fbgemm_jit.embedding import faults
 from fbgemm_jit.embedding.store import Inputs, Layout, Plan
 from fbgemm_jit.embedding.store.batch_sizes import list_starts
-from fbgemm_jit.embedding.store.plan import REMAPPED_PADDING, RuleGroup
+from fbgemm_jit.embedding.store.plan import RuleGroup
+from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING
 from fbgemm_jit.embedding.store.tensors import contiguous
 from fbgemm_jit.embedding.structs import CALLS, FEATURE, SCRATCH, STORAGE
 from fbgemm_jit.embedding.variants import (

@@ -11,7 +11,7 @@ from typing import Any
 from fbgemm_jit.embedding.feature import Feature, Features, read_features
 from fbgemm_jit.embedding.store import Options, TablePlan
 from fbgemm_jit.embedding.store.cache import MAX_SLOTS
-from fbgemm_jit.embedding.store.plan import Placement
+from fbgemm_jit.embedding.store.table_plan import Placement
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 

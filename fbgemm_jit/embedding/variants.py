@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 
 from fbgemm_jit import jit
+from fbgemm_jit.embedding.store.formats import DTYPE_NAMES, FORMATS, ROW_DTYPE_NAMES
 from fbgemm_jit.embedding.store.journal import JOURNAL
 from fbgemm_jit.embedding.store.keyed_rows import PROGRESS, TABLE
-from fbgemm_jit.embedding.store.plan import DTYPE_NAMES, FORMATS, ROW_DTYPE_NAMES, Plan
+from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.served_keys import SERVED_KEYS
 from fbgemm_jit.embedding.structs import (
     CALLS,

@@ -68,7 +68,7 @@ def test_first_values_depend_only_on_seed_table_and_key(device, set_threads):
     assert not (first_values(keys, position=1) == expected).all(1).any()
 
 
-@pytest.mark.parametrize("dtype", fj.embedding.store.plan.ROW_DTYPE_NAMES)
+@pytest.mark.parametrize("dtype", fj.embedding.store.formats.ROW_DTYPE_NAMES)
 def test_first_values_fill_their_range(device, dtype):
     spec = fj.KeyedTable(21, init_range=(1, 3))
     tables = make(device, ADAGRAD, [spec], pooling="none", dtype=dtype)

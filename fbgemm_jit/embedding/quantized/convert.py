@@ -5,24 +5,26 @@ import copy
 import dataclasses
 import os
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding import row_values
-from fbgemm_jit.embedding.feature import features_of
-from fbgemm_jit.embedding.fused.modules import FusedEmbedding, FusedEmbeddingBag
 from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
 from fbgemm_jit.embedding.quantized import fp8_bias, hooks, keyed
 from fbgemm_jit.embedding.quantized.bag import QuantizedEmbedding, QuantizedEmbeddingBag
 from fbgemm_jit.embedding.quantized.module import QuantizedTableBatchedEmbedding
-from fbgemm_jit.embedding.quantized.rows import check_magnitudes, encode, float_chunks
+from fbgemm_jit.embedding.quantized.rows import check_magnitudes, encode
+from fbgemm_jit.embedding.quantized.sources import (
+    KINDS,
+    Source,
+    kept_rows,
+    read_source,
+)
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
 from fbgemm_jit.embedding.store import (
-    DTYPE_NAMES,
     PRUNED,
     Layout,
     Plan,
@@ -31,12 +33,9 @@ from fbgemm_jit.embedding.store import (
 )
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes, peaks_of
 from fbgemm_jit.embedding.table import Table, absolute_path
-from fbgemm_jit.embedding.torch_modules import choose_modules, pooling_of, table_of
+from fbgemm_jit.embedding.torch_modules import choose_modules
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address
-
-_KINDS = TableBatchedEmbedding, nn.Embedding, nn.EmbeddingBag
-_FUSED_KINDS = FusedEmbedding, FusedEmbeddingBag
 
 
 def quantize(
@@ -68,7 +67,7 @@ def quantize(
             bad ids, device and cache follow the trained module, as each table's placement does.
             Unless it is given, the bias of the fp8 exponent is chosen from each module's rows.
     """
-    sources = [_read(*found) for found in choose_modules(model, modules, _KINDS).items()]
+    sources = [read_source(*found) for found in choose_modules(model, modules, KINDS).items()]
     if not sources:
         raise InputError("the model has no TableBatchedEmbedding, nn.Embedding or nn.EmbeddingBag")
     if deltas and not any(source.trainer for source in sources):
@@ -124,85 +123,8 @@ def _restored_on_failure(path: str) -> Iterator[None]:
             os.unlink(old)
 
 
-@dataclasses.dataclass
-class _Source:
-    path: str
-    module: nn.Module
-    tables: tuple[Any, ...]
-    options: dict[str, Any]
-    # Gives some rows of a table as floats, or those of some keys.
-    read: Callable[[int, Any], Tensor]
-    # The module that can give their deltas.
-    trainer: TableBatchedEmbedding | None
-
-    def keys(self, position: int) -> Tensor | None:
-        is_keyed = isinstance(self.tables[position], KeyedTable)
-        return self.trainer.table_keys(position) if self.trainer and is_keyed else None
-
-
-def _read(path: str, module: nn.Module) -> _Source:
-    owner = f"module {path!r}" if path else "the module"
-    if type(module).forward not in [kind.forward for kind in (*_KINDS, *_FUSED_KINDS)]:
-        raise InputError(
-            f"{owner} is a {type(module).__name__}, whose own forward would be lost; choose the "
-            "others with `modules`"
-        )
-    if "_is_fsdp_managed_module" in vars(module):
-        raise InputError(
-            f"FSDP manages {owner}; load its full state_dict into a model that is not sharded, "
-            "and quantize that"
-        )
-    if isinstance(module, TableBatchedEmbedding):
-        source = _read_tables(path, module)
-    else:
-        source = _read_torchs(path, module)
-    if source.options["device"].type == "meta":
-        raise InputError(f"{owner} is on the meta device, so it has no rows to quantize")
-    return source
-
-
-def _read_tables(path: str, module: TableBatchedEmbedding) -> _Source:
-    module._follow_loader()
-    store, plan = module._store, module._store.plan
-    options = {
-        "features": features_of(plan),
-        "pooling": plan.pooling,
-        "output_dtype": plan.kernel_output(module.weights.dtype),
-        "bad_ids": "skip" if plan.skip_bad_ids else "raise",
-        "device": module.weights.device,
-    }
-    for name in ("cache_rows", "cache_policy", "host_memory"):
-        options[name] = getattr(store.options, name)
-
-    def read(table: int, rows: Any) -> Tensor:
-        if plan.tables[table].keys:
-            return module.table_values(table, rows)
-        return row_values.within_max_norm(row_values.read(module, table, rows), plan.tables[table])
-
-    return _Source(path, module, module.tables, options, read, module)
-
-
-def _read_torchs(path: str, bag: nn.Module) -> _Source:
-    weight = hooks.current_weight(bag)
-    table = table_of(bag, weight)
-    is_fused = isinstance(bag, _FUSED_KINDS) and bag._is_fused_now()
-    trainer: Any = bag.tables if is_fused else None
-
-    def read(_: int, rows: slice) -> Tensor:
-        # A delta scales its rows in float32.
-        values = weight[rows].float() if is_fused and table.max_norm is not None else weight[rows]
-        return row_values.within_max_norm(values, table)
-
-    options = {
-        "pooling": pooling_of(bag),
-        "output_dtype": weight.dtype if weight.dtype in DTYPE_NAMES else torch.float32,
-        "device": weight.device,
-    }
-    return _Source(path, bag, (table,), options, read, trainer)
-
-
 def _by_table(
-    sources: list[_Source], choices: Mapping[Any, Any] | None, role: str
+    sources: list[Source], choices: Mapping[Any, Any] | None, role: str
 ) -> list[list[Any]]:
     """Gives each table's entry in `choices`, or None. The more exact key wins."""
     choices = {} if choices is None else choices
@@ -226,7 +148,7 @@ def _by_table(
 
 
 def _convert(
-    source: _Source,
+    source: Source,
     formats: list[str],
     masks: list[Tensor | None],
     paths: list[Any],
@@ -287,41 +209,24 @@ def _convert(
     return result.train(source.module.training)
 
 
-def _kept_rows(
-    source: _Source, position: int, mask: Tensor | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Gives the ids and the values, a chunk at a time."""
-    table = source.tables[position]
-    if (keys := source.keys(position)) is not None:
-        parts = (keys[chunk] for chunk in float_chunks(len(keys), table.dim))
-        yield from ((part, source.read(position, part)) for part in parts)
-        return
-    for chunk in float_chunks(table.rows, table.dim):
-        ids = torch.arange(chunk.start, chunk.stop, device="cpu")
-        if mask is None:
-            yield ids, source.read(position, chunk)
-        elif (kept := mask[chunk].cpu()).any():
-            yield ids[kept], source.read(position, chunk)[kept]
-
-
-def _magnitudes(source: _Source, position: int, mask: Tensor | None) -> Magnitudes:
+def _magnitudes(source: Source, position: int, mask: Tensor | None) -> Magnitudes:
     seen = Magnitudes()
-    for _, values in _kept_rows(source, position, mask):
+    for _, values in kept_rows(source, position, mask):
         seen.add(peaks_of(values))
     return seen
 
 
 def _encoded(
-    source: _Source, plan: Plan, position: int, mask: Tensor | None, device: torch.device
+    source: Source, plan: Plan, position: int, mask: Tensor | None, device: torch.device
 ) -> Iterator[Tensor]:
     seen = Magnitudes()
-    for ids, values in _kept_rows(source, position, mask):
+    for ids, values in kept_rows(source, position, mask):
         yield encode(plan, position, values.to(device), ids, seen)
     check_magnitudes(plan, position, seen)
 
 
 def _write_file(
-    source: _Source, layout: Layout, position: int, mask: Tensor | None, path: str
+    source: Source, layout: Layout, position: int, mask: Tensor | None, path: str
 ) -> None:
     table, mask = source.tables[position], None if mask is None else mask.cpu()
     stored = _encoded(source, layout.plan, position, mask, torch.device("cpu"))

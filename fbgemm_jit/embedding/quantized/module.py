@@ -278,7 +278,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
 
     def _read_checkpoint(
         self, entries: dict[str, Any], prefix: str, assign: bool
-    ) -> Callable[[], None] | None:
+    ) -> Callable[[], None]:
         saved = entries.get("weights")
         finish_tables = super()._read_checkpoint(entries, prefix, assign)
         if saved is None:
@@ -292,8 +292,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
 
         def finish() -> None:
             self.delta_position.zero_()
-            if finish_tables:
-                finish_tables()
+            finish_tables()
             for table, tensors in built.items():
                 keyed.replace(self, table, tensors)
             if is_plain(position) and self.delta_position.is_meta:

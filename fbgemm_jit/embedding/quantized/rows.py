@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, magnitudes, row_chunks
+from fbgemm_jit.embedding.store.formats import FORMATS
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes
-from fbgemm_jit.embedding.store.plan import FORMATS
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 

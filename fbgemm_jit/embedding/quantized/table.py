@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from fbgemm_jit.embedding.store.plan import FORMATS, REMAPPED_PADDING, Keying, TablePlan
+from fbgemm_jit.embedding.store.formats import FORMATS
 from fbgemm_jit.embedding.store.served_keys import MAX_KEYS
+from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING, Keying, TablePlan
 from fbgemm_jit.embedding.table import MAX_ROWS, Table, integer_or_none
 from fbgemm_jit.errors import InputError
 

@@ -2,13 +2,15 @@
 
 from fbgemm_jit.embedding.store.batch_sizes import feature_sizes
 from fbgemm_jit.embedding.store.cache import Cache, CacheTensors
+from fbgemm_jit.embedding.store.formats import DTYPE_NAMES
 from fbgemm_jit.embedding.store.inputs import NOT_PLACED, Inputs, make_inputs
 from fbgemm_jit.embedding.store.layout import Layout, row_chunks
 from fbgemm_jit.embedding.store.module import StoredModule
 from fbgemm_jit.embedding.store.options import Names, Options
-from fbgemm_jit.embedding.store.plan import DTYPE_NAMES, Plan, TablePlan
+from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.remapping import PRUNED, build_hash_table
 from fbgemm_jit.embedding.store.store import Store
+from fbgemm_jit.embedding.store.table_plan import TablePlan
 from fbgemm_jit.embedding.store.tensors import tensor_of
 from fbgemm_jit.embedding.store.values import decode_rows, encode_rows
 

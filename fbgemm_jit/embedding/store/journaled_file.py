@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fbgemm_jit.embedding.store.formats import ROW_DTYPE_NAMES
 from fbgemm_jit.embedding.store.journal import Journal
 from fbgemm_jit.embedding.store.layout import Layout
-from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES
 from fbgemm_jit.embedding.store.progress import ProgressSlots
 from fbgemm_jit.embedding.store.table_file import TableFile
 from fbgemm_jit.errors import InputError

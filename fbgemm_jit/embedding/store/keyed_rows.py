@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import key_index
+from fbgemm_jit.embedding.store.formats import ROW_DTYPE_NAMES
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.embedding.store.layout import row_chunks
-from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES, Keying, Plan
+from fbgemm_jit.embedding.store.plan import Plan
+from fbgemm_jit.embedding.store.table_plan import Keying
 from fbgemm_jit.optim.rule import MAX_STATES
 from fbgemm_jit.runtime.growing import GrowingMemory
 from fbgemm_jit.runtime.structs import Struct

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import key_index
+from fbgemm_jit.embedding.store.formats import ROW_DTYPE_NAMES, SCALING_BYTES
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES, LIVE, KeyedRows
 from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.embedding.store.magnitudes import check_cast
-from fbgemm_jit.embedding.store.plan import ROW_DTYPE_NAMES, SCALING_BYTES
 from fbgemm_jit.embedding.store.values import decode_rows, encode_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address

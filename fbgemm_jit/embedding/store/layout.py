@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.store.plan import Plan, Region, Sizes
+from fbgemm_jit.embedding.store.plan import Plan, Sizes
+from fbgemm_jit.embedding.store.table_plan import Region
 from fbgemm_jit.optim.rule import StateKind
 
 _CHUNK_BYTES = 8 << 20

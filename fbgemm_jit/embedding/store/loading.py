@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding.store.plan import dtype_name
+from fbgemm_jit.embedding.store.formats import dtype_name
 from fbgemm_jit.embedding.store.store import Store
 from fbgemm_jit.embedding.store.tensors import is_plain, made_usable, tensor_of
 from fbgemm_jit.errors import InputError

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fbgemm_jit.embedding.store.layout import Layout
-from fbgemm_jit.embedding.store.plan import Region
 from fbgemm_jit.embedding.store.remapping import PRUNED
 from fbgemm_jit.embedding.store.store import Store
+from fbgemm_jit.embedding.store.table_plan import Region
 from fbgemm_jit.embedding.store.tensors import set_tensor, tensor_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.backends import backend_of

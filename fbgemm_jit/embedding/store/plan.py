@@ -9,101 +9,26 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from fbgemm_jit.embedding.store.formats import (
+    DTYPE_NAMES,
+    ROW_DTYPE_NAMES,
+    SCALING_BYTES,
+)
+from fbgemm_jit.embedding.store.table_plan import (
+    Keying,
+    TablePlan,
+)
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import Minifloat
 from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule
 
 Pooling = Literal["sum", "mean", "max", "none"]
-Placement = Literal["device", "host", "cached"]
-# The memory that holds a table. A cached table is in the host's. A keyed one that is trained has
-# memory of its own on the device, or in its file.
-Region = Literal["device", "host", "file", "keyed"]
 Remapping = Literal["array", "hash"]
 # For each table, how many ids it has and how many rows it stores. Only pruning sets them apart.
 Sizes = tuple[tuple[int, int], ...]
 
-DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
-# Only a fused optimizer can train the last two, and their output is float32 by default.
-ROW_DTYPE_NAMES = DTYPE_NAMES | {torch.uint8: "uint8", torch.float8_e4m3fn: "float8_e4m3fn"}
-# A trained uint8 row's codes are followed by a scale and a bias in fp32.
-SCALING_BYTES = 8
 # Of the text, which pickled modules and exported programs hold.
 _FORMAT = 2
-
-
-class Format(NamedTuple):
-    """How a quantized table stores a row."""
-
-    # FBGEMM's number for it, which checkpoints hold.
-    number: int
-    bits: int
-    # The fp16 scale and bias that come before the codes.
-    head_bytes: int
-    # For plain floats, which torch can cast to.
-    dtype: torch.dtype | None = None
-
-
-FORMATS = {
-    "fp32": Format(0, 32, 0, torch.float32),
-    "fp16": Format(1, 16, 0, torch.float16),
-    "fp8": Format(6, 8, 0),
-    "int8": Format(2, 8, 4),
-    "int4": Format(3, 4, 4),
-    "int2": Format(4, 2, 4),
-}
-
-
-# What a keyed table's padding key becomes among its rows, as a pruned table's padding does.
-REMAPPED_PADDING = -2
-
-
-class Keying(NamedTuple):
-    """What a keyed table adds to its plan. These are `KeyedTable`'s; serving has only the first."""
-
-    padding_idx: int | None = None
-    max_rows: int | None = None
-    min_count: int = 1
-    max_idle_steps: int | None = None
-    eviction: str = "lru"
-    init_range: tuple[float, float] = (0.0, 0.0)
-    counter_bytes: int = 0
-
-
-class TablePlan(NamedTuple):
-    """One table's part of a plan: all that describes it but its row count."""
-
-    dim: int
-    name: str | None = None
-    placement: Placement = "device"
-    path: str | None = None
-    # Empty for a trained table, whose rows have the dtype of their tensor.
-    format: str = ""
-    is_pruned: bool = False
-    # Updates obey the store's plan in this, and not that of their lookup.
-    frozen: bool = False
-    # In place of the plan's.
-    rule: Rule | None = None
-    # These are `Table`'s, and say how lookups treat it. The index counts from the first row.
-    padding_idx: int | None = None
-    max_norm: float | None = None
-    norm_type: float = 2.0
-    scale_grad_by_freq: bool = False
-    # If its ids are keys. Its `padding_idx` is then None or `REMAPPED_PADDING`.
-    keys: Keying | None = None
-
-    @property
-    def region(self) -> Region:
-        """Where the table's rows are kept: "device", "host", "file" or "keyed"."""
-        if self.keys and not self.format:
-            return "keyed"
-        if self.path:
-            return "file"
-        return "device" if self.placement == "device" else "host"
-
-    @property
-    def row_bytes(self) -> int:
-        """The size of a quantized row, without padding."""
-        return FORMATS[self.format].head_bytes + self.dim * FORMATS[self.format].bits // 8
 
 
 class Group(NamedTuple):
@@ -499,9 +424,3 @@ def read_text(text: str) -> tuple[Plan, Sizes | None]:
 
 def _read_keying(fields: list[Any]) -> Keying:
     return Keying._make(tuple(each) if isinstance(each, list) else each for each in fields)
-
-
-def dtype_name(dtype: torch.dtype, role: str) -> str:
-    if type(dtype) is not torch.dtype or dtype not in DTYPE_NAMES:
-        raise InputError(f"{role} must be torch.float32, float16 or bfloat16, not {dtype!r}")
-    return DTYPE_NAMES[dtype]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.store.plan import SCALING_BYTES
+from fbgemm_jit.embedding.store.formats import SCALING_BYTES
 from fbgemm_jit.ops import codecs
 
 # SplitMix64's, as signed numbers.
