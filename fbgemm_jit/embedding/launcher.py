@@ -222,7 +222,7 @@ class Launcher:
 
     def file_addresses(self, store: Store, inputs: Inputs) -> tuple[FileAddresses, ...]:
         if self.plan.is_quantized:
-            return tuple(FileAddresses((at,)) for at in self._served.rows(inputs.files))
+            return self._served.rows(inputs.files)
         if not self.plan.has_files:
             return ()
         if store.files is None or not store.files.addresses:
@@ -282,6 +282,7 @@ class Launcher:
                 filled=file.filled,
                 block_shift=file.block_shift,
                 journal=file.journal,
+                file_row_bytes=list(file.row_bytes),
             )
         listed[: len(words)] = torch.tensor(words, dtype=torch.int64, device="cpu")
         return listed

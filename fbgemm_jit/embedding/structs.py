@@ -10,8 +10,10 @@ FEATURE = Struct(
 )
 TABLE_ADDRESSES = Struct(
     "TableAddresses",
-    "weights states rows next_of_rule entries slots slot_bytes filled block_shift journal",
+    "weights states rows next_of_rule entries slots slot_bytes filled block_shift journal "
+    "file_row_bytes",
     states=MAX_STATES,
+    file_row_bytes=1 + MAX_STATES,
 )
 BATCH = Struct(
     "Batch",

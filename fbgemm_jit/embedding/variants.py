@@ -79,9 +79,11 @@ class _Embedding(_TableKernel):
     padded: bool
 
     def headers(self, backend: str) -> list[str]:
-        if backend == "cpu" and self.pooling == "max":
-            return ["cpu/max_lookup.h"]
-        return super().headers(backend) + ["cpu/padding.h"] * (backend == "cpu" and self.padded)
+        is_cpu = backend == "cpu"
+        for_files = ["cpu/read_ahead.h"] * (is_cpu and self.placed)
+        if is_cpu and self.pooling == "max":
+            return ["cpu/max_lookup.h", *for_files]
+        return super().headers(backend) + ["cpu/padding.h"] * (is_cpu and self.padded) + for_files
 
 
 @dataclasses.dataclass(frozen=True)

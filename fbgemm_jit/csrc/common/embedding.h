@@ -198,6 +198,13 @@ struct TableAddresses {
   int64_t block_shift;
   // For a file that updates write to:
   Journal* journal;
+  // For a table in a file, the size of a row and of each of its states:
+  int64_t file_row_bytes[1 + kMaxStates];
+
+  FJ_INLINE bool is_filled(uint64_t row) const {
+    const uint64_t block = row >> block_shift;
+    return !filled || filled[block / 8] >> block % 8 & 1;
+  }
 };
 
 struct Storage {

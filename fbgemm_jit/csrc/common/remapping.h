@@ -30,6 +30,7 @@ struct ServedKeys {
   KeyIndex index;
   int64_t rows;     // that the table has room for
   int64_t padding;  // a key, if the feature has any padding
+  int64_t is_in_file;
 
   // The index may be damaged, or of a table that has grown since the call took its rows.
   FJ_INLINE int64_t checked(const Feature& feature, int64_t key, int64_t row) const {

@@ -4,6 +4,7 @@
 #include "common/remapping.h"
 #include "cpu/each_id.h"
 #include "cpu/find_keys.h"
+#include "cpu/read_ahead.h"
 
 namespace fj::cpu {
 
@@ -15,6 +16,12 @@ struct Run<KeyedRemapping<Entry, kHashed>> {
     const ServedKeys table = static_cast<const ServedKeys*>(call.result)[feature.table];
     Entry* const rows = static_cast<Entry*>(call.matrix.data);
     const auto remap = [&](const auto* keys) {
+      read_together(table.is_in_file ? end - begin : 0, [&](int64_t stride, const auto& visit) {
+        for (int64_t p = begin; p < end; p = next_sampled(p, stride)) {
+          const Bucket* home = table.index.buckets + table.index.home(KeyIndex::hash(keys[p]));
+          visit(reinterpret_cast<const char*>(home), sizeof *home);
+        }
+      });
       find_keys(table.index, keys + begin, end - begin, rows + begin);
       for (int64_t p = begin; p < end; ++p) {
         rows[p] = Entry(table.checked(feature, keys[p], rows[p]));

@@ -22,6 +22,8 @@ class FileAddresses(NamedTuple):
 
     # Of the rows, and of each state. A trained keyed table gives its own.
     starts: tuple[int, ...]
+    # The size of a row of each, if they may be on the disk.
+    row_bytes: tuple[int, ...] = ()
     # Of the bits that tell which blocks have values, unless all have.
     filled: int = 0
     block_shift: int = 0

@@ -109,7 +109,8 @@ class KeyedFile(JournaledFile):
 
     @property
     def addresses_in_file(self) -> FileAddresses:
-        return FileAddresses((), journal=self.journal.address)
+        sizes = tuple(self._columns[key][1] for key in self._trained)
+        return FileAddresses((), sizes, journal=self.journal.address)
 
     def resume(self, accepts_torn: bool) -> None:
         """Puts in order what a kill has left, and makes the index. Any update must be undone."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fbgemm_jit.embedding.store import key_index
 from fbgemm_jit.embedding.store.inputs import Inputs
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses
 from fbgemm_jit.embedding.store.layout import Layout, row_chunks
 from fbgemm_jit.embedding.store.options import ALIGNMENT
 from fbgemm_jit.embedding.store.tensors import address_of
@@ -27,7 +28,7 @@ MAX_KEYS = 2**31
 # A GPU reads row 0 for an unknown key, and torch.compile fixes a size of 0 or 1 in its graph.
 LEAST_ROWS = 8
 SERVED_KEYS = Struct(
-    "ServedKeys", "index rows padding", index=Struct("KeyIndex", "buckets bucket_count")
+    "ServedKeys", "index rows padding is_in_file", index=Struct("KeyIndex", "buckets bucket_count")
 )
 
 
@@ -143,16 +144,17 @@ class Addresses:
         self._keyed = [(i, t) for i, t in enumerate(self._with_rows) if tables[t].keys]
         self._last: tuple[list[int], Tensor] | None = None
 
-    def rows(self, files: Sequence[Tensor]) -> list[int]:
+    def rows(self, files: Sequence[Tensor]) -> tuple[FileAddresses, ...]:
         self._check_count(files)
         parts, tables, found = self._layout.parts["weights"], self._layout.plan.tables, []
         for t, rows in zip(self._with_rows, files, strict=False):
             if tables[t].keys:
-                found.append(self._matrix(rows, "keyed rows", torch.uint8, parts[t].stride))
+                at = self._matrix(rows, "keyed rows", torch.uint8, parts[t].stride)
             else:
                 form = None, torch.uint8, parts[t].rows * parts[t].stride
-                found.append(address_of(rows, "rows in a file", form, self._device))
-        return found
+                at = address_of(rows, "rows in a file", form, self._device)
+            found.append(FileAddresses((at,), (parts[t].stride,) if tables[t].path else ()))
+        return tuple(found)
 
     def indexes(self, files: Sequence[Tensor]) -> Tensor:
         """Gives the array of `SERVED_KEYS`, which has to be kept during the call."""
@@ -163,7 +165,8 @@ class Addresses:
             buckets_at = self._matrix(index, "index of keys", torch.int64, key_index.WORDS)
             padding = (keying := tables[t].keys) and keying.padding_idx
             counts = index.shape[0], files[i].numel() // self._layout.parts["weights"][t].stride
-            words[size * t : size * (t + 1)] = buckets_at, *counts, padding or 0
+            is_in_file = bool(tables[t].path)
+            words[size * t : size * (t + 1)] = buckets_at, *counts, padding or 0, is_in_file
         last = self._last
         if last is None or last[0] != words:
 

@@ -81,7 +81,8 @@ class TrainedFile(JournaledFile):
     def addresses_in_file(self) -> FileAddresses:
         starts = tuple(map(Tensor.data_ptr, self._rows_in_file.values()))
         filled = self._filled.data_ptr() if self._missing else 0
-        return FileAddresses(starts, filled, self._shift, self.journal.address)
+        sizes = tuple(self._row_bytes.values())
+        return FileAddresses(starts, sizes, filled, self._shift, self.journal.address)
 
     def view(self, key: str) -> Tensor:
         """Fills the table in, and gives a whole section, which the user may keep and write to."""
