@@ -39,10 +39,11 @@ def record_path() -> Path | None:
 
 
 def may_compile() -> bool:
-    text = os.environ.get("FBGEMM_JIT_COMPILE") or "1"
-    if text not in ("0", "1"):
-        raise InputError(f"FBGEMM_JIT_COMPILE must be 0 or 1, not {text!r}")
-    return text == "1"
+    return _is_on("FBGEMM_JIT_COMPILE")
+
+
+def builds_beside() -> bool:
+    return _is_on("FBGEMM_JIT_SIDE_BUILDS")
 
 
 def isa() -> str | None:
@@ -91,6 +92,13 @@ def build_timeout() -> float:
     except ValueError:
         pass
     raise InputError(f"FBGEMM_JIT_TIMEOUT must be a positive number of seconds, not {text!r}")
+
+
+def _is_on(name: str) -> bool:
+    text = os.environ.get(name) or "1"
+    if text not in ("0", "1"):
+        raise InputError(f"{name} must be 0 or 1, not {text!r}")
+    return text == "1"
 
 
 def _path(name: str) -> Path | None:

@@ -51,6 +51,8 @@ def pytest_configure(config):
         raise pytest.UsageError("--cuda-stand-in needs a sanitizer: run python -m tests.stand_in")
     # Tests leave the user's own cache alone, and share one among themselves.
     os.environ.setdefault("FBGEMM_JIT_CACHE_DIR", str(config.rootpath / "build" / "test-kernels"))
+    # They keep all cores busy, and many a lookup of theirs has no backward pass.
+    os.environ.setdefault("FBGEMM_JIT_SIDE_BUILDS", "0")
 
 
 def pytest_generate_tests(metafunc):

@@ -19,7 +19,7 @@ def test_the_demo_learns_and_a_second_run_compiles_nothing(tmp_path, pytestconfi
         rows = re.findall(r"(?m)^(mean rating|fbgemm_jit|plain PyTorch) +(\d\.\d+)", done.stdout)
         return done, {name: float(error) for name, error in rows}
 
-    first, errors = run()
+    first, errors = run(FBGEMM_JIT_SIDE_BUILDS="1")
     assert re.findall(r"fbgemm_jit: building (\w+)", first.stderr) == ["lookup", "update"]
     assert "GroupLens" in first.stdout
     assert len(re.findall(r"(?m)^epoch", first.stdout)) == 2

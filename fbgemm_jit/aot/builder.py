@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -16,6 +15,7 @@ from fbgemm_jit.embedding.table import integer_or_none
 from fbgemm_jit.errors import BuildError, InputError
 from fbgemm_jit.jit import diagnosis, needs
 from fbgemm_jit.jit.loader import Job
+from fbgemm_jit.jit.side_builds import usable_cores
 from fbgemm_jit.jit.target import Target, host_target, named_target
 from fbgemm_jit.runtime.backends import CUDA
 
@@ -68,7 +68,7 @@ def build_each(
     wanted: Iterable[needs.Need], targets: Sequence[Target], jobs: int | None
 ) -> list[str]:
     """Builds all that it can, and then raises the first failure."""
-    workers = _usable_cores() if jobs is None else integer_or_none(jobs)
+    workers = usable_cores() if jobs is None else integer_or_none(jobs)
     if workers is None or workers < 1:
         raise InputError(f"jobs must be a positive integer, not {jobs!r}")
     pairs = {(need.variant_for(t.backend), t): None for need in wanted for t in targets}
@@ -93,12 +93,6 @@ def build_each(
     if failures:
         raise BuildError(f"{len(failures)} of {len(todo)} builds failed. The first: {failures[0]}")
     return [job.label for job in todo]
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # which macOS lacks
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _run(job: Job) -> str:

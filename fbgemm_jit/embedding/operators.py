@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding import faults, launch, loss_scale
+from fbgemm_jit import jit
+from fbgemm_jit.embedding import faults, forecast, launch, loss_scale
 from fbgemm_jit.embedding.checks import check_integers, encoded_shape, output_shape
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.keyed.pin import Pin
@@ -34,7 +35,9 @@ def lookup(store: Store, anchor: Tensor | None, inputs: Inputs) -> Tensor:
             if store.keyed:
                 return _look_up_keys(store, inputs, copies_step=False)[0]
             return launch.lookup(store, inputs)
-        return _Lookup.apply(anchor, weights, per_sample_weights, inputs, store)  # type: ignore[no-any-return]
+        if inputs.plan in store.prepared:
+            return _Lookup.apply(anchor, weights, per_sample_weights, inputs, store)  # type: ignore[no-any-return]
+        return _record_first(store, anchor, inputs)
     for name, value in (("indices", indices), ("offsets", offsets)):
         if not isinstance(value, (Tensor, torch.fx.Proxy)):  # in our words, and not the schema's
             check_integers(value, name, weights.device)
@@ -44,6 +47,14 @@ def lookup(store: Store, anchor: Tensor | None, inputs: Inputs) -> Tensor:
         # A compiled graph cannot hold a sparse gradient.
         return torch.compiler.disable(_look_up_by_operator)(anchor, inputs)  # type: ignore[no-any-return]
     return _look_up_by_operator(anchor, inputs)
+
+
+def _record_first(store: Store, anchor: Tensor | None, inputs: Inputs) -> Tensor:
+    """Makes a plan's first lookup for autograd. If that takes a build, its backward's run too."""
+    with jit.expecting(functools.partial(forecast.kernels_of_step, store, anchor, inputs)):
+        output = _Lookup.apply(anchor, inputs.weights, inputs.per_sample_weights, inputs, store)
+    store.prepared[inputs.plan] = None
+    return output  # type: ignore[no-any-return]
 
 
 def _look_up_by_operator(anchor: Tensor | None, inputs: Inputs) -> Tensor:

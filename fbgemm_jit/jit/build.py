@@ -1,5 +1,6 @@
 """Compiles one source into a library, through `torch.utils.cpp_extension.load`."""
 
+import contextvars
 import importlib.util
 import logging
 import os
@@ -7,6 +8,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sysconfig
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +30,22 @@ _NOISE = re.compile(
     r"^(\[\d+/\d+\] |FAILED: |ninja: build stopped)| -o kernel\.|ld returned|linker command failed"
 )
 
+# How often a build looks whether its compiler has ended.
+_POLL_SECONDS = 0.005
+
 Log = Callable[[str], object]
+# Once this event is set, the builds of the thread that has it stop.
+cancellation = contextvars.ContextVar[threading.Event]("cancellation")
+_sysconfig_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # another thread may hold it, and never release it in a child
+    os.register_at_fork(after_in_child=lambda: globals().update(_sysconfig_lock=threading.Lock()))
 
 
 def build(source: Source, target: Target, folder: Path, log: Log) -> None:
     """Compiles a source into a library in `folder`, and gives the tools' output to `log`."""
+    # Before Python 3.12, a thread finds these empty while another is the first to ask for them.
+    with _sysconfig_lock:
+        sysconfig.get_config_vars()
     tools = _cuda_tools(target) if target.backend == "cuda" else _host_tools(target)
     source.write(folder / tools.source_name)
 
@@ -140,7 +155,8 @@ def _amend_recipe(folder: Path, programs: dict[str, list[str]]) -> None:
 
 
 def _run_ninja(folder: Path, log: Log, remedy: str) -> None:
-    timeout = settings.build_timeout()
+    timeout, cancelled = settings.build_timeout(), cancellation.get(threading.Event())
+    deadline = time.monotonic() + timeout
     with (folder / "build.log").open("w+", encoding="utf-8", errors="replace") as output:
         ninja = subprocess.Popen(
             [toolchain.find_ninja(), "-v"],
@@ -151,12 +167,14 @@ def _run_ninja(folder: Path, log: Log, remedy: str) -> None:
             stderr=subprocess.STDOUT,
         )
         try:
-            status = ninja.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise BuildFailure(
-                f"the compiler did not finish within {timeout:g} s",
-                "check that the compiler works, or raise FBGEMM_JIT_TIMEOUT",
-            ) from None
+            while (status := ninja.poll()) is None:
+                if cancelled.wait(_POLL_SECONDS):
+                    raise BuildFailure("the build was cancelled", "call again")
+                if time.monotonic() > deadline:
+                    raise BuildFailure(
+                        f"the compiler did not finish within {timeout:g} s",
+                        "check that the compiler works, or raise FBGEMM_JIT_TIMEOUT",
+                    )
         finally:
             _stop(ninja)
             output.seek(0)

@@ -31,6 +31,11 @@ _LIMITS = {
 }
 
 
+def is_shortage(error: BuildFailure | OSError) -> bool:
+    """Whether a build has run into a limit of the machine."""
+    return bool(re.search("|".join(_LIMITS), str(error), re.IGNORECASE))
+
+
 def explain(error: BuildFailure | Untrusted | OSError) -> tuple[str, str]:
     """Gives a cause and its remedy."""
     if isinstance(error, Untrusted):

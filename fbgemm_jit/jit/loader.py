@@ -15,7 +15,7 @@ import torch
 from fbgemm_jit import settings
 from fbgemm_jit.cache import Entry, location, trust
 from fbgemm_jit.errors import BuildError, InputError
-from fbgemm_jit.jit import diagnosis, flags
+from fbgemm_jit.jit import diagnosis, flags, side_builds
 from fbgemm_jit.jit.build import build
 from fbgemm_jit.jit.progress import announce
 from fbgemm_jit.jit.source import Source
@@ -90,19 +90,18 @@ class Job:
     def provide(self, may_build: bool | None = None) -> Entry:
         """Gives the cache's intact entry, and builds it first if there is none."""
         check_platform()
-        for root in location.roots():
-            entry = cache_entry(self.variant, self.source, self.target, root)
-            if entry.is_intact():
-                return entry
+        entry, is_intact = self._find()
+        if is_intact:
+            return entry
         if not (settings.may_compile() if may_build is None else may_build):
             raise BuildFailure(
-                f"it is not in {root}, and FBGEMM_JIT_COMPILE is 0{self._near_miss(entry)}",
+                f"it is not in {entry.folder.parents[1]}, and FBGEMM_JIT_COMPILE is 0"
+                f"{self._near_miss(entry)}",
                 "build it ahead of time, with fbgemm_jit.prebuild or `fbgemm-jit build`",
             )
         self._entry = entry
-        with self._lock(entry):
-            if not entry.is_intact():
-                self._build(entry)
+        if not self._build_with_expected(entry):
+            self._build_unless_built(entry)
         entry.check_trust()  # a file system may give what we make to someone else
         return entry
 
@@ -120,6 +119,59 @@ class Job:
         raise BuildError(
             f"cannot build {self.label}\n  cause: {cause}\n  remedy: {remedy}{log}"
         ) from None
+
+    def _find(self) -> tuple[Entry, bool]:
+        """Gives the intact entry and True, or else the place to build it in and False."""
+        for root in location.roots():
+            entry = cache_entry(self.variant, self.source, self.target, root)
+            if entry.is_intact():
+                return entry, True
+        return entry, False
+
+    def _build_with_expected(self, entry: Entry) -> bool:
+        """Builds this kernel beside those that are expected. Gives False if it must go alone."""
+        others = [pair for pair in side_builds.expected() if pair != (self.variant, self.target)]
+        with contextlib.ExitStack() as running:
+            jobs = (Job(*pair, announce=contextlib.nullcontext) for pair in others)
+            started = [build for job in jobs if (build := job._start_on_side(running))]
+            if not started:
+                return False
+            try:
+                self._build_unless_built(entry)
+            except (BuildFailure, OSError) as error:
+                if diagnosis.is_shortage(error):  # which the others may have caused
+                    return False
+                raise
+            for each in started:
+                each.finish()
+        return True
+
+    def _start_on_side(self, running: contextlib.ExitStack) -> side_builds.SideBuild | None:
+        """Starts the build, unless it is done or under way. Leaving `running` stops it."""
+        try:
+            entry, is_intact = self._find()
+            if is_intact:
+                return None
+            lock = running.enter_context(entry.lock(0))
+        except (trust.Untrusted, OSError):  # as when another holds the lock
+            return None
+        if entry.is_intact():
+            lock.close()
+            return None
+
+        def build_and_unlock() -> None:
+            with lock:
+                self._build(entry)
+
+        build = side_builds.SideBuild(self.label, build_and_unlock)
+        running.callback(build.stop)
+        build.start()
+        return build
+
+    def _build_unless_built(self, entry: Entry) -> None:
+        with self._lock(entry):
+            if not entry.is_intact():
+                self._build(entry)
 
     def _lock(self, entry: Entry) -> contextlib.AbstractContextManager[object]:
         with contextlib.suppress(TimeoutError):

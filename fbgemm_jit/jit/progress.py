@@ -11,11 +11,14 @@ QUIET_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def announce(activity: str) -> Iterator[None]:
-    """Prints a line to stderr about the work within the block, with the time that it took."""
+def announce(activity: str, since: float | None = None) -> Iterator[None]:
+    """Prints a line to stderr about the work within the block, with the time that it took.
+
+    Work that has begun already gives its start, by `time.monotonic`, as `since`.
+    """
     opening = f"fbgemm_jit: {activity} ... "
     reminder = threading.Timer(QUIET_SECONDS, _write, [f"fbgemm_jit: still {activity}\n"])
-    start, outcome = time.monotonic(), "failed after "
+    start, outcome = since or time.monotonic(), "failed after "
     try:
         # A person sees the line begin at once. A log, which ranks share, gets it in one piece.
         if sys.stderr is not None and sys.stderr.isatty():

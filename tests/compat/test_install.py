@@ -159,6 +159,7 @@ def test_the_dlrm_example_learns_through_the_companion_and_its_ranks_build_each_
         *("--nproc-per-node=2", example, "--steps=100"),
         PYTHONPATH=companion,
         FBGEMM_JIT_CACHE_DIR=tmp_path,
+        FBGEMM_JIT_SIDE_BUILDS="1",
     )
     built = re.findall(r"fbgemm_jit: building (\w+)", done.stderr)
     assert "update" in built

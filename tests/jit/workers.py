@@ -124,6 +124,7 @@ class Machine:
             "CXX": str(self.compiler.path),
             "FBGEMM_JIT_CACHE_DIR": str(self.cache),
             "FBGEMM_JIT_ISA": "generic",  # the quickest to build
+            "FBGEMM_JIT_SIDE_BUILDS": "0",
             "TMPDIR": str(folder),  # where a killed builder leaves its work
         }
         self._workers = []

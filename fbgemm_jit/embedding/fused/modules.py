@@ -97,6 +97,7 @@ class Fused(nn.Module):
             own = self.tables._store.updater.shown
             if own.is_meta or own is self.weight or own is self.tables.anchor:
                 self._bind()
+            self.tables._store.is_evaluating = not mode
         return super().train(mode)
 
     def extra_repr(self) -> str:

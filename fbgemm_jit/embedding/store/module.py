@@ -53,6 +53,7 @@ class StoredModule(nn.Module):
         # Such loaders end with `eval()` or `.to`, which is in time for a compiled first call.
         if not torch.compiler.is_compiling():
             self._follow_loader()
+            self._store.is_evaluating = not mode
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -65,6 +65,8 @@ class Store:
         self.updater: Any = None
         # Whether FSDP2 owns the rows.
         self.is_sharded = False
+        # Whether `eval()` was called last, after which a lookup seldom has a backward pass.
+        self.is_evaluating = False
         self._mailboxes: dict[tuple[torch.device, bool], Mailbox] = {}
         self._shown_cache: list[Tensor] = []
         self._mapped: Tensor | None = None
