@@ -49,11 +49,12 @@ test-cuda: $(READY) $(CUDA_READY)
 	$(BIN)/python -m tests.stand_in -n 2 $(SAMPLE)
 
 # The drop-in beside FBGEMM 1.9's wheel: all names and signatures, and what is new since 1.8.
-test-newest: .venv-cuda/newest/.ready
+test-newest: $(READY) .venv-cuda/newest/.ready
 	PYTHONPATH=.venv-cuda/newest $(CUDA_BIN)/python -m pytest \
 	  tests/compat/test_surface.py tests/compat/test_configs.py tests/compat/test_patches.py \
 	  tests/compat/test_requests.py tests/compat/training/test_wheel.py \
 	  -k 'surface or configs or wheel_uses or grouped or rmsprop or signatures'
+	$(BIN)/python -m pytest tests/test_benchmarks.py -k newest
 
 # Valid and damaged input, under the sanitizers. SEEDS=1000 is a long run.
 SEEDS ?= 12
@@ -79,7 +80,7 @@ lint: $(READY)
 	find fbgemm_jit tests benchmarks examples -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror
 	if hash actionlint 2>/dev/null; then actionlint; fi
 
-bench: $(READY)
+bench: $(READY) .venv-cuda/newest/.ready
 	$(BIN)/python -m benchmarks
 
 $(READY): pyproject.toml requirements-dev.txt

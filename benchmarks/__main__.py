@@ -24,11 +24,14 @@ from benchmarks import (
     startup,
     throughput,
     timing,
+    widths,
 )
 
 PARTS = (
     "main",
     "further",
+    "odd-widths",
+    "widths",
     "loops",
     "names",
     "models",
@@ -90,6 +93,8 @@ def main() -> None:
             PLAIN_PARTS[part]()
         elif part == "codecs":
             codecs.run(options.threads)
+        elif part == "widths":
+            widths.run(options.threads)
         elif part == "library":
             library.run(options.shapes, options.formats)
         elif part == "keyed":
@@ -98,7 +103,10 @@ def main() -> None:
             operators.run(options.threads, options.shapes)
         else:
             group = [*(shapes.FURTHER if part.endswith("further") else shapes.MAIN)]
-            group += shapes.FURTHER if part == "loops" else ()
+            group += shapes.FURTHER if part in ("loops", "limits") else ()
+            if part in ("odd-widths", "limits"):
+                odd = [*map(shapes.of_widths, shapes.ODD_WIDTHS)]
+                group = odd if part == "odd-widths" else group + odd
             chosen = [s for s in group if not options.shapes or s.name in options.shapes]
             if part == "files":
                 placement.run_files(chosen)

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import fbgemm_jit as fj
 from benchmarks.shapes import Batch, Shape
+from benchmarks.timing import Calls
 from fbgemm_jit.compat.configs import enums
 from fbgemm_jit.compat.training import split as training
 
@@ -29,6 +30,9 @@ class Contender(abc.ABC):
     @abc.abstractmethod
     def forward(self, batch: Batch) -> Callable[[], Any]: ...
 
+    def forwards(self, batches: Sequence[Batch]) -> Calls:
+        return [*map(self.forward, batches)]
+
     def output(self, batch: Batch) -> Tensor:
         """The result as `[batch, sum of dims]`."""
         output: Tensor = self.forward(batch)()
@@ -43,6 +47,21 @@ class Trainer(Contender):
     def step(self, batch: Batch, grad: Tensor) -> Callable[[], Any]:
         forward = self.forward(batch)
         return lambda: forward().backward(grad)
+
+    def steps(self, batches: Sequence[Batch], grad: Tensor) -> Calls:
+        return [self.step(batch, grad) for batch in batches]
+
+    def rows(self, batch: Batch) -> list[Tensor]:
+        """A copy of the rows that a batch uses."""
+        return [table[ids] for table, ids in zip(self.tables(), batch.used_rows(), strict=True)]
+
+    def set_rows(self, batch: Batch, rows: Sequence[Tensor]) -> None:
+        for table, ids, values in zip(self.tables(), batch.used_rows(), rows, strict=True):
+            table[ids] = values
+
+    def rows_after_step(self, batch: Batch, grad: Tensor) -> list[Tensor]:
+        self.step(batch, grad)()
+        return self.rows(batch)
 
     def copy_rows(self, source: "Trainer") -> None:
         for ours, theirs in zip(self.tables(), source.tables(), strict=True):
@@ -146,7 +165,7 @@ class EmbeddingBag(MergedBags, Trainer):
         super().__init__(shape)
         self.modules = [
             nn.EmbeddingBag.from_pretrained(
-                torch.empty(
+                torch.zeros(
                     count * shape.rows, shape.dims[first], dtype=shape.dtype, device=device
                 ),
                 freeze=False,

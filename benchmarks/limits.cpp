@@ -1,34 +1,54 @@
-// Touches the cache lines of some rows and does nothing else: no offsets, checks, sorting or
-// output. ROW_BYTES is a constant, since a loop over a row's lines is far slower unless unrolled.
+// Moves the bytes that a lookup or an update has to move, and does nothing else: no offsets,
+// checks, sorting or arithmetic. ROW_BYTES is a constant, since a loop over a row's lines is far
+// slower unless unrolled.
 #include "cpu/simd.h"
 #include "cpu/team.h"
 
 using namespace fj;
 using namespace fj::cpu;
 
-static_assert(ROW_BYTES % kCacheLine == 0);
+// Each row comes with its share of a matrix, which is taken in order: the output is written, and
+// the gradient read. An update stores the row and its state again, as they were.
+template <bool kUpdates>
+void touch(const uintptr_t* rows, const uintptr_t* states, int64_t count, int64_t begin,
+           int64_t end, Words* matrix, int64_t matrix_bytes, int64_t ahead) {
+  Words seen{};
+  const int64_t share = (matrix_bytes / sizeof(Words) << 16) / count;
+  int64_t next = begin * share >> 16;
+  for (int64_t i = begin; i < end; ++i) {
+    const int64_t far = lesser(i + ahead, count - 1);
+    prefetch<Level::second>(rows[far], ROW_BYTES);
+    if (ROW_BYTES % kCacheLine) prefetch<Level::second>(rows[far] + ROW_BYTES - 1, 1);
+    if (kUpdates) {
+      prefetch<Level::second>(states[far], 1);
+      prefetch<Level::first>(rows[lesser(i + 2, count - 1)], ROW_BYTES);
+      volatile uint32_t& state = *reinterpret_cast<uint32_t*>(states[i]);
+      state = state;
+    }
+    // A word of each line is enough to move the line.
+    FJ_UNROLL
+    for (int64_t at = 0; at < ROW_BYTES + (ROW_BYTES % kCacheLine ? kCacheLine - 4 : 0);
+         at += kCacheLine) {
+      volatile uint32_t& word = *reinterpret_cast<uint32_t*>(rows[i] + lesser(at, ROW_BYTES - 4));
+      const uint32_t value = word;
+      if (kUpdates) word = value;
+    }
+    for (; next < (i + 1) * share >> 16; ++next) {
+      prefetch<Level::second>(uintptr_t(matrix + next) + 32 * kCacheLine, 1);
+      if (kUpdates) {
+        seen = static_cast<volatile Words*>(matrix)[next];
+      } else {
+        matrix[next] = seen;
+      }
+    }
+  }
+}
 
-// With `writes`, each line is stored again as it was. The result keeps the loads from being
-// dropped.
-FJ_EXPORT uint32_t touch(const Team* team, const uintptr_t* rows, int64_t count, int64_t ahead,
-                         int64_t writes) {
-  uint32_t result = 0;
-  team->for_work(64 * count)
-      .split(count, [&, rows, count, ahead, writes](int64_t i, int64_t end, int64_t) {
-        Words seen{};
-        for (; i < end; ++i) {
-          Words* const row = reinterpret_cast<Words*>(rows[i]);
-          prefetch<Level::second>(rows[lesser(i + ahead, count - 1)], ROW_BYTES);
-          if (writes) prefetch<Level::first>(rows[lesser(i + 2, count - 1)], ROW_BYTES);
-          FJ_UNROLL
-          for (size_t at = 0; at < ROW_BYTES / sizeof(Words); ++at) {
-            const Words words = row[at];
-            seen ^= words;
-            if (writes) static_cast<volatile Words*>(row)[at] = words;
-          }
-        }
-        for (int lane = 0; lane < kLanes; ++lane)
-          __atomic_fetch_xor(&result, seen[lane], __ATOMIC_RELAXED);
-      });
-  return result;
+// Without `states`, this is a lookup.
+FJ_EXPORT void move(const Team* team, const uintptr_t* rows, const uintptr_t* states, int64_t count,
+                    Words* matrix, int64_t matrix_bytes, int64_t ahead) {
+  team->for_work(64 * count).split(count, [=](int64_t begin, int64_t end, int64_t) {
+    (states ? touch<true> : touch<false>)(rows, states, count, begin, end, matrix, matrix_bytes,
+                                          ahead);
+  });
 }

@@ -1,4 +1,4 @@
-"""How near the kernels come to a loop that only touches the same rows, and how threads help."""
+"""How near the kernels come to a loop that only moves the same bytes, and how threads help."""
 
 import ctypes
 import functools
@@ -16,6 +16,7 @@ from benchmarks.contenders import Ours
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
 from fbgemm_jit.jit import target, toolchain
+from fbgemm_jit.runtime.memory import prefer_huge_pages
 from fbgemm_jit.runtime.structs import TEAM
 from fbgemm_jit.runtime.threads import thread_team
 
@@ -24,31 +25,31 @@ LOPSIDED = (
     Shape("one long bag", 1_000_000, (64,), 1, 16384 * 20),
     Shape("one hot row", 1_000_000, (64,), 16384, 20, zipf=5),
 )
-_DISTANCES = 8, 16, 32, 64
+_DISTANCES = 4, 8, 16, 32, 64
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
-    """Each loop gets its best prefetching. A shape's rows must all fill the same whole lines."""
-    print("| Shape | Threads | Forward, of reading | Step, of reading and rewriting |")
-    print("|---|--:|--:|--:|")
-    for shape in shapes:
-        ours, batches = Ours(shape, "adagrad"), make_batches(shape, 8)
-        (row_bytes,) = {table[0].nbytes for table in ours.tables()}
-        grad, touch = torch.randn(shape.batch, sum(shape.dims)), _touch(row_bytes)
-        rows, distinct = ([_addresses(ours, b, once) for b in batches] for once in (False, True))
-        calls: dict[str, Calls] = {
-            "forward": [torch.no_grad()(ours.forward(batch)) for batch in batches],
-            "step": [ours.step(batch, grad) for batch in batches],
-        }
+    """Prints the loop's time as a share of ours, for the shapes whose tables have one width."""
+    print("| Shape | Threads | Forward, ms | of the limit | Step, ms | of the limit |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for shape in (shape for shape in shapes if len(set(shape.dims)) == 1):
+        ours, batches, grad = Ours(shape, "adagrad"), make_batches(shape, 8), shape.gradient()
+        forwards, steps = {"ours": ours.forwards(batches)}, {"ours": ours.steps(batches, grad)}
+        loops = [_Loop(ours, batch, grad) for batch in batches]
         for ahead in _DISTANCES:
-            calls[f"read {ahead}"] = [functools.partial(touch, r, ahead, False) for r in rows]
-            calls[f"write {ahead}"] = [functools.partial(touch, r, ahead, True) for r in distinct]
+            forwards[str(ahead)] = [functools.partial(loop.forward, ahead) for loop in loops]
+            steps[str(ahead)] = [functools.partial(loop.step, ahead) for loop in loops]
         for threads in thread_counts:
             torch.set_num_threads(threads)
-            ms = {name: statistics.median(times) for name, times in race(calls).items()}
-            read, write = (min(ms[f"{k} {d}"] for d in _DISTANCES) for k in ("read", "write"))
-            shares = f"{read / ms['forward']:.0%} | {(read + write) / ms['step']:.0%}"
-            print(f"| {shape.name} | {threads} | {shares} |", flush=True)
+            cells = torch.no_grad()(_against_best)(forwards), _against_best(steps)
+            print(f"| {shape.name} | {threads} | {' | '.join(cells)} |", flush=True)
+        del ours, forwards, steps, loops
+
+
+def _against_best(sides: dict[str, Calls]) -> str:
+    ours, *loops = race(sides).values()
+    share = speedup(ours, min(loops, key=statistics.median))
+    return f"{1e3 * statistics.median(ours):.2f} | {share:.0%}"
 
 
 def run_lopsided(shapes: Sequence[Shape] = LOPSIDED) -> None:
@@ -63,7 +64,7 @@ def run_lopsided(shapes: Sequence[Shape] = LOPSIDED) -> None:
         return run_on
 
     for shape in shapes:
-        ours, grad = Ours(shape, "adagrad"), torch.randn(shape.batch, sum(shape.dims))
+        ours, grad = Ours(shape, "adagrad"), shape.gradient()
         forwards = [ours.forward(batch) for batch in make_batches(shape, 4)]
         backwards = [functools.partial(f().backward, grad, retain_graph=True) for f in forwards]
         gains = []
@@ -75,22 +76,39 @@ def run_lopsided(shapes: Sequence[Shape] = LOPSIDED) -> None:
     torch.set_num_threads(every)
 
 
-def _addresses(ours: Ours, batch: Batch, are_distinct: bool) -> Tensor:
-    tables = zip(ours.tables(), batch.indices.tensor_split(batch.bounds[1:-1]), strict=True)
-    return torch.cat(
-        [t.data_ptr() + (ids.unique() if are_distinct else ids) * t[0].nbytes for t, ids in tables]
-    )
+class _Loop:
+    """The traffic of one batch, from addresses that are listed and sorted beforehand."""
+
+    def __init__(self, ours: Ours, batch: Batch, grad: Tensor) -> None:
+        tables = ours.tables()
+        states = [ours.module.table_state(t)["sum"] for t in range(len(tables))]
+        self.move, self.grad = _compiled(tables[0][0].nbytes), grad
+        self.rows = _addresses(tables, batch.ids_by_table())
+        self.distinct, self.states = (_addresses(of, batch.used_rows()) for of in (tables, states))
+
+    def forward(self, ahead: int) -> None:
+        self._run(self.rows, 0, prefer_huge_pages(torch.empty_like(self.grad)), ahead)
+
+    def step(self, ahead: int) -> None:
+        self.forward(ahead)
+        self._run(self.distinct, self.states.data_ptr(), self.grad, ahead)
+
+    def _run(self, rows: Tensor, states: int, matrix: Tensor, ahead: int) -> None:
+        team = TEAM.packer()(*thread_team())
+        self.move(team, rows.data_ptr(), states, len(rows), matrix.data_ptr(), matrix.nbytes, ahead)
+
+
+def _addresses(tables: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
+    return torch.cat([t.data_ptr() + i * t[0].nbytes for t, i in zip(tables, ids, strict=True)])
 
 
 @functools.cache
-def _touch(row_bytes: int) -> Callable[[Tensor, int, bool], object]:
+def _compiled(row_bytes: int) -> Callable[..., object]:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".cpp")
         flags = *target.host_target().flags, f"-I{fj.__path__[0]}/csrc", f"-DROW_BYTES={row_bytes}"
         command = [*toolchain.find_compiler(), *flags, "-fPIC", "-shared", source, "-o", library]
         subprocess.run([*map(str, command)], check=True)
-        function = ctypes.CDLL(str(library)).touch
-    function.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 4
-    return lambda rows, ahead, writes: function(
-        TEAM.packer()(*thread_team()), rows.data_ptr(), len(rows), ahead, writes
-    )
+        function = ctypes.CDLL(str(library)).move
+    function.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 6
+    return function

@@ -48,7 +48,7 @@ def _print_costs(shapes: Sequence[Shape], is_fresh: bool) -> None:
 
 def _costs(shape: Shape, is_fresh: bool) -> tuple[float, list[float], float]:
     tables, batches = Ours(shape, "adagrad").module, make_batches(shape, 8)
-    grad = torch.randn(shape.batch, sum(shape.dims))
+    grad = shape.gradient()
 
     def step_on(batch: Batch) -> None:
         output = tables(batch.indices, batch.offsets, batch.weights)

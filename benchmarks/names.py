@@ -36,7 +36,7 @@ def run(shapes: Sequence[Shape], threads: Sequence[int]) -> None:
 def _passes(shape: Shape) -> list[dict[str, list[Callable[[], Any]]]]:
     names = [f"feature {t}" for t in range(len(shape.dims))]
     tables, mixed = (_module(shape, names, pooling) for pooling in ("sum", "none"))
-    batches, grad = make_batches(shape, 8), torch.randn(shape.batch, sum(shape.dims))
+    batches, grad = make_batches(shape, 8), shape.gradient()
     # Each has memory of its own, as when each feature goes through another layer.
     grads = [each.clone() for each in grad.split_with_sizes(shape.dims, 1)]
     rows_grad = torch.randn(shape.batch, shape.bag, shape.dims[-1])

@@ -7,8 +7,6 @@ import re
 import statistics
 from pathlib import Path
 
-import torch
-
 from benchmarks.contenders import Ours
 from benchmarks.shapes import LARGE, Shape, make_batches
 from benchmarks.timing import race, speedup
@@ -24,7 +22,7 @@ def run() -> None:
     memory = [_in_new_process(shape) for shape in _SHAPES]
     steps = {}
     for shape in _SHAPES:
-        ours, grad = Ours(shape, "adagrad"), torch.randn(shape.batch, sum(shape.dims))
+        ours, grad = Ours(shape, "adagrad"), shape.gradient()
         steps[shape.name] = [ours.step(batch, grad) for batch in make_batches(shape, 4)]
     seconds = race(steps)
     print("| Rowwise Adagrad step | ms | Times the first | Extra memory, MiB |\n|---|--:|--:|--:|")
@@ -49,7 +47,7 @@ def _extra_mebibytes(shape: Shape) -> float:
     def kibibytes(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    grad = torch.randn(shape.batch, sum(shape.dims))
+    grad = shape.gradient()
     step = Ours(shape, "adagrad").step(make_batches(shape, 1)[0], grad)
     step()
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak

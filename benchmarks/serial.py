@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from unittest import mock
 
-import torch
-
 from benchmarks.contenders import Ours
 from benchmarks.limits import LOPSIDED
 from benchmarks.shapes import MAIN, Shape, make_batches
@@ -50,7 +48,7 @@ def run(shapes: Sequence[Shape] = SHAPES, team_size: int = 64) -> None:
         mock.patch("fbgemm_jit.embedding.shortcut.thread_team", lambda: team),
     ):
         for shape in shapes:
-            ours, grad = Ours(shape, "adagrad"), torch.randn(shape.batch, sum(shape.dims))
+            ours, grad = Ours(shape, "adagrad"), shape.gradient()
             forwards = [ours.forward(batch) for batch in make_batches(shape, 4)]
             backwards = [functools.partial(f().backward, grad, retain_graph=True) for f in forwards]
             print(f"| {shape.name} | {cell(4 * forwards)} | {cell(4 * backwards)} |", flush=True)

@@ -1,24 +1,25 @@
-"""Quantized lookups on the CPU, beside the FBGEMM wheel and torch's quantized embedding bag."""
+"""Quantized lookups on the CPU, beside FBGEMM's wheels and torch's quantized embedding bag."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import EmbeddingBag
 
 import fbgemm_jit as fj
+from benchmarks import newest
 from benchmarks.contenders import Contender, MergedBags, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
-from benchmarks.throughput import check_outputs, compare
-from benchmarks.timing import Calls
+from benchmarks.throughput import Passes, check_outputs, compare
 from fbgemm_jit.compat.configs.enums import EmbeddingLocation
 from fbgemm_jit.compat.configs.row_types import SparseType
 from fbgemm_jit.compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 
 FORMATS = ("int8", "int4", "int2", "fp16")
-PEERS = ("wheel", "torch operator", "torch module")
+PEERS = ("wheel", "newest wheel", "torch operator", "torch module")
 _DISTINCT_ROWS = 10_007
 
 
@@ -34,23 +35,27 @@ def run(
     compare(distinct, threads, lambda shape: _passes(shape, formats, drop_in), PEERS)
 
 
-def _passes(
-    shape: Shape, formats: Sequence[str], drop_in: bool
-) -> Iterator[tuple[str, dict[str, Calls]]]:
+def _passes(shape: Shape, formats: Sequence[str], drop_in: bool) -> Passes:
     batches = make_batches(shape, 8)
     for name in formats:
         ours = Ours(shape, name)
-        sides: dict[str, Contender] = {"ours": ours, "torch operator": Torch(shape, ours.module)}
+        sides: dict[str, Any] = {"ours": ours, "torch operator": Torch(shape, ours.module)}
         # The module runs the same kernel, so only a short call can tell them apart.
         if name in TorchModule.FORMATS and len(batches[0].indices) < 10_000:
             sides["torch module"] = TorchModule(shape, ours.module)
         if has_wheel():
             sides["wheel"] = Wheel(ours.module)
+        if newest.is_installed():
+            sides["newest wheel"] = newest.Remote(_wheel_like_ours, shape, name)
         if drop_in:
             sides["ours"] = DropIn(ours.module)
         check_outputs(sides, batches[0], 2e-3 if name == "fp16" else 1e-4)
-        yield f"{name} forward", {k: [*map(side.forward, batches)] for k, side in sides.items()}
+        yield f"{name} forward", {k: side.forwards(batches) for k, side in sides.items()}
         del ours, sides
+
+
+def _wheel_like_ours(shape: Shape, format: str) -> "Wheel":
+    return Wheel(Ours(shape, format).module)
 
 
 class Ours(Contender):
@@ -59,8 +64,10 @@ class Ours(Contender):
         self.module = fj.QuantizedTableBatchedEmbedding(tables, device=device)
         # Drawing every row would take longer than the benchmark, so the first ones are repeated.
         count = min(_DISTINCT_ROWS, shape.rows)
+        random = np.random.default_rng(0)  # the same rows under any torch
         for table, dim in enumerate(shape.dims):
-            self.module.update_rows(table, torch.arange(count), torch.randn(count, dim))
+            values = torch.from_numpy(random.standard_normal((count, dim), np.float32))
+            self.module.update_rows(table, torch.arange(count), values)
             first, *others = self.module.table_weights(table).split(count)
             for rows in others:
                 rows.copy_(first[: len(rows)])

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_LEAST_ROWS = 100_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
@@ -20,6 +22,21 @@ class Shape:
     ragged: bool = False
     weighted: bool = False
     dtype: torch.dtype = torch.float32
+
+    def gradient(self) -> Tensor:
+        return torch.randn(self.batch, sum(self.dims))
+
+    def with_width(self, dim: int) -> "Shape":
+        """The same batches, on tables of about the same bytes but another width."""
+        rows = max(self.rows * self.dims[0] // dim, min(self.rows, _LEAST_ROWS))
+        return dataclasses.replace(self, name=f"width {dim}", rows=rows, dims=(dim,) * 4)
+
+
+def of_widths(*dims: int) -> Shape:
+    """Four tables of one width, or one of each of several, that no cache holds."""
+    if len(dims) > 1:
+        return Shape("widths " + ", ".join(map(str, dims)), 500_000, dims, 2048, 20)
+    return Shape("", 1 << 25, (1,), 2048, 20).with_width(*dims)
 
 
 LARGE = Shape("large", 1_000_000, (128,) * 8, 2048, 20)
@@ -38,6 +55,7 @@ FURTHER = (
     Shape("weighted", 500_000, (64,) * 8, 2048, 20, weighted=True),
     Shape("float16", 1_000_000, (128,) * 8, 2048, 20, dtype=torch.float16),
 )
+ODD_WIDTHS = 10, 24, 50, 100, 160, 300, 768
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +65,12 @@ class Batch:
     weights: Tensor | None
     # Where each table's ids start, and then the end.
     bounds: list[int]
+
+    def ids_by_table(self) -> tuple[Tensor, ...]:
+        return self.indices.tensor_split(self.bounds[1:-1])
+
+    def used_rows(self) -> list[Tensor]:
+        return [ids.unique() for ids in self.ids_by_table()]
 
 
 def make_batches(shape: Shape, count: int, device: str = "cpu") -> list[Batch]:

@@ -1,16 +1,20 @@
-"""Forward and training-step speed on the CPU, beside the FBGEMM wheel and `nn.EmbeddingBag`."""
+"""Forward and training-step speed on the CPU, beside FBGEMM's wheels and `nn.EmbeddingBag`."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
+from benchmarks import newest
 from benchmarks.contenders import Contender, DropIn, EmbeddingBag, Ours, Trainer, Wheel, has_wheel
 from benchmarks.shapes import Batch, Shape, make_batches
-from benchmarks.timing import Calls, race, speedup
+from benchmarks.timing import Burst, Calls, race, speedup
 
-PEERS = ("wheel", "torch")
+PEERS = ("wheel", "newest wheel", "torch")
+Passes = Iterator[tuple[str, dict[str, Calls | Burst]]]
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int], drop_in: bool = False) -> None:
@@ -21,11 +25,12 @@ def run(shapes: Sequence[Shape], thread_counts: Sequence[int], drop_in: bool = F
 def compare(
     shapes: Sequence[Shape],
     thread_counts: Sequence[int],
-    passes: Callable[[Shape], Iterator[tuple[str, dict[str, Calls]]]],
+    passes: Callable[[Shape], Passes],
     peers: Sequence[str] = PEERS,
 ) -> None:
     if not has_wheel():
         print("fbgemm-gpu-cpu is not installed, so its column stays empty.")
+    peers = [*peers, "fastest"]
     print("| Shape | Pass | Threads | Ours, ms |", *(f"x {peer} |" for peer in peers))
     print("|---|---|--:|--:|" + "--:|" * len(peers))
 
@@ -41,6 +46,7 @@ def compare(
                 with torch.set_grad_enabled(not name.endswith("forward")):
                     seconds = race(calls)
                 found = {p: speedup(seconds["ours"], seconds[p]) for p in peers if p in seconds}
+                found["fastest"] = min(found.values(), default=math.nan)
                 for peer, ratio in found.items():
                     ratios[name, threads][peer].append(ratio)
                 milliseconds = f"{1e3 * statistics.median(seconds['ours']):.3f}"
@@ -51,19 +57,22 @@ def compare(
         print_row("**geometric mean**", name, threads, "", means)
 
 
-def _passes(shape: Shape, drop_in: bool) -> Iterator[tuple[str, dict[str, Calls]]]:
-    batches = make_batches(shape, 8)
-    grad = torch.randn(shape.batch, sum(shape.dims))
+def _passes(shape: Shape, drop_in: bool) -> Passes:
+    batches, grad = make_batches(shape, 8), shape.gradient()
+    suits_wheels = all(dim % 4 == 0 for dim in shape.dims)
     for optimizer, label in (("sgd", "SGD step"), ("adagrad", "rowwise Adagrad step")):
-        sides: dict[str, Trainer] = {"ours": (DropIn if drop_in else Ours)(shape, optimizer)}
-        if has_wheel():
+        sides: dict[str, Any] = {"ours": (DropIn if drop_in else Ours)(shape, optimizer)}
+        if suits_wheels and has_wheel():
             sides["wheel"] = Wheel(shape, optimizer)
+        if suits_wheels and newest.is_installed():
+            sides["newest wheel"] = newest.Remote(Wheel, shape, optimizer)
         if optimizer == "sgd":  # torch has no rowwise Adagrad
             sides["torch"] = EmbeddingBag(shape, optimizer)
         check_agreement(shape, sides, batches[0], grad)
         if optimizer == "sgd":
-            yield "forward", {name: [*map(side.forward, batches)] for name, side in sides.items()}
-        yield label, {name: [s.step(b, grad) for b in batches] for name, s in sides.items()}
+            yield "forward", {name: side.forwards(batches) for name, side in sides.items()}
+        yield label, {name: side.steps(batches, grad) for name, side in sides.items()}
+        sides.clear()
 
 
 @torch.no_grad()
@@ -80,13 +89,12 @@ def check_agreement(
     """From the same rows, every side gives our output, and after one step has our rows."""
     ours, *peers = sides.values()
     tolerance = 1e-4 if shape.dtype == torch.float32 else 2e-3
+    rows = ours.rows(batch)
     for peer in peers:
-        peer.copy_rows(ours)
+        peer.set_rows(batch, rows)
     check_outputs(sides, batch, tolerance)
-    for side in sides.values():
-        side.step(batch, grad)()
-    for table, ids in enumerate(batch.indices.tensor_split(batch.bounds[1:-1])):
-        expected = ours.tables()[table][ids]
-        atol = tolerance * float(expected.abs().max())
-        for peer in peers:
-            torch.testing.assert_close(peer.tables()[table][ids], expected, rtol=0, atol=atol)
+    rows = ours.rows_after_step(batch, grad)
+    for peer in peers:
+        for found, expected in zip(peer.rows_after_step(batch, grad), rows, strict=True):
+            atol = tolerance * float(expected.abs().max())
+            torch.testing.assert_close(found, expected, rtol=0, atol=atol)

@@ -6,32 +6,40 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 Calls = Sequence[Callable[[], object]]
+# Makes so many calls, and gives the seconds that each took.
+Burst = Callable[[int], float]
 
-ROUNDS = 15
+ROUNDS = 9
 BURST_SECONDS = 0.08
 
 
-def race(
-    contenders: Mapping[str, Calls], wait: Callable[[], None] = lambda: None
-) -> dict[str, list[float]]:
-    """Seconds per call in each round. Each contender goes round its calls, one for each batch."""
-    turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
+def burst_of(calls: Calls, wait: Callable[[], None] = lambda: None) -> Burst:
+    """Goes round the calls, of which there is one for each batch."""
+    turns = itertools.cycle(calls)
 
-    def burst(name: str, count: int) -> float:
+    def burst(count: int) -> float:
         wait()
         start = time.perf_counter()
-        for call in itertools.islice(turns[name], count):
+        for call in itertools.islice(turns, count):
             call()
         wait()
         return (time.perf_counter() - start) / count
 
-    for name in turns:
-        burst(name, 2)
-    counts = {name: max(1, round(BURST_SECONDS / burst(name, 2))) for name in turns}
-    seconds: dict[str, list[float]] = {name: [] for name in turns}
+    return burst
+
+
+def race(
+    contenders: Mapping[str, Calls | Burst], wait: Callable[[], None] = lambda: None
+) -> dict[str, list[float]]:
+    """Gives each contender's seconds per call in each round."""
+    bursts = {name: c if callable(c) else burst_of(c, wait) for name, c in contenders.items()}
+    for burst in bursts.values():
+        burst(2)
+    counts = {name: max(1, round(BURST_SECONDS / burst(2))) for name, burst in bursts.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in bursts}
     for _ in range(ROUNDS):
-        for name in turns:
-            seconds[name].append(burst(name, counts[name]))
+        for name, burst in bursts.items():
+            seconds[name].append(burst(counts[name]))
     return seconds
 
 

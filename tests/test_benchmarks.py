@@ -13,23 +13,27 @@ from benchmarks import (
     limits,
     loops,
     names,
+    newest,
     operators,
     placement,
     serial,
     serving,
     throughput,
     timing,
+    widths,
 )
-from benchmarks.contenders import EmbeddingBag, Ours
+from benchmarks.contenders import EmbeddingBag, Ours, Wheel
 from benchmarks.shapes import Shape, make_batches
 
 SHAPE = Shape("small", 50, (4, 4, 12), 8, 3, zipf=1.5, ragged=True)
+HAS_NEWEST = newest.is_installed()
 
 
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(timing, "BURST_SECONDS", 0)
+    monkeypatch.setattr(newest, "is_installed", lambda: False)
 
 
 def test_every_pass_is_reported(capsys):
@@ -37,6 +41,26 @@ def test_every_pass_is_reported(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
     passes = [row[1] for row in rows if row[0] == "| small"]
     assert passes == ["forward", "SGD step", "rowwise Adagrad step"]
+
+
+@pytest.mark.skipif(not HAS_NEWEST, reason="`make test-newest` installs it")
+def test_the_newest_wheel_is_timed_in_its_own_environment(capsys, monkeypatch):
+    monkeypatch.setattr(newest, "is_installed", lambda: True)
+    throughput.run([SHAPE], [torch.get_num_threads()])
+    serving.run([SHAPE], [torch.get_num_threads()], ["int8"])
+    rows = [line.strip(" |").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    ratios = [(float(row[5]), float(row[-1])) for row in rows if row[0] == "small"]
+    assert len(ratios) == 4 and all(newest >= fastest > 0 for newest, fastest in ratios)
+    sides = {"ours": Ours(SHAPE, "sgd"), "newest": newest.Remote(Wheel, SHAPE, "adagrad")}
+    with pytest.raises(AssertionError, match="not close"):
+        throughput.check_agreement(SHAPE, sides, make_batches(SHAPE, 1)[0], torch.ones(8, 20))
+
+
+def test_a_width_is_set_against_its_neighbours(capsys):
+    widths.run([torch.get_num_threads()], [Shape("small", 50, (24,), 8, 3)])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[:2] for row in rows] == [["width 16", "1.0"], ["width 32", "2.0"], ["small", "2.0"]]
+    assert rows[0][4] == rows[1][6] == "1.00"
 
 
 def test_a_fused_model_is_reported(capsys):
