@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fbgemm_jit.embedding.updates import Updater, wrap_method
+from fbgemm_jit.embedding.updates import Updater, once_imported, wrap_method
 from fbgemm_jit.errors import InputError
 
 __all__ = ["clip_grad_norm_"]
 
-_KERNELS = "torchrec.distributed.batched_embedding_kernel"
 _HOW_TO_CLIP = "call fbgemm_jit.compat.sharded.clip_grad_norm_(model, max_norm) on every rank"
 
 
@@ -76,18 +75,9 @@ def _shards_and_replicas(model: Any) -> tuple[list[nn.Parameter], list[nn.Parame
     return shards, replicas
 
 
-def attach_to_torchrec() -> None:
-    """Wraps TorchRec's optimizers, so that their step applies an update that waits.
-
-    It never imports TorchRec, which is loaded already if it is making the tables.
-    """
-    if _KERNELS in sys.modules:
-        _wrap_torchrec()
-
-
-@functools.cache
-def _wrap_torchrec() -> None:
-    kernels = sys.modules[_KERNELS]
+@once_imported("torchrec.distributed.batched_embedding_kernel")
+def attach_to_torchrec(kernels: Any) -> None:
+    """Wraps TorchRec's optimizers, so that their step applies an update that waits."""
     wrap_method(kernels.EmbeddingFusedOptimizer, "step", _step)
     wrap_method(kernels.EmbeddingFusedOptimizer, "zero_grad", _zero_grad)
     clipping = sys.modules["torchrec.optim.clipping"]

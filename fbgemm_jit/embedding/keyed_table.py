@@ -15,7 +15,12 @@ from fbgemm_jit.embedding.store import TablePlan
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES
 from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING, Keying
-from fbgemm_jit.embedding.table import MAX_DIM, Table, absolute_path, integer_or_none
+from fbgemm_jit.embedding.table import (
+    MAX_DIM,
+    Table,
+    absolute_path,
+    checked_integer,
+)
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 
@@ -65,15 +70,8 @@ class KeyedTable:
     def __post_init__(self) -> None:
         Table(1, 1, self.name, frozen=self.frozen)  # which checks those
         owner = "a keyed table" if self.name is None else f"table {self.name!r}"
-        for field, (least, most, is_optional) in _RANGES.items():
-            value = integer_or_none(given := getattr(self, field))
-            if not (is_optional and given is None) and (
-                value is None or not least <= value <= most
-            ):
-                raise InputError(
-                    f"{field} of {owner} must be {'None or ' * is_optional}an integer from "
-                    f"{least} to {most}, not {given!r}"
-                )
+        for field, bounds in _RANGES.items():
+            value = checked_integer(getattr(self, field), f"{field} of {owner}", *bounds)
             object.__setattr__(self, field, value)
         if self.padding_idx is not None:
             object.__setattr__(self, "padding_idx", (self.padding_idx + 2**63) % 2**64 - 2**63)

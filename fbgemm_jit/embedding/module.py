@@ -238,16 +238,12 @@ class TableBatchedEmbedding(NativeModule):
         A keyed table's are copies, in the order of `table_keys`.
         """
         position, plan, views = self._position(table), self._store.plan, {}
-        group = plan.rule and plan.group_of(position)
-        for (name, kind, *_), key in (
-            zip(group.rule.states, group.state_keys, strict=True) if group else ()
-        ):
-            if kind != "shared":
-                if plan.tables[position].keys:
-                    view = KeyedAccess(self, position).state(key)
-                else:
-                    view = self._store.view(self, key, position)
-                views[name] = view if kind == "element" else view.squeeze(1)
+        for key, slot in plan.group_of(position).table_states.items() if plan.rule else ():
+            if plan.tables[position].keys:
+                view = KeyedAccess(self, position).state(key)
+            else:
+                view = self._store.view(self, key, position)
+            views[slot.name] = view if slot.kind == "element" else view.squeeze(1)
         return views
 
     def table_keys(self, table: int | str) -> Tensor:

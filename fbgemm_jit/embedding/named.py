@@ -9,6 +9,7 @@ from torch import Tensor
 from fbgemm_jit.embedding import named_ids
 from fbgemm_jit.embedding.named_ids import Batch, Ids
 from fbgemm_jit.embedding.splitting import split_columns
+from fbgemm_jit.embedding.store.batch_sizes import feature_blocks
 from fbgemm_jit.embedding.store.plan import Group
 from fbgemm_jit.errors import InputError
 
@@ -104,9 +105,7 @@ def _split(request: Request, output: Tensor) -> Sequence[Any]:
         ]
     if request.batch.batch_sizes is None:
         return split_columns(output, widths)
-    shapes = list(zip(heights, widths, strict=True))
-    blocks = output.split_with_sizes([height * width for height, width in shapes])
-    return [block.view(shape) for block, shape in zip(blocks, shapes, strict=True)]
+    return feature_blocks(output, heights, widths)
 
 
 def _check_concatenation(name: Any, pooled: Sequence[Request], every: Sequence[Request]) -> None:

@@ -53,12 +53,7 @@ class Table:
             raise InputError(f"a table's name must be a string, not {self.name!r}")
         owner = "a table" if self.name is None else f"table {self.name!r}"
         for field, limit in (("rows", MAX_ROWS), ("dim", MAX_DIM)):
-            value = integer_or_none(getattr(self, field))
-            if value is None or not 1 <= value <= limit:
-                raise InputError(
-                    f"{field} of {owner} must be an integer from 1 to {limit}, "
-                    f"not {getattr(self, field)!r}"
-                )
+            value = checked_integer(getattr(self, field), f"{field} of {owner}", 1, limit)
             object.__setattr__(self, field, value)
         if self.placement not in ("device", "host", "cached"):
             raise InputError(
@@ -102,13 +97,7 @@ def lookup_options(source: Any, rows: int, owner: str) -> dict[str, Any]:
     """Checks the `LOOKUP_OPTIONS` of a table or of a module of torch's, and gives them as plain."""
     padding, limit, order, counts = (getattr(source, name) for name in LOOKUP_OPTIONS)
     if padding is not None:
-        index = integer_or_none(padding)
-        if index is None or not -rows <= index < rows:
-            raise InputError(
-                f"padding_idx of {owner} must be None or an integer from {-rows} to {rows - 1}, "
-                f"not {padding!r}"
-            )
-        padding = index % rows
+        padding = checked_integer(padding, f"padding_idx of {owner}", -rows, rows - 1, True) % rows
     if limit is not None and not _as_number(limit) >= 0:
         raise InputError(f"max_norm of {owner} must be None or at least 0, not {limit!r}")
     if not _as_number(order) > 0:
@@ -157,11 +146,7 @@ def plan_fields(
 
 def store_options(cache_rows: Any, cache_policy: Any, host_memory: Any, **others: Any) -> Options:
     """Checks these arguments of a module, and gives the options of its store."""
-    rows = integer_or_none(cache_rows)
-    if cache_rows is not None and not 1 <= (rows or 0) <= MAX_SLOTS:
-        raise InputError(
-            f"cache_rows must be None or an integer from 1 to {MAX_SLOTS}, not {cache_rows!r}"
-        )
+    rows = checked_integer(cache_rows, "cache_rows", 1, MAX_SLOTS, may_be_none=True)
     if cache_policy not in ("lru", "lfu"):
         raise InputError(f"cache_policy must be 'lru' or 'lfu', not {cache_policy!r}")
     if host_memory not in ("mapped", "managed"):
@@ -183,6 +168,17 @@ def find_table(positions: Mapping[str, int], count: int, table: int | str) -> in
         named = "".join(f", {name!r}" for name in positions)
         raise InputError(f"there is no table {table!r}; there are 0 to {count - 1}{named}")
     return position
+
+
+def checked_integer(given: Any, role: str, least: int, most: int, may_be_none: bool = False) -> Any:
+    """Gives an argument as a plain integer, or refuses it if it is outside its range."""
+    value = integer_or_none(given)
+    if not (may_be_none and given is None) and (value is None or not least <= value <= most):
+        raise InputError(
+            f"{role} must be {'None or ' * may_be_none}an integer from {least} to {most}, "
+            f"not {given!r}"
+        )
+    return value
 
 
 def integer_or_none(value: Any) -> int | None:

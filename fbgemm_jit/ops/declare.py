@@ -88,6 +88,10 @@ def operator(
     return declare
 
 
+def no_result(*_: object) -> None:
+    """The fake kernel of an operator that gives nothing."""
+
+
 def _within(namespace: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if "ops" not in function.__annotations__:
         return function

@@ -12,6 +12,10 @@ from torch import Tensor
 # An int that tracers may leave symbolic, and a tensor that the operator writes to.
 SymInt = Annotated[int, "SymInt"]
 Written = Annotated[Tensor, "Tensor(!)"]
+# Results that are one of the `Written` arguments.
+FirstWritten = Annotated[Tensor, "Tensor(a!)"]
+SecondWritten = Annotated[Tensor, "Tensor(b!)"]
+ThirdWritten = Annotated[Tensor, "Tensor(c!)"]
 
 _NAMES = {None: "()", torch.device: "Device", torch.dtype: "ScalarType"}
 

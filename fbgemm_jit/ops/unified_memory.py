@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.declare import no_result, operator
 from fbgemm_jit.runtime import driver, host_memory
 from fbgemm_jit.runtime.backends import CUDA
 
@@ -27,10 +27,6 @@ def _fake_alias(t: Tensor, prototype: Tensor | None = None) -> Tensor:
 
 def _fake_clone(t: Tensor) -> Tensor:
     return t.new_empty(t.shape, device="meta" if t.is_meta else "cpu")
-
-
-def _fake_hint(*arguments: object) -> None:
-    return None
 
 
 def _new(like: Tensor, sizes: list[int], managed: bool, advised: bool = True) -> Tensor:
@@ -96,7 +92,7 @@ def uvm_to_device(self: Tensor, prototype: Tensor) -> Tensor:
     return host_memory.as_device(host_memory.as_cpu(self), prototype.device)
 
 
-@operator("cuda_mem_advise", _fake_hint)
+@operator("cuda_mem_advise", no_result)
 def cuda_mem_advise(t: Tensor, advice: int) -> None:
     """Gives CUDA one `cudaMemoryAdvise` about a tensor in managed memory, for its own device."""
     if not 1 <= advice <= len(ADVICE):
@@ -106,7 +102,7 @@ def cuda_mem_advise(t: Tensor, advice: int) -> None:
         driver.call(allocation.ordinal, "cuMemAdvise", *_extent(t), advice, _place(t))
 
 
-@operator("cuda_mem_prefetch_async", _fake_hint)
+@operator("cuda_mem_prefetch_async", no_result)
 def cuda_mem_prefetch_async(t: Tensor, device_t: Tensor | None) -> None:
     """Starts to move managed memory to the device of `t`, on the stream of `device_t` or `t`."""
     allocation = _managed_allocation(t)
@@ -119,7 +115,7 @@ def cuda_mem_prefetch_async(t: Tensor, device_t: Tensor | None) -> None:
         driver.call(ordinal, "cuMemPrefetchAsync", *_extent(t), _place(t), stream)
 
 
-@operator("uvm_mem_advice_dont_fork", _fake_hint)
+@operator("uvm_mem_advice_dont_fork", no_result)
 def uvm_mem_advice_dont_fork(t: Tensor) -> None:
     """Keeps all of a tensor's managed or mapped storage out of forked children."""
     host_memory.keep_from_children(_allocation(t))

@@ -4,26 +4,16 @@ They give `reset_embedding_weight_momentum` a table's number, where it takes a f
 differ once an earlier table has several features.
 """
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from fbgemm_jit.embedding.updates import wrap_method
-
-_COLLECTIONS = "torchrec.distributed.mc_embedding_modules"
+from fbgemm_jit.embedding.updates import once_imported, wrap_method
 
 
-def attach_to_torchrec() -> None:
-    """Wraps TorchRec's eviction, if TorchRec has been imported."""
-    if _COLLECTIONS in sys.modules:
-        _wrap_torchrec()
-
-
-@functools.cache
-def _wrap_torchrec() -> None:
-    sharded = sys.modules[_COLLECTIONS].BaseShardedManagedCollisionEmbeddingCollection
-    wrap_method(sharded, "_evict", _evict)
+@once_imported("torchrec.distributed.mc_embedding_modules")
+def attach_to_torchrec(collections: Any) -> None:
+    """Wraps TorchRec's eviction."""
+    wrap_method(collections.BaseShardedManagedCollisionEmbeddingCollection, "_evict", _evict)
 
 
 def _evict(original: Callable[..., None], collection: Any, evictions: dict[str, Any]) -> None:

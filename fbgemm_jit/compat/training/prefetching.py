@@ -13,8 +13,12 @@ from fbgemm_jit.embedding import launch
 from fbgemm_jit.embedding.store import Inputs
 
 
-def prefetch(module: Any, indices: Tensor, offsets: Tensor, totals: list[int] | None) -> None:
-    _outside_graph(module, indices, offsets, totals, False)
+def prefetch(
+    module: Any, indices: Tensor, offsets: Tensor, totals: list[int] | None, is_for_lookup: bool
+) -> None:
+    """Loads a batch's rows, outside any compiled graph."""
+    load = torch.compiler.disable(_load_rows) if torch.compiler.is_compiling() else _load_rows
+    load(module, indices, offsets, totals, is_for_lookup)
 
 
 def before_lookup(module: Any, indices: Tensor, offsets: Tensor, totals: list[int] | None) -> None:
@@ -23,7 +27,7 @@ def before_lookup(module: Any, indices: Tensor, offsets: Tensor, totals: list[in
     if not (torch.compiler.is_compiling() or module.timesteps_prefetched):
         module._store.cache.prefetched = 0
     if _counts_batches(module):
-        _outside_graph(module, indices, offsets, totals, True)
+        prefetch(module, indices, offsets, totals, is_for_lookup=True)
 
 
 def get_prefetch_passes(
@@ -45,11 +49,6 @@ def get_prefetch_passes(
 
 def _counts_batches(module: Any) -> bool:
     return any((module.gather_uvm_cache_stats, *module.record_cache_metrics, module.stats_reporter))
-
-
-def _outside_graph(*arguments: Any) -> None:
-    load = torch.compiler.disable(_load_rows) if torch.compiler.is_compiling() else _load_rows
-    load(*arguments)
 
 
 def _load_rows(

@@ -5,10 +5,8 @@ table with more or fewer states, so checkpoints still go to and from FBGEMM. And
 no shard, they also load under another sharding.
 """
 
-import functools
 import importlib
 import logging
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,23 +14,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fbgemm_jit.compat.sharded import fused_optimizers
-from fbgemm_jit.embedding.updates import wrap_method
+from fbgemm_jit.embedding.updates import once_imported, wrap_method
 
 KEY = "fused_counts"
-_OPTIMIZERS = "torchrec.optim.keyed"
 
 
-def attach_to_torchrec() -> None:
-    """Wraps how TorchRec's optimizers save and load, if TorchRec has been imported."""
-    if _OPTIMIZERS in sys.modules:
-        _wrap_torchrec()
-
-
-@functools.cache
-def _wrap_torchrec() -> None:
-    keyed = sys.modules[_OPTIMIZERS].KeyedOptimizer
-    wrap_method(keyed, "state_dict", _save)
-    wrap_method(keyed, "load_state_dict", _load)
+@once_imported("torchrec.optim.keyed")
+def attach_to_torchrec(keyed: Any) -> None:
+    """Wraps how TorchRec's optimizers save and load."""
+    wrap_method(keyed.KeyedOptimizer, "state_dict", _save)
+    wrap_method(keyed.KeyedOptimizer, "load_state_dict", _load)
     planning: Any = importlib.import_module("torch.distributed.checkpoint.default_planner")
     wrap_method(planning, "create_default_local_load_plan", _plan_load)
 

@@ -426,7 +426,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         if self._store.cache_tensors:
             if sizes is not None:
                 totals = variable_batches.feature_totals(sizes, self.pooling_mode, offsets)
-            prefetching.prefetch(self, indices, offsets, totals)
+            prefetching.prefetch(self, indices, offsets, totals, is_for_lookup=False)
         if not torch.compiler.is_compiling():
             self.timestep += 1
             self.timesteps_prefetched.append(self.timestep)

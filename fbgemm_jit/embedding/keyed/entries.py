@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fbgemm_jit.embedding.keyed.access import refuse_while_waiting
 from fbgemm_jit.embedding.store import Store
-from fbgemm_jit.embedding.store.keyed import entry_keys
+from fbgemm_jit.embedding.store.keyed_saving import entry_keys
 from fbgemm_jit.errors import InputError
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from fbgemm_jit.embedding.store.formats import FORMATS
 from fbgemm_jit.embedding.store.served_keys import MAX_KEYS
 from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING, Keying, TablePlan
-from fbgemm_jit.embedding.table import MAX_ROWS, Table, integer_or_none
+from fbgemm_jit.embedding.table import MAX_ROWS, Table, checked_integer, integer_or_none
 from fbgemm_jit.errors import InputError
 
 
@@ -46,14 +46,8 @@ class QuantizedTable(Table):
                 f"{self.format} rows must fill whole bytes, so the dim of {owner} must be a "
                 f"multiple of {8 // bits}, not {self.dim}"
             )
-        if self.kept_rows is not None:
-            kept = integer_or_none(self.kept_rows)
-            if kept is None or not 0 <= kept <= MAX_ROWS:
-                raise InputError(
-                    f"kept_rows of {owner} must be None or an integer from 0 to {MAX_ROWS}, "
-                    f"not {self.kept_rows!r}"
-                )
-            object.__setattr__(self, "kept_rows", kept)
+        kept = checked_integer(self.kept_rows, f"kept_rows of {owner}", 0, MAX_ROWS, True)
+        object.__setattr__(self, "kept_rows", kept)
 
     def _check_keyed(self, owner: str) -> None:
         if self.kept_rows is not None or self.placement != "device":
@@ -66,10 +60,6 @@ class QuantizedTable(Table):
             )
         signed = None if padding is None else (padding + 2**63) % 2**64 - 2**63
         vars(self).update(vars(fixed), rows=None, padding_idx=signed)
-
-    def _describe(self, note: str) -> str:
-        text = super()._describe(note)
-        return "keyed" + text.removeprefix("None") if self.rows is None else text
 
     def _to_plan(self) -> tuple[TablePlan, tuple[int, int]]:
         plan = (

@@ -22,6 +22,17 @@ def feature_sizes(sizes: Sequence[int], features: int) -> Sequence[int]:
     return [sum(sizes[f * ranks : (f + 1) * ranks]) for f in range(features)]
 
 
+def feature_blocks(
+    values: Tensor, sizes: Sequence[int] | None, dims: Sequence[int]
+) -> Sequence[Tensor]:
+    """Gives each feature's `[bags, dim]` view of a pooled output, or of its gradient."""
+    if sizes is None:
+        return values.split_with_sizes(dims, 1)
+    shapes = list(zip(sizes, dims, strict=True))
+    blocks = values.split_with_sizes([size * dim for size, dim in shapes])
+    return [block.view(shape) for block, shape in zip(blocks, shapes, strict=True)]
+
+
 def list_starts(sizes: Sequence[int], dims: Sequence[int]) -> Tensor:
     """Makes the array of `FeatureStart` of csrc/common/embedding.h, on the host."""
     if len(sizes) == len(dims):

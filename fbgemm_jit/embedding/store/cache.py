@@ -25,7 +25,7 @@ from fbgemm_jit.ops.cache.policy import COUNTS, KEYS, NO_ROW, WAYS, policy_field
 from fbgemm_jit.ops.launch import Field, Integers, Operation, run
 from fbgemm_jit.ops.pooled.blocks import UPLOAD, upload
 from fbgemm_jit.runtime.backends import Mark, backend_of
-from fbgemm_jit.runtime.memory import prefer_huge_pages, write_count
+from fbgemm_jit.runtime.memory import huge_zeros, write_count
 
 # An entry has 31 bits for its slot.
 MAX_SLOTS = 2**30
@@ -70,17 +70,14 @@ class CacheTensors(NamedTuple):
                     f"no cache fits on {like.device}: {free:,} bytes are free, and "
                     f"{int(reserved):,} of them are to stay so; give the cache's size outright"
                 )
-
-        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return prefer_huge_pages(torch.empty(shape, dtype=dtype, device=like.device)).zero_()
-
+        device, is_lru = like.device, options.cache_policy == "lru"
         tensors = CacheTensors(
-            zeros(sets * ways, slot_bytes, dtype=torch.uint8),
-            zeros(total, dtype=torch.int32),
-            zeros(sets, ways).fill_(NO_ROW),
-            zeros(sets, ways) if options.cache_policy == "lru" else zeros(total + 1),
-            zeros(1),
-            zeros(sets, len(COUNTS)),
+            huge_zeros([sets * ways, slot_bytes], torch.uint8, device),
+            huge_zeros([total], torch.int32, device),
+            huge_zeros([sets, ways], torch.int64, device).fill_(NO_ROW),
+            huge_zeros([sets, ways] if is_lru else [total + 1], torch.int64, device),
+            huge_zeros([1], torch.int64, device),
+            huge_zeros([sets, len(COUNTS)], torch.int64, device),
         )
         backend.wait(like.device)  # the first call may come on another stream
         return tensors

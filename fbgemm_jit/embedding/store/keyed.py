@@ -19,14 +19,6 @@ from fbgemm_jit.runtime.backends import CUDA, Mark, backend_of
 from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 
-def entry_keys(plan: Plan, table: int) -> dict[str, str]:
-    """Gives the keys of a table's entries in its module's checkpoint, by their own names."""
-    group = plan.group_of(table)
-    pairs = zip(group.state_keys, group.rule.states, strict=True)
-    names = keyed_saving.entry_names([key for key, slot in pairs if slot.kind != "shared"])
-    return {name: f"keyed_{table}_{name}" for name in names}
-
-
 class KeyedTables:
     """All the keyed tables of a trained module.
 

@@ -68,8 +68,7 @@ class KeyedRows:
         self.max_rows = self.options.max_rows or MAX_KEYS
         self.use_bits = _USE_BITS * (self.options.eviction == "lfu")
         widths = {"element": table.dim, "row": 1}
-        pairs = zip(group.state_keys, group.rule.states, strict=True)
-        self.states = {key: widths[slot.kind] for key, slot in pairs if slot.kind != "shared"}
+        self.states = {key: widths[slot.kind] for key, slot in group.table_states.items()}
         stamps = ["ticks"] * bool(self.options.max_rows) + ["steps"] * bool(
             self.options.max_idle_steps
         )

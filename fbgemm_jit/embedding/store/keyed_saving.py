@@ -13,6 +13,7 @@ from fbgemm_jit.embedding.store.formats import ROW_DTYPE_NAMES, SCALING_BYTES
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES, LIVE, KeyedRows
 from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.embedding.store.magnitudes import check_cast
+from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.values import decode_rows, encode_rows
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address
@@ -24,9 +25,11 @@ _PROGRESS = "hand", "admissions", "evictions", "counted"
 _LINE_WORDS = LINE_BYTES // 8
 
 
-def entry_names(state_keys: list[str]) -> list[str]:
-    states = (split_key(key)[1] for key in state_keys)
-    return ["keys", "weights", *states, *_AGES, "free_rows", "counts", "progress"]
+def entry_keys(plan: Plan, table: int) -> dict[str, str]:
+    """Gives the keys of a table's entries in its module's checkpoint, by their own names."""
+    states = (split_key(key)[1] for key in plan.group_of(table).table_states)
+    names = "keys", "weights", *states, *_AGES, "free_rows", "counts", "progress"
+    return {name: f"keyed_{table}_{name}" for name in names}
 
 
 def save(table: KeyedRows, tick: int) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from fbgemm_jit.embedding.store.table_plan import (
 )
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import Minifloat
-from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule
+from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule, StateSlot
 
 Pooling = Literal["sum", "mean", "max", "none"]
 Remapping = Literal["array", "hash"]
@@ -55,6 +55,12 @@ class RuleGroup(NamedTuple):
     @property
     def state_keys(self) -> list[str]:
         return [f"state_{self.prefix}{slot.name}" for slot in self.rule.states]
+
+    @property
+    def table_states(self) -> dict[str, StateSlot]:
+        """The states of which each table has its own part, by key."""
+        pairs = zip(self.state_keys, self.rule.states, strict=True)
+        return {key: slot for key, slot in pairs if slot.kind != "shared"}
 
     @property
     def numbers(self) -> list[str]:
@@ -269,10 +275,6 @@ class Plan:
         return any(table.format == "fp8" for table in self.tables)
 
     @functools.cached_property
-    def is_pruned(self) -> bool:
-        return any(self.tables[table].is_pruned for table in self.features)
-
-    @functools.cached_property
     def serves_keys(self) -> bool:
         return self.is_quantized and self.has_keys
 
@@ -283,7 +285,7 @@ class Plan:
     @functools.cached_property
     def is_remapped(self) -> bool:
         """Whether a pass turns ids into stored rows before quantized tables are looked up."""
-        return self.is_pruned or self.serves_keys
+        return self.serves_keys or any(self.tables[table].is_pruned for table in self.features)
 
     @functools.cached_property
     def has_keys(self) -> bool:

@@ -20,7 +20,7 @@ from fbgemm_jit.embedding.store.options import ALIGNMENT
 from fbgemm_jit.embedding.store.tensors import address_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.backends import backend_of
-from fbgemm_jit.runtime.memory import prefer_huge_pages
+from fbgemm_jit.runtime.memory import huge_zeros
 from fbgemm_jit.runtime.structs import Struct
 
 # The remapping pass gives rows as int32.
@@ -49,14 +49,11 @@ class KeyedRows(NamedTuple):
     @staticmethod
     @torch.inference_mode(False)
     def empty(capacity: int, stride: int, device: torch.device) -> "KeyedRows":
-        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return prefer_huge_pages(torch.empty(shape, dtype=dtype, device=device)).zero_()
-
         capacity = max(checked_count(capacity), LEAST_ROWS)
         return KeyedRows(
-            zeros(capacity, stride, dtype=torch.uint8),
-            zeros(key_index.buckets_for(capacity), key_index.WORDS),
-            zeros(1 + capacity),
+            huge_zeros([capacity, stride], torch.uint8, device),
+            huge_zeros([key_index.buckets_for(capacity), key_index.WORDS], torch.int64, device),
+            huge_zeros([1 + capacity], torch.int64, device),
         )
 
     def find(self, keys: Tensor) -> Tensor:

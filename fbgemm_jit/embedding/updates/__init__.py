@@ -1,6 +1,6 @@
 """Decides when a fused update is made, and keeps the rows' gradient until then."""
 
-from fbgemm_jit.embedding.updates.hooks import install_hooks, wrap_method
+from fbgemm_jit.embedding.updates.hooks import install_hooks, once_imported, wrap_method
 from fbgemm_jit.embedding.updates.updater import (
     MOST_PASSES_BEFORE_A_STEP,
     Settings,
@@ -14,5 +14,6 @@ __all__ = [
     "Updater",
     "checked_mode",
     "install_hooks",
+    "once_imported",
     "wrap_method",
 ]

@@ -45,7 +45,7 @@ def _with_rows_as_parameters(module: Any, is_average: bool) -> Iterator[None]:
         raise InputError("AveragedModel cannot average 8-bit rows, or tables in files or with keys")
     store.flush_cache(module, empties=True)
     rows = {name: tensor_of(module, name) for name in _row_names(module)}
-    if _scales_lookup(module):
+    if row_values.is_scaled(module):
         rows = rows if is_average else {name: tensor.clone() for name, tensor in rows.items()}
         for table, scale in _with_scales(module, rows):
             table.mul_(scale)
@@ -59,16 +59,12 @@ def _with_rows_as_parameters(module: Any, is_average: bool) -> Iterator[None]:
 
 def _owe_nothing(average: Any) -> None:
     """Has lookups read the averaged rows as they are: as if each had just been updated."""
-    if _scales_lookup(average):
+    if row_values.is_scaled(average):
         for name in evaluate.steps_of_lookup_scale(average._store.plan.rule):
             tensor_of(average, f"state_{name}").copy_(evaluate.write_step(int(average.step)))
         rows = {name: tensor_of(average, name) for name in _row_names(average)}
         for table, scale in _with_scales(average, rows):
             table.div_(scale.where(scale != 0, 1))
-
-
-def _scales_lookup(module: Any) -> bool:
-    return bool(module._store.plan.rule and module._store.plan.rule.lookup_scale is not None)
 
 
 def _with_scales(module: Any, rows: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,6 +1,7 @@
 """All that fused tables attach to torch. None of it acts on a model that has no such tables."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,3 +47,16 @@ def wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, method)
+
+
+def once_imported(path: str) -> Callable[[Callable[[Any], None]], Callable[[], None]]:
+    """Has the decorated function run once, on a library's module, if that has been imported.
+
+    So we never import TorchRec, which is loaded already if it is making the tables.
+    """
+
+    def decorate(attach: Callable[[Any], None]) -> Callable[[], None]:
+        once = functools.cache(attach)
+        return lambda: once(sys.modules[path]) if path in sys.modules else None
+
+    return decorate

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import Plan, Store
+from fbgemm_jit.embedding.store.batch_sizes import feature_blocks
 from fbgemm_jit.embedding.updates.uses import Use, concatenate, plan_of, sample_weights
 from fbgemm_jit.runtime.memory import prefer_huge_pages
 
@@ -43,11 +44,7 @@ def _blocks(use: Use, plan: Plan) -> Sequence[Tensor]:
     grad, sizes, dims = use.grad, use.batch_sizes, plan.feature_dims
     if not plan.sums_bags:
         return [grad] if len(dims) == 1 else grad.split_with_sizes(sizes or ())
-    if sizes is None:
-        return grad.split_with_sizes(dims, 1)
-    shapes = list(zip(sizes, dims, strict=True))
-    parts = grad.split_with_sizes([size * dim for size, dim in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return feature_blocks(grad, sizes, dims)
 
 
 def _end_to_end(blocks: Sequence[Tensor]) -> Tensor:

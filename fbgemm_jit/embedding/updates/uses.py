@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import Plan, Store
+from fbgemm_jit.embedding.store.batch_sizes import feature_blocks
 from fbgemm_jit.ops.pooled.blocks import upload
 from fbgemm_jit.ops.sparse.permute import permute_1d
 from fbgemm_jit.runtime.backends import backend_of
@@ -146,7 +147,8 @@ def concatenate(uses: Sequence[Use], plan: Plan) -> Use:
     else:
         totals = [sum(of_feature) for of_feature in zip(*sizes, strict=True)]
         length = _by_feature([each.split(list(n)) for each, n in zip(lengths, sizes, strict=True)])
-        grad = _by_feature([_blocks(use, plan) for use in uses]) if is_pooled else beside_ids
+        blocks = (feature_blocks(use.grad, use.batch_sizes, plan.feature_dims) for use in uses)
+        grad = _by_feature([*blocks]) if is_pooled else beside_ids
     assert grad is not None
     offsets = torch.constant_pad_nd(length.cumsum(0), (1, 0))
     weights, is_exchanged = beside_ids if is_pooled else weights, all(u.is_exchanged for u in uses)
@@ -172,14 +174,6 @@ def sample_weights(uses: Sequence[Use]) -> Tensor | None:
             for given in [use.per_sample_weights]
         ]
     )
-
-
-def _blocks(use: Use, plan: Plan) -> Sequence[Tensor]:
-    """Gives each feature's part of a pooled gradient."""
-    if use.batch_sizes is None:
-        return use.grad.split_with_sizes(plan.feature_dims, 1)
-    pairs = zip(use.batch_sizes, plan.feature_dims, strict=True)
-    return use.grad.split_with_sizes([size * dim for size, dim in pairs])
 
 
 def _by_feature(by_use: Sequence[Sequence[Tensor]]) -> Tensor:

@@ -1,7 +1,5 @@
 """Finds the slots that hold rows, and keeps lists of such locations."""
 
-from typing import Annotated
-
 import torch
 from torch import Tensor
 
@@ -11,11 +9,9 @@ from fbgemm_jit.ops.cache.tables import STATS, check_tags, wanted_stats
 from fbgemm_jit.ops.checks import INTEGERS, check_length, check_operand, require, vector
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, run
-from fbgemm_jit.ops.schema import Written
+from fbgemm_jit.ops.schema import SecondWritten, Written
 from fbgemm_jit.ops.segments import checked_indices
 
-# A result that is the second `Written` argument, if that is given.
-_Output = Annotated[Tensor, "Tensor(b!)"]
 _FIND = Operation("map", "cache_slots", "FindSlots")
 
 
@@ -50,7 +46,7 @@ def lxu_cache_lookup(
     uvm_cache_stats: Written | None = None,
     num_uniq_cache_indices: Tensor | None = None,
     lxu_cache_locations_output: Written | None = None,
-) -> _Output:
+) -> SecondWritten:
     """Gives the slot of the cache that holds each row, or -1."""
     rows, count, output = linear_cache_indices, num_uniq_cache_indices, lxu_cache_locations_output
     stats = wanted_stats(gather_cache_stats, uvm_cache_stats, rows.device)

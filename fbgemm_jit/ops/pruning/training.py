@@ -5,17 +5,16 @@ of their own share row 0. `buffer_offsets` says where each table's ids lie among
 """
 
 import itertools
-from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.checks import INTEGERS, require
-from fbgemm_jit.ops.declare import operator
+from fbgemm_jit.ops.declare import no_result, operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
 from fbgemm_jit.ops.pooled.blocks import upload
-from fbgemm_jit.ops.schema import SymInt, Written
+from fbgemm_jit.ops.schema import FirstWritten, SymInt, Written
 from fbgemm_jit.ops.segments import SHARED_MESSAGES
 from fbgemm_jit.runtime.backends import backend_of
 
@@ -33,14 +32,8 @@ _UTILITIES = torch.float32, torch.float64
 # FBGEMM's constants: what each pruning leaves of a utility, and how many ids one sample stands for.
 _DECAY, _IDS_PER_SAMPLE = 0.98, 23
 
-# A result that is the first `Written` argument.
-_Values = Annotated[Tensor, "Tensor(a!)"]
 # A feature's first position in the values, its number of ids, and its table.
 _Feature = tuple[int, int, int]
-
-
-def _nothing(*_: object) -> None:
-    return None
 
 
 def _tables(
@@ -63,7 +56,7 @@ def _tables(
     return tables
 
 
-@operator("init_address_lookup", _nothing)
+@operator("init_address_lookup", no_result)
 def init_address_lookup(
     address_lookups: Written, buffer_offsets: Tensor, emb_sizes: Tensor
 ) -> None:
@@ -209,7 +202,7 @@ def _count_uses(utilities: Tensor, entries: Tensor) -> None:
     utilities.scatter_(0, entries, utilities.gather(0, entries) + counts)
 
 
-@operator("_remap_ids", _nothing)
+@operator("_remap_ids", no_result)
 def _remap_ids(
     buffer_idx: Tensor,
     feature_lengths: Tensor,
@@ -272,7 +265,7 @@ def remap_indices_update_utils(
     buffer_offsets: Tensor,
     full_values_list: list[Tensor] | None = None,
     update_util: bool | None = None,
-) -> _Values:
+) -> FirstWritten:
     """Replaces features' ids in `values` by their rows, and now and then counts their uses."""
     if update_util is None:
         update_util = bool(iter < 10 or (iter < 100 and iter % 19 == 18) or iter % 39 == 38)

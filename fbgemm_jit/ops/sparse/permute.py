@@ -11,7 +11,7 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import has_no_data
-from fbgemm_jit.ops.schema import SymInt
+from fbgemm_jit.ops.schema import FirstWritten, SecondWritten, SymInt, ThirdWritten, Written
 from fbgemm_jit.ops.segments import add_back, as_elements, select_quickly, select_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
@@ -172,23 +172,17 @@ def _fill_from_start(name: str, out: Tensor | None, result: Tensor) -> Tensor:
     return out
 
 
-@operator(
-    "permute_2D_sparse_preallocated_out(Tensor permute, Tensor lengths, Tensor values, "
-    "Tensor? weights=None, SymInt? permuted_lengths_sum=None, "
-    "Tensor(a!)? permuted_lengths_out=None, Tensor(b!)? permuted_indices_out=None, "
-    "Tensor(c!)? permuted_weights_out=None) -> (Tensor(a!), Tensor(b!), Tensor(c!)?)",
-    composite=True,
-)
+@operator("permute_2D_sparse_preallocated_out", composite=True)
 def permute_2d_preallocated_out(
     permute: Tensor,
     lengths: Tensor,
     values: Tensor,
     weights: Tensor | None = None,
-    permuted_lengths_sum: int | None = None,
-    permuted_lengths_out: Tensor | None = None,
-    permuted_indices_out: Tensor | None = None,
-    permuted_weights_out: Tensor | None = None,
-) -> Permuted:
+    permuted_lengths_sum: SymInt | None = None,
+    permuted_lengths_out: Written | None = None,
+    permuted_indices_out: Written | None = None,
+    permuted_weights_out: Written | None = None,
+) -> tuple[FirstWritten, SecondWritten, ThirdWritten | None]:
     """Reorders features as `permute_2D_sparse_data` does, into any tensors that it is given.
 
     It fills those from their start.

@@ -8,7 +8,7 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
-from fbgemm_jit.ops.schema import SymInt
+from fbgemm_jit.ops.schema import FirstWritten, SymInt, Written
 from fbgemm_jit.ops.segments import CLOSED_MESSAGES, checked_offsets, closed_offsets, offsets_of
 from fbgemm_jit.runtime.backends import backend_of
 
@@ -60,11 +60,10 @@ def lengths_range(t_in: Tensor, shape: list[SymInt] | None = None) -> Tensor:
     return _count_up(t_in, size, offsets)
 
 
-@operator(
-    "lengths_range_out(Tensor(a!) output, Tensor t_in, SymInt[]? shape=None) -> Tensor(a!)",
-    composite=True,
-)
-def lengths_range_out(output: Tensor, t_in: Tensor, shape: list[int] | None = None) -> Tensor:
+@operator("lengths_range_out", composite=True)
+def lengths_range_out(
+    output: Written, t_in: Tensor, shape: list[SymInt] | None = None
+) -> FirstWritten:
     """Writes the result of `lengths_range` to `output`, which is resized to fit."""
     checks.check_operand("output", output, None, checks.INTEGERS, t_in.device)
     same = output.device == t_in.device

@@ -252,6 +252,7 @@ def test_repr():
         "row_alignment=4, fp8_exponent_bits=5, fp8_exponent_bias=0, bad_ids='skip'"
     )
     assert eval(f"Module(TABLES[:1], {options})").extra_repr() == f"[user: 10 x 3 int8], {options}"
+    assert Module([fj.QuantizedTable(None, 8)]).extra_repr().startswith("[keyed x 8 int8]")
     assert "output_dtype=torch.float16" in repr(Module(TABLES, output_dtype=torch.float16))
 
 
