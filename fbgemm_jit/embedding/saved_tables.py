@@ -9,11 +9,7 @@ from torch import Tensor
 from fbgemm_jit.embedding import checkpoint, limits, meaning
 from fbgemm_jit.embedding.hyperparameters import PREFIX, Hyperparameters
 from fbgemm_jit.embedding.native import NativeModule
-from fbgemm_jit.embedding.store import (
-    Layout,
-    Plan,
-    TablePlan,
-)
+from fbgemm_jit.embedding.store import Layout, Plan, TablePlan
 from fbgemm_jit.embedding.store.layout import Part, split_key
 from fbgemm_jit.embedding.store.plan import RuleGroup
 from fbgemm_jit.embedding.variants import STORE_GRADIENT

@@ -12,10 +12,7 @@ from torch import Tensor
 from fbgemm_jit.embedding import limits
 from fbgemm_jit.embedding.checkpoint import HOST
 from fbgemm_jit.embedding.deltas.ledger import LEDGER_KEY
-from fbgemm_jit.embedding.hyperparameters import (
-    PREFIX,
-    check_by_key,
-)
+from fbgemm_jit.embedding.hyperparameters import PREFIX, check_by_key
 from fbgemm_jit.embedding.keyed import entries as keyed_entries
 from fbgemm_jit.embedding.store.loading import check_entries
 from fbgemm_jit.embedding.store.tensors import is_plain

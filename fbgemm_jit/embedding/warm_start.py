@@ -10,14 +10,7 @@ from fbgemm_jit.embedding.keyed.access import KeyedAccess, refuse_while_waiting
 from fbgemm_jit.embedding.keyed.search import tables_of
 from fbgemm_jit.embedding.native import NativeModule
 from fbgemm_jit.embedding.saved_tables import Matrices, ModuleCheckpoint, SavedTable
-from fbgemm_jit.embedding.store import (
-    Plan,
-    Store,
-    decode_rows,
-    encode_rows,
-    row_chunks,
-    tensor_of,
-)
+from fbgemm_jit.embedding.store import Plan, Store, decode_rows, encode_rows, row_chunks, tensor_of
 from fbgemm_jit.embedding.store.keyed_rows import KeyedRows
 from fbgemm_jit.embedding.store.layout import split_key
 from fbgemm_jit.embedding.store.magnitudes import check_cast

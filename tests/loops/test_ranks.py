@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.loops.rank_programs import NAMES, RANKS
+from tests.loops.rank_programs import NAMES
+from tests.loops.ranks.support import RANKS
 
 
 @pytest.fixture(scope="module")

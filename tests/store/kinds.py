@@ -264,7 +264,7 @@ class NBit(DropIn):
             for i, (count, name) in enumerate(zip(rows, names, strict=True))
         ]
         use_cpu = specs[0][4] == EmbeddingLocation.HOST
-        with mock.patch.object(inference, "_checked_device", lambda *_: (use_cpu, device)):
+        with mock.patch.object(inference, "checked_device", lambda *_: (use_cpu, device)):
             module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
                 specs, device=device, **options
             )

@@ -1,6 +1,5 @@
 """`IntNBitTableBatchedEmbeddingBagsCodegen`, FBGEMM's serving module."""
 
-import itertools
 import logging
 import uuid
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit import ops
 from fbgemm_jit.compat.assertions import expect
 from fbgemm_jit.compat.common import cache
 from fbgemm_jit.compat.common.batches import tables_of_features
@@ -33,26 +31,23 @@ from fbgemm_jit.compat.configs.enums import (
     tensor_to_device,
 )
 from fbgemm_jit.compat.configs.row_types import SparseType
-from fbgemm_jit.compat.inference import lookup
+from fbgemm_jit.compat.inference import buffers, lookup, pruning, updates
 from fbgemm_jit.compat.inference.cache import Counter
+from fbgemm_jit.compat.inference.checks import Spec, check_tables, checked_device
 from fbgemm_jit.compat.inference.lookup import inputs_to_device
 from fbgemm_jit.compat.inference.plans import describe_tables, read_tables
-from fbgemm_jit.compat.inference.pruning import hash_table_of
-from fbgemm_jit.embedding.store import PRUNED, Names, Store, StoredModule
+from fbgemm_jit.embedding.store import Names, Store, StoredModule
 from fbgemm_jit.ops.checks import vector
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
 from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 __all__ = ["IntNBitTableBatchedEmbeddingBagsCodegen", "inputs_to_device"]
 
-Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 # The fields of `lookup.Call`, which TorchScript cannot compile.
 _Arguments = tuple[
     Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,
     str, list[int], int, list[Tensor] | None, Tensor,
 ]  # fmt: skip
-# What FBGEMM has about a cache besides the cache itself.
-_BOOKKEEPING = "cache_hash_size_cumsum", "cache_index_table_map", "lxu_cache_miss_timestamp"
 
 
 class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
@@ -109,8 +104,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
     ) -> None:
         specs = embedding_specs
         features = tables_of_features(feature_table_map, len(specs))
-        _check_tables(specs, features, pooling_mode)
-        use_cpu, device = _checked_device(specs, device)
+        check_tables(specs, features, pooling_mode)
+        use_cpu, device = checked_device(specs, device)
         expect(cache_assoc in (1, 32, 64), f"cache_assoc must be 1, 32 or 64, not {cache_assoc}")
         super().__init__()
         self.uuid = str(uuid.uuid4())
@@ -251,7 +246,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         if rows:
             self.assign_embedding_weights(rows)
         if len(pairs):
-            self._keep_hash_table(pairs, pair_offsets)
+            pruning.keep_hash_table(self, pairs, pair_offsets)
         self.recompute_module_buffers()
         self.update_cache_load_factor(cache_load_factor)
         for name, buffer in self.named_buffers(recurse=False):
@@ -406,7 +401,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         self.index_remappings_array = torch.cat(maps)
         self.index_remappings_array_offsets = self._integers(ends)
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            self._drop_hash_table()
+            pruning.drop_hash_table(self)
 
     def set_index_remappings(
         self,
@@ -420,8 +415,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
             return
         ids = self._count_ids(index_remapping)
         stored, load_factor = [spec[1] for spec in self.embedding_specs], pruning_hash_load_factor
-        self._keep_hash_table(
-            *hash_table_of(index_remapping, stored, load_factor, self.indices_dtype)
+        pruning.keep_hash_table(
+            self, *pruning.hash_table_of(index_remapping, stored, load_factor, self.indices_dtype)
         )
         self.original_rows_per_table = ids
         self.index_remappings_array = self.index_remappings_array.new_empty(0)
@@ -437,56 +432,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
 
         Pruned ids are ignored.
         """
-        expect(
-            len(update_table_indices) == len(update_row_indices),
-            "each row to update needs one table index and one row index",
-        )
-        expect(
-            not self._hash_table()[0].numel(),
-            "this update needs use_array_for_index_remapping=True",
-        )
-        tables, rows = self._integers(update_table_indices), self._integers(update_row_indices)
-        specs = self.embedding_specs
-        strides = self._integers([*map(self._row_stride, range(len(specs)))])[tables]
-        starts = strides.cumsum(0) - strides
-        if self.index_remappings_array.numel():
-            rows = ops.pruned_array_lookup_from_row_idx(
-                rows, tables, self.index_remappings_array, self.index_remappings_array_offsets
-            )
-            tables, rows, starts = (each[rows != PRUNED] for each in (tables, rows, starts))
-        with self._store.version.writing(self._weights()):
-            ops.emb_inplace_update(
-                self._weights(),
-                self.weights_uvm,
-                self._integers(self.weights_physical_placements),
-                self._integers(self.weights_physical_offsets),
-                self._integers([spec[3].as_int() for spec in specs]),
-                self._integers([0, *itertools.accumulate(spec[2] for spec in specs)]),
-                update_weights,
-                tables,
-                rows,
-                starts,
-                self.row_alignment,
-            )
+        updates.write_by_id(self, update_table_indices, update_row_indices, update_weights)
 
     def update_cache_load_factor(self, cache_load_factor: float = 0.2) -> None:
         """Makes a new, empty cache. `cache_sets`, if it was given, fixes its size."""
-        is_needed = not self.use_cpu and any(
-            spec[1] and spec[4] == EmbeddingLocation.MANAGED_CACHING
-            for spec in self.embedding_specs
-        )
-        if is_needed:
-            expect(self.cache_assoc != 64, "cache_assoc=64 is for AMD's GPUs; use 1 or 32")
-            if not isinstance(self.cache_algorithm, CacheAlgorithm):
-                raise ValueError(f"{self.cache_algorithm!r} is no CacheAlgorithm")
-            expect(cache_load_factor > 0, "cache_load_factor must be above 0")
-        self.cache_load_factor, self._has_cache = cache_load_factor, is_needed
-        self.max_D_cache = self.total_cache_hash_size = 0
-        self.register_buffer("lxu_cache_weights", self._new_bytes(0).view(0, 0))
-        for name in (*_BOOKKEEPING[:2], *cache.BUFFERS[1:], _BOOKKEEPING[2]):
-            is_saved = is_needed and (name != _BOOKKEEPING[2] or self.cache_assoc == 1)
-            self.register_buffer(name, self._integers([0]), persistent=is_saved)
-        self.register_buffer("cache_miss_counter", self._integers([0] * 4), persistent=is_needed)
+        buffers.add_cache(self, cache_load_factor)
         self._make_store()
 
     def log(self, msg: str) -> None:
@@ -586,16 +536,13 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
             self._cache_extras = [store.handle] * 3  # TorchScript cannot type an empty list
         elif not self._cache_extras or self._cache_extras[0] is not held.entries:
             self._cache_extras = [held.entries, held.time, held.counts]
-            layout, device = store.layout(torch.uint8), held.tags.device
-            self.max_D_cache, self.total_cache_hash_size = held.slots.shape[1], len(held.entries)
-            self.cache_hash_size_cumsum = torch.tensor(cache.first_rows(layout), device=device)
-            self.cache_index_table_map = cache.owners_of_rows(layout, device)
-            if self.cache_assoc == 1:
-                self.lxu_cache_miss_timestamp = torch.zeros_like(held.tags)
+            buffers.number_cache(self, held)
 
     def _read_checkpoint(self, entries: dict[str, Any], prefix: str, assign: bool) -> None:
         if self._has_cache:  # a saved cache may have any size
-            entries.update({name: self._buffers[name] for name in _BOOKKEEPING if name in entries})
+            entries.update(
+                {name: self._buffers[name] for name in buffers.BOOKKEEPING if name in entries}
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_handle": None, "_cache_extras": []}
@@ -663,20 +610,6 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
             return private
         return self.index_remapping_hash_table, self.index_remapping_hash_table_offsets
 
-    def _keep_hash_table(self, pairs: Tensor, offsets: Tensor) -> None:
-        self._drop_hash_table()
-        pairs, offsets = pairs.to(self.current_device), offsets.to(self.current_device)
-        if self.host_size:
-            self.index_remapping_hash_table_cpu = pairs, offsets
-        else:
-            self.index_remapping_hash_table = pairs
-            self.index_remapping_hash_table_offsets = offsets
-
-    def _drop_hash_table(self) -> None:
-        self.index_remapping_hash_table_cpu = None
-        self.index_remapping_hash_table = self._integers([]).to(self.indices_dtype)
-        self.index_remapping_hash_table_offsets = self._integers([])
-
     def _weights(self) -> Tensor:
         if not self.weight_initialized:
             raise AssertionError(
@@ -723,42 +656,6 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         self.rows_per_table = self._by_feature([spec[1] for spec in self.embedding_specs])
         self.bounds_check_warning = self._integers([0])
         self.weights_tys = self._by_feature(self._type_numbers).to(torch.uint8)
-
-
-def _check_tables(specs: list[Spec], features: list[int], pooling: PoolingMode) -> None:
-    if not specs or set(features) != set(range(len(specs))):
-        raise AssertionError(
-            f"there must be a table, and feature_table_map must name each of the {len(specs)} "
-            f"tables and no other, but is {features!s:.200}"
-        )
-    if pooling == PoolingMode.NONE and len({spec[2] for spec in specs}) > 1:
-        raise AssertionError("with PoolingMode.NONE, all tables need the same width")
-    for table, (_, _, dim, kind, location) in enumerate(specs):
-        check_location(location)
-        expect(
-            dim * kind.bit_rate() % 8 == 0,
-            f"table {table}: {dim} {kind} values do not fill whole bytes",
-        )
-
-
-def _checked_device(
-    specs: list[Spec], given: str | int | torch.device | None
-) -> tuple[bool, torch.device]:
-    """Gives whether the tables are for the CPU, and their device.
-
-    A meta device leaves the first open.
-    """
-    on_host = {spec[4] == EmbeddingLocation.HOST for spec in specs}
-    if given is None:
-        given = "cpu" if True in on_host else torch.cuda.current_device()
-    device = torch.device(given)
-    use_cpu = True in on_host if device.type == "meta" else device.type == "cpu"
-    expect(
-        on_host == {use_cpu},
-        f"tables are all at EmbeddingLocation.HOST on the CPU, and none is on a GPU, "
-        f"but the device is {device} and they are at {sorted({s[4].name for s in specs})}",
-    )
-    return use_cpu, device
 
 
 def _require(is_on: bool, option: str) -> None:

@@ -1,6 +1,7 @@
-"""Builds the n-bit module's hash table, from original ids to stored rows."""
+"""Builds and keeps the n-bit module's hash table, from original ids to stored rows."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,3 +31,20 @@ def hash_table_of(
         slots = round_up(int(kept / load_factor), _SLOT_ALIGNMENT)
         parts.append(build_hash_table(rows.cpu(), slots, dtype))
     return torch.cat(parts), torch.tensor([*itertools.accumulate(map(len, parts))])
+
+
+def keep_hash_table(module: Any, pairs: Tensor, offsets: Tensor) -> None:
+    """Gives the module a hash table: on the CPU in an attribute, and elsewhere in its buffers."""
+    drop_hash_table(module)
+    pairs, offsets = pairs.to(module.current_device), offsets.to(module.current_device)
+    if module.host_size:
+        module.index_remapping_hash_table_cpu = pairs, offsets
+    else:
+        module.index_remapping_hash_table = pairs
+        module.index_remapping_hash_table_offsets = offsets
+
+
+def drop_hash_table(module: Any) -> None:
+    module.index_remapping_hash_table_cpu = None
+    module.index_remapping_hash_table = module._integers([]).to(module.indices_dtype)
+    module.index_remapping_hash_table_offsets = module._integers([])

@@ -1,9 +1,6 @@
 """FBGEMM's module whose backward pass updates its tables."""
 
-import logging
-import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,9 +39,11 @@ from fbgemm_jit.compat.configs.optimizers import (
 from fbgemm_jit.compat.configs.row_types import SparseType
 from fbgemm_jit.compat.configs.streaming import RESParams
 from fbgemm_jit.compat.training import (
+    bounds,
     buffers,
     checks,
     evictions,
+    operands,
     prefetching,
     purging,
     reports,
@@ -69,22 +68,9 @@ from fbgemm_jit.compat.training.variable_batches import (
     VBEMetadata,
     check_allocated_vbe_output,
     generate_vbe_metadata,
-    running_sums,
-    upload,
 )
-from fbgemm_jit.embedding import launch, operators
-from fbgemm_jit.embedding.store import (
-    NOT_PLACED,
-    Inputs,
-    Names,
-    Options,
-    Plan,
-    Store,
-    TablePlan,
-    feature_sizes,
-    make_inputs,
-    tensor_of,
-)
+from fbgemm_jit.embedding import operators
+from fbgemm_jit.embedding.store import Inputs, Names, Options, Plan, Store, TablePlan, tensor_of
 from fbgemm_jit.embedding.updates import Settings
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.backends import CPU, backend_of
@@ -356,16 +342,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             if torch.compiler.is_compiling():
                 # A declared write would make autograd refuse any earlier lookup of this batch.
                 indices, offsets = indices.clone(), offsets.clone()
-            self._check_bounds(indices, offsets, totals)
+            bounds.check(self, indices, offsets, totals)
         if samples is not None:
             samples = self._sample_weights(samples, feature_requires_grad, offsets, totals)
 
         by_rank = None
         if sizes is not None and vbe_output is None:
             by_rank = variable_batches.rank_sizes(sizes, len(self._feature_dims))
-        anchor, inputs = self._operands(indices, offsets, samples, totals, by_rank, is_eager)
+        anchor, inputs = operands.for_lookup(
+            self, indices, offsets, samples, totals, by_rank, is_eager
+        )
         if refuses_at_once:
-            output = self._look_up_or_repair(anchor, inputs, is_checked)
+            output = bounds.look_up_or_repair(self, anchor, inputs, is_checked)
         else:
             output = operators.lookup(self._store, anchor, inputs)
 
@@ -406,7 +394,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             indices = indices.int() if self.embedding_table_index_type is torch.int32 else indices
             offsets = offsets.to(indices.dtype)
             samples = None if samples is None else samples.float()
-        self._check_bounds(indices, offsets, totals)
+        bounds.check(self, indices, offsets, totals)
         dims = torch.tensor(self._feature_dims, device="cpu")
         metadata = generate_vbe_metadata(
             offsets, sizes, self.pooling_mode, dims, self.current_device, *destination
@@ -527,13 +515,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
     def ema_inplace(self, emainplace_mode: dict[str, float]) -> None:
         """Updates the moving average of EMAINPLACE_ROWWISE_ADAGRAD, if that is due."""
         settings = [emainplace_mode[name] for name in sweeps.EMA_SETTINGS]
-        sweeps.average("ema", settings, int(self.iter), *self._swept_tables())
+        sweeps.average("ema", settings, int(self.iter), *sweeps.tables_of(self))
 
     @in_python
     def ensemble_and_swap(self, ensemble_mode: dict[str, float]) -> None:
         """Averages and swaps the rows of ENSEMBLE_ROWWISE_ADAGRAD, if that is due."""
         settings = [ensemble_mode[name] for name in sweeps.ENSEMBLE_SETTINGS]
-        sweeps.average("ensemble", settings, int(self.iter), *self._swept_tables())
+        sweeps.average("ensemble", settings, int(self.iter), *sweeps.tables_of(self))
 
     def reset_embedding_weight_momentum(
         self,
@@ -622,102 +610,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
         names = ["<Unknown>"] if table_names is None else sorted(set(table_names))
         return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
 
-    def _operands(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        samples: Tensor | None,
-        totals: list[int] | None,
-        by_rank: list[int] | None,
-        is_eager: bool,
-    ) -> tuple[Tensor | None, Inputs]:
-        """Gives the anchor and the inputs of a lookup, after any sweep that is due."""
-        weights, trains = self._current_weights(is_eager), torch.is_grad_enabled()
-        store, optimizer, scalars = self._store, self._optimizer, self._scalars
-        batch = indices, offsets, samples, by_rank or totals, store.text, store.handle
-        # FBGEMM's backward pass updates the tables in evaluation mode too.
-        needs_rule = trains
-        if optimizer.scales_lookup:
-            # Evaluation pools the rows as they are stored. Only global decay can still update them.
-            needs_rule = self.training or (trains and bool(optimizer.start_slot))
-        anchor: Any = None
-        states, values, placed = [], scalars.fixed, NOT_PLACED
-        if not store.plan.sparse and (trains or needs_rule or self._sweep or not is_eager):
-            anchor = self._parameters["placeholder_autograd_tensor"]
-            if weights.requires_grad:
-                anchor = anchor if anchor.requires_grad else scalars.spare_anchor
-                weights = weights.detach()
-            states = [tensor_of(self, name) for name in optimizer.kernel_states]
-            states = states if is_eager else [state.detach() for state in states]
-            steps = tensor_of(self, "iter") if optimizer.reads_step else None
-            values = scalars.capture(self.learning_rate_tensor, steps, is_eager)
-            if (sweep := self._sweep) and self._step_settings is None:
-                if is_eager:  # or a batch that is refused would have its sweep twice
-                    launch.check(store, Inputs(*batch, weights))
-                values = self._run_sweep(sweep, values)
-            if optimizer.start_slot and not self.training:
-                values[optimizer.start_slot].fill_(math.inf)
-            if optimizer.has_max_counter:
-                states.append(self.max_counter - 1)
-        if store.is_placed:
-            if store.cache_tensors:
-                prefetching.before_lookup(self, indices, offsets, totals)
-            placed = store.placed(self)  # type: ignore[assignment]
-        rule = needs_rule, states, [values], scalars.updates, scalars.seed
-        fields = (*batch, weights, *rule, None, *placed)
-        return anchor, make_inputs(fields) if is_eager else Inputs(*fields)
-
     def _inputs_for_update(self, indices: Tensor, offsets: Tensor) -> Inputs:
-        return updates.inputs_for_update(self, indices, offsets)
+        return operands.for_update(self, indices, offsets)
 
     def _max_gradient(self) -> float:
         return self._optimizer.numbers[0]
-
-    def _run_sweep(self, sweep: sweeps.Sweep, values: Tensor) -> Any:
-        kind = sweep.kind if self.training or sweep.kind == "counter" else ""
-        return torch.ops.fbgemm_jit.embedding_sweep(
-            *(values, self.iter, sweep.host_steps, self.max_counter, kind, sweep.settings),
-            *self._swept_tables(),
-        )
-
-    def _swept_tables(self) -> tuple[Any, ...]:
-        """Gives the last arguments of `sweeps.average`.
-
-        The state to sweep is an optimizer's last.
-        """
-        store, names = self._store, [state.attribute for state in self._optimizer.states[-1:]]
-        on_device = [store.weights(self), *(tensor_of(self, name) for name in names)]
-        in_host, held, _ = store.placed(self)
-        return store.handle, store.text, [tensor.detach() for tensor in on_device], in_host, held
-
-    def _look_up_or_repair(self, anchor: Tensor | None, inputs: Inputs, is_checked: bool) -> Tensor:
-        warns = self.bounds_check_mode_int == _WARNING and not is_checked
-        faults: Any = self._buffers["bounds_check_warning"]
-        try:
-            output = operators.lookup(self._store, anchor, inputs)
-        except InputError as error:
-            fault = str(error)
-        else:
-            if warns and faults.item():
-                faults.zero_()
-            return output
-        if not is_checked:
-            sizes = inputs.batch_sizes and feature_sizes(
-                inputs.batch_sizes, len(self._feature_dims)
-            )
-            self._check_bounds(inputs.indices, inputs.offsets, sizes)
-        output = self._look_up_without_strays(anchor, inputs)
-        if warns and faults.item():
-            logging.getLogger("fbgemm_jit").warning("the bounds check repaired a batch: %s", fault)
-        return output
-
-    def _check_bounds(self, indices: Tensor, offsets: Tensor, totals: Sequence[int] | None) -> None:
-        torch.ops.fbgemm_jit.bounds_check_indices(
-            *(self.rows_per_table, indices, offsets, self.bounds_check_mode_int),
-            self.bounds_check_warning,
-            B_offsets=None if totals is None else upload(running_sums(totals), offsets.device),
-            max_B=-1 if totals is None else offsets.numel(),
-        )
 
     def _note_call(
         self, indices: Tensor, offsets: Tensor, sizes: list[list[int]] | None, output: Tensor

@@ -14,7 +14,14 @@ from fbgemm_jit.compat.configs.optimizers import (
     EnsembleModeDefinition,
     StepMode,
 )
-from fbgemm_jit.embedding.store import CacheTensors, Store, decode_rows, encode_rows, row_chunks
+from fbgemm_jit.embedding.store import (
+    CacheTensors,
+    Store,
+    decode_rows,
+    encode_rows,
+    row_chunks,
+    tensor_of,
+)
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.declare import define
 from fbgemm_jit.runtime.backends import backend_of
@@ -48,6 +55,27 @@ def choose(kind: object, ensemble: object, ema: object, dims: Sequence[int]) -> 
         mode = ema or EmainplaceModeDefinition()
         return Sweep("ema", [getattr(mode, name) for name in EMA_SETTINGS])
     return None
+
+
+def run(module: Any, values: Tensor) -> Any:
+    """Makes the module's sweep if it is due, and gives a copy of `values` that depends on it."""
+    sweep = module._sweep
+    kind = sweep.kind if module.training or sweep.kind == "counter" else ""
+    return torch.ops.fbgemm_jit.embedding_sweep(
+        *(values, module.iter, sweep.host_steps, module.max_counter, kind, sweep.settings),
+        *tables_of(module),
+    )
+
+
+def tables_of(module: Any) -> tuple[Any, ...]:
+    """Gives the last arguments of `average`.
+
+    The state to sweep is an optimizer's last.
+    """
+    store, names = module._store, [state.attribute for state in module._optimizer.states[-1:]]
+    on_device = [store.weights(module), *(tensor_of(module, name) for name in names)]
+    in_host, held, _ = store.placed(module)
+    return store.handle, store.text, [tensor.detach() for tensor in on_device], in_host, held
 
 
 def average(

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from fbgemm_jit.compat import sharded
 from fbgemm_jit.compat.configs.optimizer_types import OptimType
+from fbgemm_jit.compat.training import sweeps
 from fbgemm_jit.compat.training.steps import count
-from fbgemm_jit.embedding.store import NOT_PLACED, Inputs, tensor_of
+from fbgemm_jit.embedding.store import tensor_of
 from fbgemm_jit.embedding.updates import MOST_PASSES_BEFORE_A_STEP, Settings, Updater, install_hooks
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.backends import backend_of
@@ -57,7 +58,7 @@ class SplitUpdater(Updater):
             if module._sweep.host_steps.item():  # or else the sweep reads `iter` itself
                 count(module._sweep.host_steps, is_eager=True)
             # That of the next step, so that all of its lookups see the swept rows.
-            module._run_sweep(module._sweep, module._scalars.fixed)
+            sweeps.run(module, module._scalars.fixed)
 
     def _check(self, module: nn.Module, running: Any) -> None:
         super()._check(module, running)
@@ -73,18 +74,3 @@ class SplitUpdater(Updater):
                 "passes, and have not trained; step TorchRec's model.fused_optimizer, or a torch "
                 "optimizer that holds their parameters(). To wait longer, step once before training"
             )
-
-
-def inputs_for_update(module: Any, indices: Tensor, offsets: Tensor) -> Inputs:
-    """Reads the learning rate and `iter` as they are now, and not as they were at a lookup."""
-    weights = module._current_weights(is_eager=True).detach()
-    store, optimizer, scalars = module._store, module._optimizer, module._scalars
-    states = [tensor_of(module, name) for name in optimizer.kernel_states]
-    if optimizer.has_max_counter:
-        states.append(module.max_counter - 1)
-    steps = tensor_of(module, "iter") if optimizer.reads_step else None
-    values = scalars.capture(module.learning_rate_tensor, steps, is_eager=True)
-    batch = indices, offsets, None, None, store.text, store.handle
-    rule = True, states, [values], scalars.updates, scalars.seed
-    placed = store.placed(module) if store.is_placed else NOT_PLACED
-    return Inputs(*batch, weights, *rule, None, *placed)

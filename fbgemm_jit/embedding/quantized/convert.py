@@ -17,20 +17,9 @@ from fbgemm_jit.embedding.quantized import fp8_bias, hooks, keyed
 from fbgemm_jit.embedding.quantized.bag import QuantizedEmbedding, QuantizedEmbeddingBag
 from fbgemm_jit.embedding.quantized.module import QuantizedTableBatchedEmbedding
 from fbgemm_jit.embedding.quantized.rows import check_magnitudes, encode
-from fbgemm_jit.embedding.quantized.sources import (
-    KINDS,
-    Source,
-    kept_rows,
-    read_source,
-)
+from fbgemm_jit.embedding.quantized.sources import KINDS, Source, kept_rows, read_source
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
-from fbgemm_jit.embedding.store import (
-    PRUNED,
-    Layout,
-    Plan,
-    row_chunks,
-    served_file,
-)
+from fbgemm_jit.embedding.store import PRUNED, Layout, Plan, row_chunks, served_file
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes, peaks_of
 from fbgemm_jit.embedding.table import Table, absolute_path
 from fbgemm_jit.embedding.torch_modules import choose_modules

@@ -14,9 +14,7 @@ from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
 from fbgemm_jit.embedding.quantized import hooks
 from fbgemm_jit.embedding.quantized.rows import float_chunks
-from fbgemm_jit.embedding.store import (
-    DTYPE_NAMES,
-)
+from fbgemm_jit.embedding.store import DTYPE_NAMES
 from fbgemm_jit.embedding.torch_modules import pooling_of, table_of
 from fbgemm_jit.errors import InputError
 

@@ -43,7 +43,7 @@ def managed(device, monkeypatch):
     def make(places=(CACHING, DEVICE, CACHING), tables=TABLES, **options):
         with monkeypatch.context() as patch:
             if device.type == "cpu":
-                patch.setattr(inference, "_checked_device", lambda *_: (False, device))
+                patch.setattr(inference, "checked_device", lambda *_: (False, device))
             specs = located(tables, places)
             return ours(tables, device, embedding_specs=specs, uvm_host_mapped=True, **options)
 

@@ -1,0 +1,1 @@
+"""The scenarios that two ranks run. Importing a file adds its own to `support.SCENARIOS`."""
