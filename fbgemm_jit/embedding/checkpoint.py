@@ -73,7 +73,7 @@ def describe(store: Store) -> dict[str, Any]:
 
 def describe_files(store: Store) -> dict[str, Any]:
     if store.files:
-        return {STEPS_KEY: store.files.steps, FILES_KEY: [*store.files.identities.values()]}
+        return {STEPS_KEY: store.files.steps, FILES_KEY: store.files.identities}
     checksums = [[file.checksum] for file in store.served_files.values()]
     return {FILES_KEY: checksums} if checksums else {}
 

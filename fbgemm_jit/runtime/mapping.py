@@ -15,6 +15,8 @@ NO_RESERVE, _MS_SYNC = (0x4000, 4) if platform.system() == "Linux" else (0, 0x10
 _FIXED = 0x10
 # Addresses cost nothing until they are used, so memory that grows seldom has to move.
 _RESERVED_PER_BYTE = 32, 2, 1
+# By default, Linux reads no more for one piece of advice.
+READ_AT_ONCE = 128 << 10
 _OTHER_ARGUMENTS = {"mmap": (c_int, c_int, c_int, c_int64), "munmap": ()}
 
 
@@ -80,6 +82,12 @@ def advise(advice: int, address: int, size: int) -> None:
     """Calls `madvise` on every page that these bytes touch."""
     before = address % mmap.PAGESIZE
     _call("madvise", address - before, before + size, advice)
+
+
+def read_ahead(address: int, size: int) -> None:
+    """Has the system start reading these bytes of a mapped file, and does not wait for them."""
+    for done in range(0, size, READ_AT_ONCE):
+        advise(mmap.MADV_WILLNEED, address + done, min(size - done, READ_AT_ONCE))
 
 
 def _call(name: str, *arguments: int | None) -> int:

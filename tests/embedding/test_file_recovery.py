@@ -249,8 +249,7 @@ def test_a_step_of_many_lookups_reaches_the_files(tmp_path, budget, lookups):
 def restart(monkeypatch):
     def change_the_boot():
         boot = os.urandom(16)
-        for module in (progress, commits):
-            monkeypatch.setattr(module, "this_boot", lambda: boot)
+        monkeypatch.setattr(progress, "this_boot", lambda: boot)
 
     return change_the_boot
 

@@ -6,6 +6,7 @@ import gc
 import gzip
 import hashlib
 import linecache
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -23,7 +24,7 @@ import torch
 import fbgemm_jit as fj
 from fbgemm_jit.embedding import passes
 from fbgemm_jit.embedding.store import buffer, commits, files, progress
-from fbgemm_jit.embedding.store.table_file import TableFile
+from fbgemm_jit.runtime import mapping
 from tests.batches import random_batch
 from tests.embedding.support import ADAGRAD, SGD, assert_same_bits, raises, train
 from tests.embedding.test_placement import contents
@@ -153,13 +154,16 @@ def test_first_rows_are_splitmix64():
 
 def test_prefetch_asks_for_the_pages_of_filled_rows(tmp_path, monkeypatch):
     tables, asked = one(tmp_path / "t", seed=1), []
-    read_ahead = TableFile.read_ahead
-    monkeypatch.setattr(TableFile, "read_ahead", lambda *a: (asked.append(a[1:]), read_ahead(*a)))
+    monkeypatch.setattr(mapping, "advise", lambda *call: asked.append(call))
     ids, lengths = torch.tensor([300, 4999, 7, 8]), torch.tensor([4])
     tables(ids, lengths=lengths).backward(torch.zeros(1, 3))
     tables.prefetch(torch.cat([ids, torch.tensor([2000])]), lengths=lengths + 1)
-    spans = [(0, 512 * 12), (4864 * 12, 136 * 12)]
-    assert asked == [(key, *span) for span in spans for key in ("weights", "state_sum")]
+    spans = (7, 294), (4999, 1)  # less than a page lies between rows 8 and 300
+    assert [call[1:] for call in asked if call[0] == mmap.MADV_WILLNEED] == [
+        (start + 12 * row, 12 * count)
+        for start in tables._store.files.addresses[0].starts
+        for row, count in spans
+    ]
     tables.prefetch(torch.tensor([-1, 5000]), torch.tensor([9, -3]))
     assert_same_bits(tables(ids, lengths=lengths), one(None, seed=1)(ids, lengths=lengths))
 

@@ -69,16 +69,16 @@ def test_kills_at_random_times(tmp_path, monkeypatch):
     steps = [(torch.randint(10**5, (12_000,)), torch.arange(0, 12_001, 2)) for _ in range(7)]
     for ids, _ in steps:
         ids[4000:8000] %= 500
-    twin, live, put_back, mend = (
+    twin, live, prepare, mend = (
         mixed(None, CHURNING),
         tmp_path / "0",
-        KeyedFile._put_back,
+        KeyedFile._prepare_to_undo,
         KeyedFile._mend,
     )
 
-    def spy_on_undoing(file, ids, parts):
-        seen["undone"] += bool(len(ids))
-        put_back(file, ids, parts)
+    def spy_on_undoing(file, ids):
+        seen["undone"] += 1
+        prepare(file, ids)
 
     def spy_on_mending(file):
         before = file._words.tolist()
@@ -96,7 +96,7 @@ def test_kills_at_random_times(tmp_path, monkeypatch):
     live.mkdir()
     with contextlib.closing(mixed(live, CHURNING)) as tables:  # so that children build nothing
         tables(*steps[0]).sin().sum().backward()
-    monkeypatch.setattr(KeyedFile, "_put_back", spy_on_undoing)
+    monkeypatch.setattr(KeyedFile, "_prepare_to_undo", spy_on_undoing)
     monkeypatch.setattr(KeyedFile, "_mend", spy_on_mending)
     while seen["kills"] < 30 or min(seen["undone"], seen["mended"]) < 5:
         assert seen["kills"] < 1000, f"the kills never fall within a kernel: {seen}"
@@ -227,8 +227,7 @@ def test_lost_pages_can_be_accepted(tmp_path, monkeypatch, lost):
         else:
             start = tables._store.files.keyed[0].file.start_of(lost)
             os.pwrite(file.fileno(), bytes(4096), start)
-    for module in ("commits", "keyed_file", "progress"):
-        monkeypatch.setattr(f"fbgemm_jit.embedding.store.{module}.this_boot", lambda: b"1" * 16)
+    monkeypatch.setattr("fbgemm_jit.embedding.store.progress.this_boot", lambda: b"1" * 16)
     with raises("may have lost pages"):
         keyed("cpu", path=path)
     specs = [fj.KeyedTable(DIM, "user", path=path)]

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
-from fbgemm_jit.embedding.store import keyed_file
+from fbgemm_jit.runtime import mapping
 from tests.embedding.support import ADAGRAD, assert_same_bits, make, raises
 from tests.embedding.test_files import digest, in_child
 from tests.keyed.support import DIM, held, keyed, look_up, random_keys, see, step, values
@@ -230,8 +230,7 @@ def test_only_changes_mark_a_file(tmp_path, monkeypatch):
         action()
         shutil.copy(path, tmp_path / "copy")
         with monkeypatch.context() as patch:
-            for module in ("commits", "keyed_file", "progress"):
-                patch.setattr(f"fbgemm_jit.embedding.store.{module}.this_boot", lambda: b"1" * 16)
+            patch.setattr("fbgemm_jit.embedding.store.progress.this_boot", lambda: b"1" * 16)
             try:
                 keyed("cpu", path=tmp_path / "copy", max_rows=9).close()
             except fj.InputError as error:
@@ -380,7 +379,7 @@ def test_a_forked_worker_never_reads_another_keys_row(tmp_path, forks, max_rows)
 def test_prefetch_asks_for_the_rows_of_its_keys(tmp_path, monkeypatch):
     tables, asked = keyed("cpu", path=tmp_path / "user"), []
     see(tables, -torch.arange(5000))
-    monkeypatch.setattr(keyed_file, "advise", lambda *call: asked.append(call))
+    monkeypatch.setattr(mapping, "advise", lambda *call: asked.append(call))
     tables.prefetch(torch.tensor([-4000, 77, -3, -2, -3]))
     table, size = tables._store.keyed.tables[0], 4 * DIM
     assert asked == [
@@ -394,7 +393,7 @@ def test_prefetch_asks_for_the_rows_of_its_keys(tmp_path, monkeypatch):
 def test_a_scan_reads_ahead(tmp_path, monkeypatch):
     tables, sizes = keyed("cpu", path=tmp_path / "user"), []
     see(tables, range(50_000))
-    monkeypatch.setattr(keyed_file, "advise", lambda *call: sizes.append(call[2]))
+    monkeypatch.setattr(mapping, "advise", lambda *call: sizes.append(call[2]))
     values(tables, range(0, 50_000, 6))
     tables.table_values(0)
     assert sum(sizes) == 50_000 * 4 * DIM

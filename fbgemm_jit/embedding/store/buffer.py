@@ -7,14 +7,13 @@ them faults. It leaves those of a private mapping alone, and shows the file in a
 import math
 import mmap
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store.commits import Committer
 from fbgemm_jit.embedding.store.file_batches import Spans
-from fbgemm_jit.embedding.store.journaled_file import FileAddresses
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses, Opening
 from fbgemm_jit.embedding.store.layout import row_chunks
 from fbgemm_jit.embedding.store.trained_file import TrainedFile
 
@@ -31,8 +30,8 @@ class BufferedFile(TrainedFile):
     Its `addresses` are in that mapping, where only marked blocks differ from the file.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(opening)
         self._private = self.file.map_privately()
         self._rows = self._map_rows(self._private)
         self._is_ahead = False

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Collection, Sequence
 
 from fbgemm_jit.embedding.store.journaled_file import JournaledFile
-from fbgemm_jit.embedding.store.progress import FLUSHED, Progress, this_boot
+from fbgemm_jit.embedding.store.progress import Progress
 from fbgemm_jit.errors import InputError
 
 _NUMBERS = 2**62
@@ -95,7 +95,7 @@ def recover(files: Collection[JournaledFile], accepts_torn: bool) -> None:
             file.progress.prepare(outcome[:6])
             file.progress.publish()
         # After a restart, the journal may have lost pages too.
-        if file.progress.now.boot == this_boot():
+        if file.progress.is_marked_changed():
             file.undo_update()
         file.journal.clear()
     if damage:
@@ -122,7 +122,7 @@ def _parted(outcomes: dict[JournaledFile, Progress]) -> list[JournaledFile]:
 
 def _describe_damage(outcomes: dict[JournaledFile, Progress]) -> str | None:
     for file in outcomes:
-        if file.progress.now.boot not in (FLUSHED, this_boot()):
+        if file.progress.may_have_lost_pages():
             return (
                 f"{file.file.path!r} may have lost pages: it was left open with changes that were "
                 "not flushed, before a restart or on another machine; put back a copy that was "

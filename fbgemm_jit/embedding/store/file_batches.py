@@ -1,6 +1,7 @@
 """Finds a batch's ids for each table in a file, and copies the rows that they name."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Container, Mapping, Sequence
 
@@ -13,14 +14,17 @@ from fbgemm_jit.embedding.store.trained_file import TrainedFile
 
 # For some features: the table, and where the ids start and end.
 Spans = Sequence[tuple[int, int, int]]
+# A call's plan has other features than its store's if it joins several lookups.
+_plan_of = functools.lru_cache(1024)(Plan.from_text)
 
 
-def find_spans(inputs: Inputs, plan: Plan, tables: Container[int]) -> Spans:
+def find_spans(inputs: Inputs, tables: Container[int]) -> Spans:
     """Gives the table, start and end of the ids of each feature that reads these tables.
 
     The batch's shapes must be checked.
     """
-    features, offsets, sizes = plan.features, inputs.offsets, inputs.batch_sizes
+    features = _plan_of(inputs.plan).features
+    offsets, sizes = inputs.offsets, inputs.batch_sizes
     if not sizes and (size := (offsets.numel() - 1) // len(features)):
         starts = offsets[::size].tolist()
     else:
@@ -37,11 +41,11 @@ def by_table(indices: Tensor, spans: Spans) -> dict[int, list[Tensor]]:
 
 
 def copy_rows(
-    inputs: Inputs, plan: Plan, files: Mapping[int, TrainedFile], keys: Sequence[str]
+    inputs: Inputs, files: Mapping[int, TrainedFile], keys: Sequence[str]
 ) -> tuple[Tensor, dict[int, list[Tensor]]]:
     """Gives a batch's ids anew, and for each file the copies of its rows which they name."""
-    indices, copies = inputs.indices.clone(), {}
-    parts = by_table(indices, find_spans(inputs, plan, files))
+    plan, indices, copies = _plan_of(inputs.plan), inputs.indices.clone(), {}
+    parts = by_table(indices, find_spans(inputs, files))
     for t, file in files.items():
         ids = torch.cat([indices[:0], *parts[t]]).long()
         are_read = (ids >= 0) & (ids < file.rows)  # the others stay, for the kernel to find

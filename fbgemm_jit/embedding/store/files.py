@@ -1,24 +1,21 @@
-"""Owns the files of a trained module."""
+"""Updates, flushes and closes the files of a trained module together."""
 
 import contextlib
-import multiprocessing.util
 import os
-import sys
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.store import commits, file_batches
+from fbgemm_jit.embedding.store import commits, file_batches, file_exits
 from fbgemm_jit.embedding.store.buffer import Buffer, BufferedFile
 from fbgemm_jit.embedding.store.file_batches import Spans
+from fbgemm_jit.embedding.store.file_opening import open_files
 from fbgemm_jit.embedding.store.inputs import Inputs
 from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile
 from fbgemm_jit.embedding.store.keyed_file import KeyedFile
 from fbgemm_jit.embedding.store.layout import Layout, split_key
-from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.progress import FLUSHED
 from fbgemm_jit.embedding.store.trained_file import AMPLE_ROOM, TrainedFile
 from fbgemm_jit.errors import InputError
@@ -39,18 +36,6 @@ class TrainedFiles:
         accepts_torn: bool,
     ) -> None:
         """Opens the files. With a seed, it makes those that are missing."""
-        plan = layout.plan
-        for rule in (plan.group_of(t).rule for t, table in enumerate(plan.tables) if table.path):
-            if any(slot.kind == "shared" for slot in rule.states):
-                raise InputError(
-                    f"{rule.name} reads a state of every row for its `largest`, so it cannot "
-                    "train a table in a file"
-                )
-        if buffer_bytes and any(table.keys and table.path for table in plan.tables):
-            raise InputError(
-                "file_buffer_bytes cannot hold the changes to a keyed table's file; leave it out, "
-                "or give that table a module of its own"
-            )
         self.dtype, self._lock, self._writer = layout.dtype, lock, os.getpid()
         self._updating, self._closes_afterwards = threading.Lock(), False
         # Counts the turns at keyed tables that are under way, whose holder is told of a `close`.
@@ -58,35 +43,20 @@ class TrainedFiles:
         self.when_closed: Callable[[], Callable[[], None] | None] = lambda: None
         # The step's tensor, its value before an update, and where to record a new one.
         self._due: tuple[Tensor, int, Callable[[int], None]] | None = None
-        # By their text. A call's has other features than the store's if it joins several lookups.
-        self._plans: dict[str, Plan] = {}
-        # Elsewhere a private mapping need not show what is written to its file.
-        kind = BufferedFile if buffer_bytes and sys.platform == "linux" else TrainedFile
-        paths = {t: table.path for t, table in enumerate(plan.tables) if table.path}
-        absent = {t: p for t, p in paths.items() if seed is not None and not os.path.lexists(p)}
         self._undo = contextlib.ExitStack()
-
-        def open_file(t: int, seed: int | None) -> JournaledFile:
-            return (KeyedFile if plan.tables[t].keys else kind)(layout, t, lock, seed, self._undo)
-
         with self.undone_on_failure():
-            opened = {t: open_file(t, None) for t in paths if t not in absent}
-            if not accepts_torn:
-                commits.check_none_is_lost(opened.values(), [*absent.values()])
-            opened |= {t: open_file(t, seed) for t in absent}
-            self._tables = {t: opened[t] for t in paths}
-            self.keyed = {t: f for t, f in self._tables.items() if isinstance(f, KeyedFile)}
-            self.ordinary = {t: f for t, f in self._tables.items() if isinstance(f, TrainedFile)}
-            commits.recover(self._tables.values(), accepts_torn)
-            for file in self.keyed.values():
-                file.resume(accepts_torn)
+            self._tables = open_files(
+                layout, lock, self._undo, seed, buffer_bytes > 0, accepts_torn
+            )
+        self.keyed = {t: f for t, f in self._tables.items() if isinstance(f, KeyedFile)}
+        self.ordinary = {t: f for t, f in self._tables.items() if isinstance(f, TrainedFile)}
         tables = self._tables.values()
         self.committer = commits.Committer(tables)
         self._list_addresses()
         buffered = {t: file for t, file in self._tables.items() if isinstance(file, BufferedFile)}
         self._buffer = Buffer(buffered, buffer_bytes, self.committer) if buffered else None
         self._one_on_each_disk = {os.fstat(t.file.descriptor).st_dev: t for t in tables}
-        _open_files.add(self)
+        file_exits.watch(self)
 
     @contextlib.contextmanager
     def undone_on_failure(self) -> Iterator[None]:
@@ -131,12 +101,8 @@ class TrainedFiles:
         return [table.progress.now.step for table in self.tables.values()]
 
     @property
-    def identities(self) -> dict[int, list[int]]:
-        """What tells each file, as it is now, from those of other tables and other runs."""
-        return {
-            t: [table.file.identity, table.progress.now.origin, table.progress.now.mark]
-            for t, table in self.tables.items()
-        }
+    def identities(self) -> list[list[int]]:
+        return [table.identity for table in self.tables.values()]
 
     @property
     def seed(self) -> int:
@@ -151,25 +117,9 @@ class TrainedFiles:
         identities: Sequence[Sequence[int]] | None,
     ) -> None:
         """Refuses a checkpoint of other files. With no `steps`, they may have moved on since."""
-        ours = self.identities
-        for i, t in enumerate(ours if positions is None else positions):
-            path, step = self._tables[t].file.path, self._tables[t].progress.now.step
-            saved = identities[i] if identities else ours[t]
-            # A file that was never changed has only its description to be known by.
-            field = 1 if saved[1] else 0
-            is_own = saved[field] == ours[t][field]
-            if is_own and steps and steps[i] != step:
-                raise InputError(
-                    f"this was saved with a file at step {steps[i]}, but {path!r} is at step "
-                    f"{step}; close() it and open the copy that was made then, or, to go on "
-                    "with the file as it is, delete 'file_steps' from the state_dict"
-                )
-            if not is_own or (steps and saved[2] not in (0, ours[t][2])):
-                raise InputError(
-                    f"this was saved with another file than {path!r}, which is new, or of another "
-                    "table or run; close() it and open the right one, or, to go on with this one, "
-                    "delete 'file_identities' from the state_dict"
-                )
+        tables = self.tables
+        for i, t in enumerate(tables if positions is None else positions):
+            tables[t].check_saved(steps[i] if steps else None, identities[i] if identities else ())
 
     def note_loaded(self, positions: Iterable[int], step: int) -> None:
         """Gives a step to the files of those tables that have got their rows from a checkpoint."""
@@ -201,12 +151,12 @@ class TrainedFiles:
 
         A keyed table needs no copies, since its rows all have their values.
         """
-        indices, copies = file_batches.copy_rows(inputs, self._plan_of(inputs), self.ordinary, keys)
+        indices, copies = file_batches.copy_rows(inputs, self.ordinary, keys)
         return indices, [copies.get(t, []) for t in self._tables]
 
     def prefetch(self, inputs: Inputs) -> None:
-        for table, start, end in self._spans(inputs):
-            self._tables[table].prefetch(inputs.indices[start:end])
+        for t, parts in file_batches.by_table(inputs.indices, self._spans(inputs)).items():
+            self._tables[t].prefetch(torch.cat(parts))
 
     def make_ready(self, inputs: Inputs, frozen: Collection[int]) -> None:
         """Gives an update's rows their first values, and their journals room for them."""
@@ -264,6 +214,11 @@ class TrainedFiles:
                 if self._buffer:
                     # An update that a signal's handler has interrupted still needs its marks.
                     self._buffer.write_back(drops=not self._updating.locked())
+
+    def before_fork(self) -> None:
+        """Empties the buffer, whose pages a child would keep, and read newer ones beside them."""
+        if self._buffer:
+            self.catch_up()
 
     def read_again(self) -> None:
         """Catches up with copies that were written over the open files."""
@@ -347,9 +302,7 @@ class TrainedFiles:
 
     def _note_touched(self, inputs: Inputs) -> None:
         marks = {t: file.touched for t, file in self.ordinary.items() if file.touched is not None}
-        for t, start, end in (
-            file_batches.find_spans(inputs, self._plan_of(inputs), marks) if marks else ()
-        ):
+        for t, start, end in file_batches.find_spans(inputs, marks) if marks else ():
             marks[t][inputs.indices[start:end].long().clamp(0, len(marks[t]) - 1)] = True
 
     def _claim(self, inputs: Inputs, frozen: Collection[int]) -> None:
@@ -369,12 +322,7 @@ class TrainedFiles:
 
     def _spans(self, inputs: Inputs, without: Collection[int] = ()) -> Spans:
         tables = self._tables.keys() - without if without else self._tables
-        return file_batches.find_spans(inputs, self._plan_of(inputs), tables)
-
-    def _plan_of(self, inputs: Inputs) -> Plan:
-        if inputs.plan not in self._plans:
-            self._plans[inputs.plan] = Plan.from_text(inputs.plan)
-        return self._plans[inputs.plan]
+        return file_batches.find_spans(inputs, tables)
 
 
 def closed() -> InputError:
@@ -386,31 +334,3 @@ def _check_all_kept(tables: Iterable[JournaledFile]) -> None:
     for table in tables:
         table.file.check_is_not_replaced()
         table.check_is_intact()
-
-
-def _call_on_all(method: Callable[[TrainedFiles], None]) -> None:
-    with contextlib.ExitStack() as each:  # even if one fails
-        for files in list(_open_files):
-            each.callback(method, files)
-
-
-def _catch_up_if_buffered(files: TrainedFiles) -> None:
-    if files._buffer:
-        files.catch_up()
-
-
-def _flush_at_the_end(_: object = None) -> None:
-    """Has a child of `multiprocessing` flush its files as it ends.
-
-    Such a process starts with no finalizers, and may end with no `atexit`.
-    """
-    flush = TrainedFiles.flush_what_is_left
-    multiprocessing.util.Finalize(None, _call_on_all, (flush,), exitpriority=0)
-
-
-_open_files: "weakref.WeakSet[TrainedFiles]" = weakref.WeakSet()
-if sys.platform != "win32":
-    # A child would keep the held pages as they are, and read newer ones beside them.
-    os.register_at_fork(before=lambda: _call_on_all(_catch_up_if_buffered))
-    multiprocessing.util.register_after_fork(_open_files, _flush_at_the_end)
-    _flush_at_the_end()

@@ -25,7 +25,7 @@ class Journal:
     """
 
     def __init__(self, file: TableFile, row_bytes: Sequence[int]) -> None:
-        self._file, self._row_bytes = file, row_bytes
+        self._file, self.row_bytes = file, tuple(row_bytes)
         self._size = -(-(sum(row_bytes) - _ID.start) // _TAG_BYTES) * _TAG_BYTES
         # What csrc/cpu/journal.h takes. Its address never changes.
         self._words = (ctypes.c_int64 * JOURNAL.words)()
@@ -77,7 +77,7 @@ class Journal:
         self.trim()
 
     def _parts_of(self, records: Tensor) -> list[Tensor]:
-        return [*records[:, : sum(self._row_bytes)].split(list(self._row_bytes), 1)]
+        return [*records[:, : sum(self.row_bytes)].split(list(self.row_bytes), 1)]
 
     def _use(self, mapping: FileMapping | None) -> None:
         size = len(mapping.bytes) if mapping else 0

@@ -5,32 +5,24 @@ whatever a kill leaves can be put in order from the statuses alone.
 """
 
 import contextlib
-import mmap
-import threading
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.store import key_index, segments
-from fbgemm_jit.embedding.store.journal import Journal
-from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile
+from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile, Opening
 from fbgemm_jit.embedding.store.keyed_rows import FREE, LINE_BYTES, KeyedRows, Progress
-from fbgemm_jit.embedding.store.layout import Layout, row_chunks, split_key
-from fbgemm_jit.embedding.store.progress import FLUSHED, first_slots, this_boot
-from fbgemm_jit.embedding.store.table_file import creating
+from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.runtime.mapping import advise
+from fbgemm_jit.runtime.mapping import READ_AT_ONCE, read_ahead
 
 # The first words of the section "numbers", which `Progress` follows. They are the module's count of
 # lookups; a number that rises before a row goes to another key; and of the last update, the file's
 # step before it and the table's own step after it.
 _TICK, _HANDOVERS, _STEP_BEFORE, _OWN_STEP_AFTER, _OWN_WORDS = *range(4), 8
 _NUMBERS_BYTES = 8 * (_OWN_WORDS + len(Progress._fields))
-# By default, Linux reads no more for one piece of advice.
-_READ_AT_ONCE = 128 << 10
 
 # Gets the name of a column, or "counts" or "words", and the tensor to write that to.
 Fill = Callable[[str, Tensor], object]
@@ -42,15 +34,8 @@ class KeyedFile(JournaledFile):
     Its `table` can be used once `resume` has been called. Changes need the module's lock.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        position: int,
-        lock: threading.RLock,
-        seed: int | None,
-        undo: contextlib.ExitStack,
-    ) -> None:
-        self._layout, self._position, self._lock = layout, position, lock
+    def __init__(self, opening: Opening) -> None:
+        self._layout, self._position = opening.layout, opening.position
         self.table = table = self._new_table()
         # By the table's names for its columns: the file's, and the size of a row.
         self._columns = {
@@ -69,16 +54,10 @@ class KeyedFile(JournaledFile):
             "counter_bytes": counter_bytes,
             "numbers": [*Progress._fields],
         }
-
-        def create(path: str, description: dict[str, Any]) -> None:
-            sizes = {"numbers": _NUMBERS_BYTES, "counts": counter_bytes}
-            sizes |= segments.first_sections(row_bytes)
-            with creating(path, description, sizes, first_slots()):
-                pass
-
-        super().__init__(layout, position, fields, seed, create, undo)
-        self.journal = Journal(self.file, [self._columns[key][1] for key in self._trained])
-        has_lost_pages = self.progress.now.boot not in (FLUSHED, this_boot())
+        sizes = {"numbers": _NUMBERS_BYTES, "counts": counter_bytes}
+        sizes |= segments.first_sections(row_bytes)
+        super().__init__(opening, fields, sizes, [self._columns[key][1] for key in self._trained])
+        has_lost_pages = self.progress.may_have_lost_pages()
         self._segments = segments.Segments(self.file, row_bytes, self.journal.clear, has_lost_pages)
         with torch.inference_mode(False):
             numbers = self.file.section("numbers", _NUMBERS_BYTES)
@@ -109,8 +88,7 @@ class KeyedFile(JournaledFile):
 
     @property
     def addresses_in_file(self) -> FileAddresses:
-        sizes = tuple(self._columns[key][1] for key in self._trained)
-        return FileAddresses((), sizes, journal=self.journal.address)
+        return FileAddresses((), self.journal.row_bytes, journal=self.journal.address)
 
     def resume(self, accepts_torn: bool) -> None:
         """Puts in order what a kill has left, and makes the index. Any update must be undone."""
@@ -138,11 +116,7 @@ class KeyedFile(JournaledFile):
 
     def begin_key_changes(self, tick: int, handovers: int) -> None:
         """Readies the file for a change of keys, ages or counts, and records these counters."""
-        if not self.is_writer():
-            raise InputError(
-                f"{self.file.path!r} already has a writer: the process that forked this one; call "
-                "eval() here, so that lookups add no keys"
-            )
+        self.check_is_writer("; call eval() here, so that lookups add no keys")
         if not (self._has_room and self.progress.is_marked_changed()):
             self.begin_changes()
         self._numbers[_TICK] = tick
@@ -168,11 +142,8 @@ class KeyedFile(JournaledFile):
     @contextlib.contextmanager
     def rewriting(self, rows: Tensor) -> Iterator[None]:
         """Has a kill undo what is written to these rows meanwhile."""
-        columns = [self._column(key).view(torch.uint8) for key in self._trained]
         try:
-            for chunk in row_chunks(len(rows), sum(column.shape[1] for column in columns)):
-                parts = [column.index_select(0, rows[chunk]) for column in columns]
-                self.journal.append(self.progress.now.commit, rows[chunk], parts)
+            self.save_rows(rows)
             yield
         finally:
             self.journal.trim()
@@ -212,38 +183,29 @@ class KeyedFile(JournaledFile):
     def prefetch(self, ids: Tensor) -> None:
         with self._lock:
             rows = self._find(ids)
-            rows = rows[rows >= 0].unique()
-            for key in self._trained if len(rows) else ():
-                is_apart = (rows.diff() - 1) * self._columns[key][1] > mmap.PAGESIZE
-                firsts = torch.cat([rows[:1], rows[1:][is_apart]]).tolist()
-                lasts = torch.cat([rows[:-1][is_apart], rows[-1:]]).tolist()
-                for first, last in zip(firsts, lasts, strict=True):
-                    self._read_ahead(key, first, last + 1)
+            self._read_ahead(rows[rows >= 0].unique())
 
     def note_reading(self, key: str, rows: Tensor | slice) -> None:
         """Has the disk read ahead, if these are most of the rows in some range."""
+        name, size = self._columns[key]
         if isinstance(rows, slice):
-            self._read_ahead(key, *rows.indices(self.table.capacity)[:2])
-        elif len(rows) * self._columns[key][1] > _READ_AT_ONCE:
+            first, end, _ = rows.indices(self.table.capacity)
+        elif len(rows) * size > READ_AT_ONCE:
             first, last = map(int, rows.aminmax())
-            if last - first < 4 * len(rows):
-                self._read_ahead(key, first, last + 1)
+            end = last + 1 if last - first < 4 * len(rows) else first
+        else:
+            return
+        read_ahead(self._segments.mappings[name].address + first * size, (end - first) * size)
 
     def flush(self, is_idle: bool) -> None:
         self.file.flush_mappings(self._segments.mappings.values())
         super().flush(is_idle)
 
-    def _put_back(self, ids: Tensor, parts: list[Tensor]) -> None:
-        if len(ids):
-            self.begin_changes()
-        for key, part in zip(self._trained, parts, strict=True):
-            self._column(key).view(torch.uint8).index_copy_(0, ids, part)
+    def _trained_bytes(self) -> list[Tensor]:
+        return [self._column(key).view(torch.uint8) for key in self._trained]
 
-    def _read_ahead(self, key: str, first: int, end: int) -> None:
-        name, size = self._columns[key]
-        start = self._segments.mappings[name].address
-        for at in range(first * size, end * size, _READ_AT_ONCE):
-            advise(mmap.MADV_WILLNEED, start + at, min(end * size - at, _READ_AT_ONCE))
+    def _prepare_to_undo(self, ids: Tensor) -> None:
+        self.begin_changes()
 
     def _new_table(self) -> KeyedRows:
         layout = self._layout

@@ -38,7 +38,7 @@ def pack(store: Store, module: nn.Module, state: dict[str, Any]) -> dict[str, An
         "constants": store.constants.read_all(module),
         "version": store.version.lend(),
         "file_steps": store.files and store.files.steps,
-        "file_identities": store.files and [*store.files.identities.values()],
+        "file_identities": store.files and store.files.identities,
         "float8": float8,
         "keyed": {t: _packed(store.keyed.save(t)) for t in store.keyed.in_memory}
         if store.keyed

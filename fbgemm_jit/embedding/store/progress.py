@@ -93,6 +93,10 @@ class ProgressSlots:
     def is_marked_changed(self) -> bool:
         return self._written[0].boot == this_boot() and self._file.version > 1
 
+    def may_have_lost_pages(self) -> bool:
+        """Whether another boot of the system, or another machine, left changes unflushed."""
+        return self.now.boot not in (FLUSHED, this_boot())
+
     def mark_changed(self) -> None:
         """Has the disk say that the file is in use, before any row of it changes."""
         if not self.is_marked_changed():

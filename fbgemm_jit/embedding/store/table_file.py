@@ -212,10 +212,6 @@ class TableFile:
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
 
-    def read_ahead(self, section: str, offset: int, size: int) -> None:
-        """Has the system start reading these bytes, and does not wait for them."""
-        self._mapping.advise(mmap.MADV_WILLNEED, self.start_of(section) + offset, size)
-
     def claim(self, section: str, offset: int, size: int) -> None:
         """Makes these bytes writable through the mapping, or raises if the disk has no room."""
         self.claim_in(self._mapping, self.start_of(section) + offset, size)

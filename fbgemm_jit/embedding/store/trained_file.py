@@ -1,20 +1,19 @@
 """A trained table in a file. A block of rows gets its first values when one of them is needed."""
 
-import contextlib
 import errno
 import os
-import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.store.journal import Journal
-from fbgemm_jit.embedding.store.journaled_file import FileAddresses, JournaledFile
-from fbgemm_jit.embedding.store.layout import Layout, row_chunks, split_key
-from fbgemm_jit.embedding.store.progress import first_slots
-from fbgemm_jit.embedding.store.table_file import creating
+from fbgemm_jit.embedding.store.journaled_file import (
+    FileAddresses,
+    JournaledFile,
+    Opening,
+    byte_spans,
+)
+from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.embedding.store.values import write_first_rows
 from fbgemm_jit.runtime.mapping import FileMapping
 from fbgemm_jit.runtime.memory import HUGE_PAGE
@@ -28,17 +27,9 @@ AMPLE_ROOM = 8 << 30
 class TrainedFile(JournaledFile):
     """The file of a trained table that has a fixed number of rows."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        position: int,
-        lock: threading.RLock,
-        seed: int | None,
-        undo: contextlib.ExitStack,
-    ) -> None:
-        dtype, table = layout.dtype, layout.plan.tables[position]
-        self.rows, self._dim = layout.rows[position], table.dim
-        self._dtype, self._lock = dtype, lock
+    def __init__(self, opening: Opening) -> None:
+        layout, position = opening.layout, opening.position
+        self.rows, self._dim = layout.rows[position], layout.plan.tables[position].dim
         self._strides = strides = {
             split_key(key)[1]: (parts[position].stride, layout.forms["device"][key].dtype)
             for key, parts in layout.parts.items()
@@ -50,16 +41,7 @@ class TrainedFile(JournaledFile):
         sizes = {key: self.rows * size for key, size in self._row_bytes.items()}
         sizes = {"filled": -(-self._blocks // 8), **sizes}
         fields = {"content": "trained", "rows": self.rows, "block_rows": 1 << self._shift}
-
-        def create(path: str, description: dict[str, Any]) -> None:
-            if table.padding_idx is not None:
-                description["zero_row"] = table.padding_idx
-            with creating(path, description, sizes, first_slots()) as write:
-                for chunk in row_chunks(sizes["filled"], 1):
-                    write("filled", chunk.start, bytes(chunk.stop - chunk.start))
-
-        super().__init__(layout, position, fields, seed, create, undo)
-        self.journal = Journal(self.file, [*self._row_bytes.values()])
+        super().__init__(opening, fields, sizes, [*self._row_bytes.values()])
         self._filled = self.file.section("filled", sizes["filled"])
         # Kernels use `_rows`, which a subclass may keep elsewhere.
         self._rows = self._rows_in_file = self._map_rows()
@@ -81,8 +63,9 @@ class TrainedFile(JournaledFile):
     def addresses_in_file(self) -> FileAddresses:
         starts = tuple(map(Tensor.data_ptr, self._rows_in_file.values()))
         filled = self._filled.data_ptr() if self._missing else 0
-        sizes = tuple(self._row_bytes.values())
-        return FileAddresses(starts, sizes, filled, self._shift, self.journal.address)
+        return FileAddresses(
+            starts, self.journal.row_bytes, filled, self._shift, self.journal.address
+        )
 
     def view(self, key: str) -> Tensor:
         """Fills the table in, and gives a whole section, which the user may keep and write to."""
@@ -137,9 +120,8 @@ class TrainedFile(JournaledFile):
             self._fill_blocks(self._blocks_of(ids))
 
     def prefetch(self, ids: Tensor) -> None:
-        blocks = self._blocks_of(ids).unique()
-        for span in self._spans(blocks[~self._are_unfilled(blocks)]):
-            self.file.read_ahead(*span)
+        ids = self._valid(ids).unique()
+        self._read_ahead(ids[~self._are_unfilled(ids >> self._shift)])
 
     def may_lack_room(self, ids: int) -> bool:
         """Whether an update of so many ids might fill the disk.
@@ -164,11 +146,12 @@ class TrainedFile(JournaledFile):
         super().flush(is_idle)
         self._may_have_been_read = True  # by the copy that makes a checkpoint
 
-    def _put_back(self, ids: Tensor, parts: list[Tensor]) -> None:
+    def _trained_bytes(self) -> list[Tensor]:
+        return [rows.view(torch.uint8) for rows in self._rows_in_file.values()]
+
+    def _prepare_to_undo(self, ids: Tensor) -> None:
         if self.may_lack_room(len(ids)):
             self.claim(ids)
-        for rows, part in zip(self._rows_in_file.values(), parts, strict=True):
-            rows.view(torch.uint8).index_copy_(0, ids, part)
 
     def _count_missing(self) -> None:
         self._missing = self._blocks - sum(
@@ -181,7 +164,7 @@ class TrainedFile(JournaledFile):
         for chunk in row_chunks(len(places), 32 * self._dim):
             fresh = rows.new_zeros(chunk.stop - chunk.start, rows.shape[1])
             if key == "weights":
-                self._write_first_rows(ids[places[chunk]], fresh.view(self._dtype))
+                self._write_first_rows(ids[places[chunk]], fresh.view(self._rows["weights"].dtype))
             rows.index_copy_(0, places[chunk], fresh)
 
     def _write_first_rows(self, ids: Tensor, rows: Tensor) -> None:
@@ -205,12 +188,13 @@ class TrainedFile(JournaledFile):
     def _are_unfilled(self, blocks: Tensor) -> Tensor:
         return self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0
 
-    def _blocks_of(self, ids: Tensor) -> Tensor:
+    def _valid(self, ids: Tensor) -> Tensor:
         ids = ids.long()
         least, most = map(int, ids.aminmax()) if len(ids) else (0, 0)
-        if least < 0 or most >= self.rows:
-            ids = ids[(ids >= 0) & (ids < self.rows)]
-        return ids >> self._shift
+        return ids[(ids >= 0) & (ids < self.rows)] if least < 0 or most >= self.rows else ids
+
+    def _blocks_of(self, ids: Tensor) -> Tensor:
+        return self._valid(ids) >> self._shift
 
     def _ids_in(self, blocks: Tensor) -> Tensor:
         ids = (blocks[:, None] << self._shift) + torch.arange(1 << self._shift, device="cpu")
@@ -236,7 +220,7 @@ class TrainedFile(JournaledFile):
     def _write_blocks(self, blocks: Tensor) -> None:
         ids = self._ids_in(blocks)
         values = bytearray(len(ids) * self._row_bytes["weights"])
-        rows = torch.frombuffer(values, dtype=self._dtype).view(len(ids), -1)
+        rows = torch.frombuffer(values, dtype=self._rows["weights"].dtype).view(len(ids), -1)
         self._write_first_rows(ids, rows)
         rest = memoryview(values)
         for key, offset, size in self._spans(blocks):
@@ -249,15 +233,11 @@ class TrainedFile(JournaledFile):
     def _write_new(self, section: str, offset: int, data: bytes | memoryview) -> None:
         self.file.write(section, offset, data)
 
-    def _spans(self, blocks: Tensor) -> Iterator[tuple[str, int, int]]:
-        """The section, offset and size of each run of neighbours among sorted, distinct blocks."""
-        places = torch.arange(len(blocks), device="cpu")
-        counts = (blocks - places).unique_consecutive(return_counts=True)[1]
-        firsts = blocks[counts.cumsum(0) - counts] << self._shift
-        counts = torch.minimum(counts << self._shift, self.rows - firsts)
-        for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
-            for key, size in self._row_bytes.items():
-                yield key, first * size, count * size
+    def _spans(self, blocks: Tensor, joins: bool = False) -> Iterator[tuple[str, int, int]]:
+        """Gives the section, offset and size of the `byte_spans` of sorted, distinct blocks."""
+        for key, size in self._row_bytes.items():
+            for span in byte_spans(blocks, size << self._shift, joins, self.rows * size):
+                yield key, *span
 
     def _check_room(self, blocks: int) -> None:
         needed = min(blocks << self._shift, self.rows) * sum(self._row_bytes.values())
