@@ -48,6 +48,7 @@ class Entry:
         return {}
 
     def check_trust(self) -> None:
+        """Raises `Untrusted` if a stranger could write to the entry, or to the folders above it."""
         folder = self.folder
         trust.check(*folder.parents[1::-1], folder, folder / MANIFEST_NAME, self.library)
 
@@ -61,6 +62,7 @@ class Entry:
         return bool(code) and self.manifest().get("sha256") == _digest(code)
 
     def lock(self, timeout: float) -> contextlib.ExitStack:
+        """Takes the lock that keeps others from building or removing this entry."""
         return lock.acquire(self.folder.with_suffix(".lock"), timeout)
 
     def note(self, text: str) -> bool:
@@ -112,6 +114,7 @@ class Entry:
         self.log.unlink(missing_ok=True)
 
     def _publish(self, contents: Mapping[Path, bytes]) -> None:
+        """Writes a draft and renames it into place, unless an intact entry is there."""
         with self._draft() as draft:
             for name, data in contents.items():
                 (draft / name).parent.mkdir(0o755, exist_ok=True)

@@ -13,6 +13,7 @@ from fbgemm_jit.jit.target import host_target, named_target
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and gives the process's exit status."""
     options = vars(_parser().parse_args(arguments))
     try:
         status = options.pop("run")(**options)

@@ -21,6 +21,7 @@ def list_all() -> None:
 
 
 def show(name: str) -> None:
+    """Prints the flags, source and log of the latest kernel that matches a name."""
     found = [item for item in _all() if name in f"{item.entry.folder}\n{item.label}"]
     if not found:
         raise InputError(f"no kernel matches {name!r}; `cache list` has their names")
@@ -40,6 +41,7 @@ def show(name: str) -> None:
 def prune(
     older_than: float | None, max_size: float | None, stale_torch: bool, dry_run: bool
 ) -> None:
+    """Removes the kernels that are too old, of another torch, or past a total size."""
     if older_than is None and max_size is None and not stale_torch:
         raise InputError("say what to prune: --older-than, --max-size or --stale-torch")
     doomed, kept_size = [], 0
@@ -57,6 +59,7 @@ def prune(
 
 
 def clear() -> None:
+    """Removes all kernels, except those that are being built."""
     _remove(_all())
 
 

@@ -29,6 +29,7 @@ _REPORT_REMEDY = "unset CXX and any flags of yours; if it stays, report it with 
 
 
 def run() -> int:
+    """Prints the result of each check, and gives 1 if any found a problem."""
     checks: dict[str, Callable[[], str]] = {
         "system": _system,
         "torch": _torch,
@@ -48,6 +49,7 @@ def run() -> int:
 
 
 def _report(checks: dict[str, Callable[[], str]]) -> int:
+    """Runs checks and prints a line for each. Gives the number of problems."""
     problems = 0
     for name, check in checks.items():
         try:
@@ -96,6 +98,7 @@ def _isa() -> str:
 
 
 def _cuda() -> str:
+    """Describes the GPUs, and checks that torch and nvcc can serve them."""
     if not _gpus():
         release, major = driver_release(), int((torch.version.cuda or "0").split(".")[0])
         if release and release[0] < major:
@@ -141,6 +144,7 @@ def _threads() -> str:
 
 
 def _cache() -> str:
+    """Describes the kernel cache, and checks that it is trusted and usable."""
     lines, entries = [], []
     for root in location.roots():
         items = list(inventory.items(root))
@@ -184,6 +188,7 @@ def _check_prebuilt(entries: list[Entry], description: str) -> None:
 
 
 def _kernel() -> str:
+    """Builds a lookup anew for the CPU and for one GPU, and checks its numbers."""
     if not settings.may_compile():
         return "none is built, since FBGEMM_JIT_COMPILE is 0"
     devices = [torch.device("cpu"), *_gpus()[:1]]

@@ -18,7 +18,7 @@ _ROWS, _TABLES, _BAGS = 500, 2, 64
 
 
 class WrongResult(Exception):
-    pass
+    """A trial's result differs from torch's."""
 
 
 def checks(device: torch.device) -> dict[str, Callable[[], str]]:
@@ -86,7 +86,10 @@ def operators(device: torch.device) -> str:
 
 
 def speed(device: torch.device, rows: int = 500_000, batch: int = 16384) -> str:
-    """Counts the ids, the output, and each id's row: once forward, and twice backward."""
+    """Measures a lookup's and an update's bytes per second, beside those of a plain copy.
+
+    It counts the ids, the output, and each id's row: once forward, and twice backward.
+    """
     count, bag, backend = 4, 20, backend_of(torch.empty(0, device=device))
     rows = int(min(rows, backend.free_bytes(device) / 4 / (count * _DIM * 4)))
     tables = _tables(device, count, rows)

@@ -12,6 +12,7 @@ _CLASSES = {("fbgemm", "AtomicCounter"), ("fbgemm", "TensorQueue")}
 
 
 def register() -> None:
+    """Has torch find a stand-in for each of the two classes, which refuses to be made."""
     find_real_class = torch._C._get_custom_class_python_wrapper
 
     def find_class(namespace: str, name: str) -> Any:

@@ -112,6 +112,7 @@ def _updaters(optimizer: Any) -> Iterator[Updater | None]:
 
 
 def _step(original: Callable[..., None], optimizer: Any, closure: Any = None) -> None:
+    """Wraps the step of TorchRec's fused optimizer, to apply the updates that wait."""
     original(optimizer, closure)  # which hands the group's learning rate to the module
     for updater in filter(None, _updaters(optimizer)):
         if closure is not None or torch._C._current_graph_task_id() >= 0:
@@ -135,6 +136,7 @@ def _zero_grad(original: Callable[..., None], optimizer: Any, set_to_none: bool 
 def _make_clipping_optimizer(
     original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
+    """Refuses a `GradientClippingOptimizer` that would leave out tables which wait for a step."""
     original(optimizer, *args, **kwargs)
     reads_gradients = optimizer._clipping.name != "NONE" or optimizer._track_grad_norm
     if reads_gradients and any(_updaters(optimizer)):
@@ -147,6 +149,7 @@ def _make_clipping_optimizer(
 def _make_unsharded_optimizer(
     original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
 ) -> None:
+    """Refuses update="step" in TorchRec's unsharded collections."""
     original(optimizer, *args, **kwargs)
     if any(_updaters(optimizer)):
         raise InputError(

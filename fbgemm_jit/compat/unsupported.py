@@ -41,6 +41,7 @@ DramSsdPerfStat = _statistics(
 
 
 def tensor_pad4(value: Tensor) -> Tensor:
+    """Rounds each value up to a multiple of 4."""
     return value + -value % 4
 
 
@@ -53,18 +54,21 @@ class _Unsupported:
 
 
 class SSDIntNBitTableBatchedEmbeddingBags(_Unsupported, nn.Module):
-    pass
+    """FBGEMM's serving module for tables on an SSD. Making one raises an error."""
 
 
 class TurboSSDInferenceModule(_Unsupported, nn.Module):
+    """FBGEMM's wrapper that serves tables from an SSD. Making one raises an error."""
+
     @classmethod
     def from_embedding_specs(cls, *args: Any, **kwargs: Any) -> "TurboSSDInferenceModule":
+        """Raises the same error as the constructor."""
         return cls()
 
 
 class IterData(_Unsupported):
-    pass
+    """What FBGEMM's SSD module keeps of one iteration. Making one raises an error."""
 
 
 class KVZCHCachedData(_Unsupported):
-    pass
+    """What FBGEMM's SSD module keeps while it loads a checkpoint. Making one raises an error."""

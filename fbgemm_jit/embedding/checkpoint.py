@@ -72,6 +72,7 @@ def describe(store: Store) -> dict[str, Any]:
 
 
 def describe_files(store: Store) -> dict[str, Any]:
+    """Gives the entries by which a checkpoint can tell later whether its files are the same."""
     if store.files:
         return {STEPS_KEY: store.files.steps, FILES_KEY: store.files.identities}
     checksums = [[file.checksum] for file in store.served_files.values()]
@@ -209,6 +210,7 @@ def regions(numbers: list[int], prefix: str) -> list[_Saved]:
 
 
 def rows_are_in_a_file(plan: Plan, table: int) -> InputError:
+    """Makes the error for a table whose saved rows stayed in a file."""
     return InputError(
         f"the checkpoint has no rows of {plan.describe_table(table)}, which were in a file; "
         "give the table that file's path"

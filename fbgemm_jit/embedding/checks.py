@@ -59,6 +59,7 @@ def as_signed(keys: Any) -> Any:
 
 
 def check_indices(indices: object, device: torch.device) -> None:
+    """Refuses ids that are no vector of integers on the tables' device."""
     if isinstance(indices, Tensor) and (indices.is_nested or indices.dim() > 1):
         found = "is nested" if indices.is_nested else f"has shape {list(indices.shape)}"
         raise InputError(
@@ -69,6 +70,7 @@ def check_indices(indices: object, device: torch.device) -> None:
 
 
 def check_integers(tensor: object, name: str, device: torch.device | None) -> None:
+    """Refuses anything but a vector of int32 or int64 on this device."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
@@ -179,6 +181,7 @@ def _wrong_count(sizes: Sequence[int], plan: Plan) -> InputError:
 
 
 def in_float32(per_sample_weights: Tensor) -> Tensor:
+    """Casts floating-point weights to float32, and leaves other dtypes to later checks."""
     if isinstance(per_sample_weights, Proxy):
         return per_sample_weights.float()
     if not isinstance(per_sample_weights, Tensor):

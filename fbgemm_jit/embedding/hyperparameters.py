@@ -29,7 +29,7 @@ class Hyperparameters(Mapping[str, float]):
 
     @staticmethod
     def of_groups(module: Any) -> list["Hyperparameters"]:
-        """Gives the module's, and then each table's own."""
+        """Gives the module's hyperparameters, and then those of each table that has its own."""
         own = module._store.plan.rule_groups[1:]
         return [Hyperparameters(module), *(Hyperparameters(module, *g.tables) for g in own)]
 
@@ -51,6 +51,7 @@ class Hyperparameters(Mapping[str, float]):
         self._write(self._checked({name: value}))
 
     def _checked(self, values: Mapping[str, object]) -> dict[str, float]:
+        """Checks new values, and gives them with any numbers that the optimizer derives anew."""
         for name in values.keys() - self.keys():
             raise InputError(f"there is no hyperparameter {name!r}; there are {', '.join(self)}")
         is_built_in, all_derived, construct = self._checks()
@@ -159,6 +160,7 @@ class _Group(dict[str, Any]):
         super().update(entries)
 
     def checked_numbers(self, entries: Mapping[str, Any]) -> dict[str, float]:
+        """Gives the checked hyperparameters among a parameter group's entries."""
         numbers = {}
         for key, value in entries.items():
             if key in self.hyperparameters:
@@ -211,15 +213,18 @@ class OptimizerView(torch.optim.Optimizer):
         self.param_groups = [*groups]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuses any further group."""
         if self.param_groups:
             raise InputError("this view trains nothing; give other parameters their own optimizer")
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Calls the closure, if there is one. A hook of the step updates the rows."""
         with torch.enable_grad():
             return closure() if closure else None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads the hyperparameters into the module, once all have been checked."""
         groups: list[Any] = self.param_groups
         for group, saved in zip(groups, state_dict["param_groups"], strict=False):
             group.checked_numbers(saved)

@@ -34,6 +34,7 @@ def as_read(stored: float) -> float:
 
 
 def checked_number(name: str, value: object, is_built_in: bool = False) -> float:
+    """Checks a hyperparameter, against its range too if the optimizer is built in."""
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if name == "max_gradient" and value is None:
         return math.inf
@@ -46,6 +47,7 @@ def checked_number(name: str, value: object, is_built_in: bool = False) -> float
 
 
 def has_built_in_checks(optimizer: object) -> bool:
+    """Whether an optimizer checks its arguments as the built-in ones do, and in no other way."""
     check = getattr(optimizer, "__post_init__", None)
     return check is not None and check.__module__.startswith(optim.__name__)
 

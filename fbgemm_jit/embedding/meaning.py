@@ -45,6 +45,7 @@ class Meaning(NamedTuple):
 
     @staticmethod
     def of(plan: Plan) -> "Meaning":
+        """Gives the meaning of the checkpoints of a module with this plan."""
         rule = plan.rule
         return Meaning(
             code(rule and rule.name),
@@ -66,6 +67,7 @@ class Meaning(NamedTuple):
         return Meaning._make([*numbers[:5], numbers[5:]]) if checksum == code(numbers) else None
 
     def as_entry(self) -> list[int]:
+        """Gives the numbers that a checkpoint holds, after their checksum."""
         # Transformers leaves any bytes in a buffer that an older checkpoint lacks.
         numbers = [*self[:5], *self.features]
         return [code(numbers), *numbers]

@@ -325,6 +325,7 @@ class TableBatchedEmbedding(NativeModule):
         return OptimizerView(self)
 
     def extra_repr(self) -> str:
+        """Describes the tables, and the options that are not the defaults."""
         plan, bound, show = self._store.plan, self._max_gradient(), self._describe_rule
         return self._summary(
             [

@@ -24,6 +24,7 @@ class Request(NamedTuple):
 
 
 def is_by_name(ids: object) -> bool:
+    """Whether the ids come as a dict or as a KeyedJaggedTensor."""
     return isinstance(ids, Mapping) or named_ids.is_keyed(ids)
 
 
@@ -96,6 +97,7 @@ def _as_it_is(keyed: Any, features: int) -> Batch:
 
 
 def _split(request: Request, output: Tensor) -> Sequence[Any]:
+    """Gives each feature of a lookup its part of the output, in the form of its ids."""
     widths, heights = request.group.widths, request.batch.heights
     if not request.group.is_pooled:
         parts = [output] if len(heights) == 1 else output.split_with_sizes(heights)

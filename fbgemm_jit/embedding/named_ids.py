@@ -44,6 +44,7 @@ def is_keyed(batch: object) -> bool:
 
 
 def check_keyed(batch: Any, names: Sequence[str], *others: object) -> None:
+    """Refuses a KeyedJaggedTensor that has other features, or that comes with other arguments."""
     check_names(batch.keys(), names, "the KeyedJaggedTensor")
     if any(other is not None for other in others):
         raise InputError("a KeyedJaggedTensor has its own lengths and weights; pass it alone")
@@ -55,6 +56,7 @@ def check_keyed(batch: Any, names: Sequence[str], *others: object) -> None:
 
 
 def check_names(given: Any, names: Sequence[str], role: str, needs_all: bool = True) -> None:
+    """Refuses unknown and repeated feature names, and if it `needs_all`, missing ones."""
     known, found = set(names), set(given)
     if found == known and len(given) == len(names):
         return
@@ -129,6 +131,7 @@ def try_join(tensors: Sequence[Any], device: torch.device) -> Batch | None:
 
 @torch.inference_mode(False)
 def _dense_offsets(shapes: Sequence[torch.Size], device: torch.device) -> Tensor | None:
+    """Gives the offsets of dense ids of these shapes, or None if their batch sizes differ."""
     if not all(len(shape) in (1, 2) and shape[0] == shapes[0][0] for shape in shapes):
         return None
     start, pieces = 0, []
@@ -272,6 +275,7 @@ def _ends(ids: Ids, bags: int, start: int) -> Tensor:
 
 
 def _weights(features: Sequence[Ids]) -> Tensor | None:
+    """Joins the features' weights, with ones for those that have none. It is None if none has."""
     if all(each.weights is None for each in features):
         return None
     return _cat(

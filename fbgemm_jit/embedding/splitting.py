@@ -11,6 +11,7 @@ from fbgemm_jit.runtime.memory import prefer_huge_pages
 
 
 def split_columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    """Gives views of a matrix's blocks of columns, whose gradients are joined cheaply."""
     if len(widths) == 1:
         return [matrix]
     if matrix.requires_grad and may_skip_dispatcher(matrix):

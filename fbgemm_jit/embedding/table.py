@@ -155,6 +155,7 @@ def store_options(cache_rows: Any, cache_policy: Any, host_memory: Any, **others
 
 
 def absolute_path(path: Any, role: str) -> str:
+    """Checks a file's name, and makes it independent of the working directory."""
     text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
     if not text or "\0" in text:
         raise InputError(f"{role} must be the name of a file, not {path!r}")

@@ -11,6 +11,7 @@ from fbgemm_jit.errors import InputError
 
 
 def table_of(module: Any, weight: Tensor, name: str | None = None) -> Table:
+    """Describes the table of one of torch's modules, whose rows are `weight`."""
     options = lookup_options(
         module, len(weight), "a module" if name is None else f"module {name!r}"
     )

@@ -109,6 +109,7 @@ def _match(plan: Plan, saved: Matrices | ModuleCheckpoint, sources: Sources) -> 
 
 
 def _checked(module: NativeModule, position: int, saved: SavedTable) -> SavedTable:
+    """Checks that a saved table fits one of the module's, and gives it ready to be written."""
     own, owner = module.tables[position], module._store.plan.describe_table(position)
     if module._store.plan.tables[position].keys:
         if not saved.parts:  # it stays in its file
@@ -142,6 +143,7 @@ def _checked(module: NativeModule, position: int, saved: SavedTable) -> SavedTab
 
 
 def _write(module: NativeModule, tables: dict[int, SavedTable], with_states: set[int]) -> None:
+    """Copies checked tables into the module, and zeroes the states that do not come with them."""
     store = module._store
     parts = store.layout(module.weights.dtype).parts
     keyed = {

@@ -54,6 +54,7 @@ def _bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Opera
 
 
 def _in_a_run(model: nn.Module, example_inputs: object) -> list[OperatorCall]:
+    """Records the operators that a model calls on some inputs."""
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -77,7 +78,10 @@ def _in_program(program: torch.export.ExportedProgram) -> Iterator[OperatorCall]
 
 
 def _in_graph(module: Any, inputs: Sequence[Any]) -> Iterator[OperatorCall]:
-    """The graph takes the last of `inputs`, as those under `no_grad` or `cond` do."""
+    """Finds the operator calls of a graph, and of those inside it.
+
+    The graph takes the last of `inputs`, as those under `no_grad` or `cond` do.
+    """
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     known = dict(zip(reversed(placeholders), reversed(inputs), strict=False))
     for node in module.graph.nodes:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 
 def words(numbers: Iterable[int]) -> bytes:
+    """Packs integers as 64-bit words."""
     return b"".join(map(struct.Struct("q").pack, numbers))
 
 

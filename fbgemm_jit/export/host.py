@@ -64,7 +64,7 @@ class _Shell(jit.Variant):
 
 
 def host_code() -> HostCode:
-    """Builds it into the kernel cache, unless it is there."""
+    """Gives the host code, which it builds into the kernel cache unless it is there."""
     fingerprint = json.dumps(Source(_Host(""), "cpu").fingerprint(), sort_keys=True)
     release = hashlib.sha256(fingerprint.encode()).hexdigest()
     torch_folder, (major, minor) = Path(torch.__file__).parent, OLDEST_TORCH

@@ -82,6 +82,7 @@ def export_library(
 
 
 def _check_served(model: object, names: Sequence[str]) -> None:
+    """Refuses a model that calls none of our operators, or one that a library lacks."""
     if not names:
         raise InputError(
             f"this {type(model).__name__} calls none of this package's operators, so it needs no "
@@ -117,6 +118,7 @@ def _schemas() -> dict[str, list[str]]:
 
 
 def _build(name: str, need: Need, target: Target) -> dict[str, object]:
+    """Gives a library's record of one kernel for one target, with its code."""
     job = Job(need.variant_for(target.backend), target)
     with job.explaining():
         code = job.provide(may_build=True).library.read_bytes()

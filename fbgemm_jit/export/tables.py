@@ -41,6 +41,7 @@ def kernel_name(need: Need) -> str:
 
 
 def native_lookup(arguments: Mapping[str, Any]) -> Lookup:
+    """Describes a call of the native serving module's operator."""
     text, handle = _known(arguments, "plan", "handle")
     plan, sizes = read_text(text)
     files = arguments["files"] if plan.serves_keys else None
@@ -55,6 +56,7 @@ def native_lookup(arguments: Mapping[str, Any]) -> Lookup:
 
 
 def drop_in_lookup(arguments: Mapping[str, Any]) -> Lookup:
+    """Describes a call of the n-bit module's operator."""
     holder = "rows" if arguments["handle"] is None else "handle"
     text, options, handle = _known(arguments, "tables", "options", holder)
     plans = Plans(text, options)
@@ -77,6 +79,7 @@ def drop_in_lookup(arguments: Mapping[str, Any]) -> Lookup:
 
 
 def _known(arguments: Mapping[str, Any], *names: str) -> list[Any]:
+    """Gives some arguments of a call, which must not depend on the model's inputs."""
     values = [arguments[name] for name in names]
     for value in itertools.chain(values, *(each for each in values if isinstance(each, list))):
         if value is COMPUTED or value is COMPUTED_OR_NONE:
@@ -88,6 +91,7 @@ def _known(arguments: Mapping[str, Any], *names: str) -> list[Any]:
 
 
 def _describe(plan: Plan, sizes: Sizes | None, text: str, handle: Tensor, samples: Any) -> Lookup:
+    """Works out the constants of a lookup, and the kernels that it needs."""
     for t, table in enumerate(plan.tables):
         if table.region == "host":
             raise InputError(

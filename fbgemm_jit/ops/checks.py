@@ -89,6 +89,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def check_length(name: str, tensor: Tensor, length: int, reason: str) -> None:
+    """Checks the size of a tensor's first axis. `reason` tells the user why it is needed."""
     size = tensor.shape[0]
     require(size == length, "{} has {} entries, but needs {}: {}", name, size, length, reason)
 
@@ -101,6 +102,7 @@ def leading(name: str, tensor: Tensor, length: int, reason: str) -> Tensor:
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], reason: str) -> None:
+    """Checks a tensor's shape. `reason` tells the user why it is needed."""
     message = "{} has shape {}, but needs {}: {}"
     actual, wanted = list(tensor.shape), list(shape)
     require(len(actual) == len(wanted), message, name, actual, wanted, reason)
@@ -151,6 +153,7 @@ def flat(
 
 
 def flat_offsets(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Checks offsets of any shape, and gives them as a vector that is fit for a kernel."""
     return offsets(name, flat(name, tensor, device), device)
 
 

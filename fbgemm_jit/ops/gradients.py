@@ -39,6 +39,8 @@ any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
 def autograd_kernel(
     namespace: str, name: str, function: Callable[..., Any], gradient: Gradient
 ) -> Any:
+    """Makes the kernel that records an operator's gradient, if a call needs one."""
+
     def redispatch(*args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(getattr(torch.ops, namespace), name).default(*args, **kwargs)
@@ -76,6 +78,8 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class _Differentiated(torch.autograd.Function):
+    """Runs an operator, and keeps for the backward what its `Gradient` asks for."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -121,7 +125,7 @@ def _kept(parameter: inspect.Parameter, known: dict[str, Any]) -> Any:
 
 
 def _replace_tensors(value: Any, replacement: Callable[[], Any]) -> Any:
-    """The class `Tensor` stands for one that has been taken out."""
+    """Replaces each tensor in a value. The class `Tensor` stands for one that was taken out."""
     if isinstance(value, list):
         return [_replace_tensors(item, replacement) for item in value]
     return replacement() if value is Tensor or isinstance(value, Tensor) else value

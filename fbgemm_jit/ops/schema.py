@@ -40,6 +40,7 @@ def signature(function: Callable[..., Any]) -> str:
 
 @functools.cache
 def _spell(hint: Any) -> str:
+    """Gives the schema's word for a type annotation."""
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return str(parts[1])

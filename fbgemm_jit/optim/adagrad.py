@@ -25,6 +25,8 @@ class Adagrad(BuiltIn):
 
 @dataclass(frozen=True, kw_only=True)
 class RowwiseBase(BuiltIn):
+    """The base of the rules that keep one sum of squared gradients for each row."""
+
     eps: float = 1e-8
     weight_decay: float = 0.0
 

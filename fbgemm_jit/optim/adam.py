@@ -8,6 +8,8 @@ from fbgemm_jit.optim.value import Value
 
 @dataclass(frozen=True, kw_only=True)
 class _Moments(BuiltIn):
+    """The base of the rules that keep Adam's two moments."""
+
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
@@ -15,6 +17,7 @@ class _Moments(BuiltIn):
     _is_rowwise = False
 
     def _direction(self, weight: Value, grad: Value, state: State, step: Value) -> Value:
+        """Updates both moments, and gives Adam's step before the learning rate."""
         state["exp_avg"] = self.beta1 * state.per_element("exp_avg") + (1 - self.beta1) * grad
         declare = state.per_row if self._is_rowwise else state.per_element
         square = grad.square().mean() if self._is_rowwise else grad.square()

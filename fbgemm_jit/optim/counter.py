@@ -17,6 +17,8 @@ _RateMode = Literal["equal", "tail_increase", "tail_decrease", "counter_sgd"]
 
 @dataclass(frozen=True, kw_only=True)
 class _Counting(RowwiseBase):
+    """The base of the rules that count each row's updates, with a half-life."""
+
     halflife: float = -1
     _is_fbgemms = False
 
@@ -69,6 +71,7 @@ class CounterRowwiseAdagrad(_Counting):
         return kept.where(adjusts, 1) * weight - rate.where(adjusts, plain_rate) * grad
 
     def _counted_rate(self, plain_rate: Value, count: Value, state: State) -> Value:
+        """Gives a row's learning rate as `lr_mode` adjusts it by the row's count."""
         largest = 1 + state.largest("row_counter", every=self.max_counter_every)
         power = self.adjustment_bound
         rate = {
@@ -106,6 +109,7 @@ class CowClipRowwiseAdagrad(_Counting):
 
 
 def as_in_fbgemm(optimizer: Optimizer) -> Optimizer:
+    """Gives a copy of an optimizer that keeps FBGEMM's quirks in counting."""
     twin = copy.copy(optimizer)
     object.__setattr__(twin, "_is_fbgemms", True)
     return twin

@@ -58,6 +58,8 @@ def emit(rule: Rule) -> str:
 
 
 def _constants(rule: Rule) -> list[str]:
+    """Gives the C++ constants that tell a kernel which states and passes a rule has."""
+
     def mask(kind: str) -> int:
         return sum(1 << i for i, slot in enumerate(rule.states) if slot.kind == kind)
 
@@ -84,6 +86,8 @@ def _literal(number: float) -> str:
 
 
 class _Printer:
+    """Prints the members of `struct Rule`. Each public method gives the one of its name."""
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.nodes = rule.nodes
@@ -153,6 +157,7 @@ class _Printer:
         ]
 
     def _expression(self, i: int) -> str:
+        """Gives the C++ expression of one node."""
         node = self.nodes[i]
         scope = Scope(node.scope)
         if not node.inputs:

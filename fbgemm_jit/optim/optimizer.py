@@ -149,6 +149,7 @@ def check_range(name: str, value: object) -> None:
 
 
 def checked_hyperparameter(name: str, value: object) -> float:
+    """Gives a hyperparameter as a float, and refuses NaN and anything but a number."""
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or math.isnan(value):
         raise InputError(f"the hyperparameter {name} must be a number, not {value!r}")
     return float(value)

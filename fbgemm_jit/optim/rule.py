@@ -87,6 +87,7 @@ class Rule:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Rule":
+        """Makes a rule from its fields, as `json.loads` gives them."""
         nested = {
             "hyperparameters": tuple(fields["hyperparameters"]),
             "nodes": tuple(Node(op, scope, tuple(i), n) for op, scope, i, n in fields["nodes"]),

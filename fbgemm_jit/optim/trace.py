@@ -76,6 +76,7 @@ def _options(optimizer: Any, hyperparameters: dict[str, float]) -> str:
 
 
 def _hyperparameters(optimizer: Optimizer) -> dict[str, float]:
+    """Gives an optimizer's fields that hold numbers, and refuses those that cannot be traced."""
     values, fields = {}, _fields(optimizer)
     for kind in type(optimizer).__mro__:
         for name, annotation in inspect.get_annotations(kind).items():

@@ -11,10 +11,6 @@ from fbgemm_jit.errors import TraceError
 from fbgemm_jit.optim.rule import Node, Scope
 
 
-def _unary(op: str) -> Callable[[Value], Value]:
-    return lambda value: apply(op, value)
-
-
 def _binary(op: str) -> Callable[[Value, Value | float], Value]:
     return lambda left, right: apply(op, left, right)
 
@@ -47,17 +43,51 @@ class Value:
     __lt__, __gt__ = _binary("lt"), _reflected("lt")
     __le__, __ge__ = _binary("le"), _reflected("le")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
-    __neg__ = _unary("neg")
-    __abs__ = abs = _unary("abs")
-    sign = _unary("sign")
-    floor = _unary("floor")
-    sqrt = _unary("sqrt")
-    cbrt = _unary("cbrt")
-    exp = _unary("exp")
-    log = _unary("log")
-    tanh = _unary("tanh")
-    maximum = _binary("maximum")
-    minimum = _binary("minimum")
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def abs(self) -> Value:
+        """The magnitude."""
+        return apply("abs", self)
+
+    __abs__ = abs
+
+    def sign(self) -> Value:
+        """1 for a positive value, -1 for a negative one, and 0 for zero."""
+        return apply("sign", self)
+
+    def floor(self) -> Value:
+        """The greatest whole number that is not above this value."""
+        return apply("floor", self)
+
+    def sqrt(self) -> Value:
+        """The square root."""
+        return apply("sqrt", self)
+
+    def cbrt(self) -> Value:
+        """The cube root, which is negative for a negative value."""
+        return apply("cbrt", self)
+
+    def exp(self) -> Value:
+        """e to the power of this value."""
+        return apply("exp", self)
+
+    def log(self) -> Value:
+        """The natural logarithm."""
+        return apply("log", self)
+
+    def tanh(self) -> Value:
+        """The hyperbolic tangent."""
+        return apply("tanh", self)
+
+    def maximum(self, other: Value | float) -> Value:
+        """The greater of this value and `other`."""
+        return apply("maximum", self, other)
+
+    def minimum(self, other: Value | float) -> Value:
+        """The lesser of this value and `other`."""
+        return apply("minimum", self, other)
 
     def pow(self, exponent: Value | float) -> Value:
         """This value to the power of `exponent`."""
@@ -165,6 +195,7 @@ class Value:
 
 
 def as_value(operand: object) -> Value:
+    """Gives a value or a plain number as a `Value`."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, numbers.Real):
@@ -187,6 +218,7 @@ def per_element(value: Value) -> Value:
 
 
 def where(condition: Value | bool, input: Value | float, other: Value | float) -> Value:
+    """Gives `input` where `condition` holds, and `other` elsewhere."""
     return apply("where", condition, input, other)
 
 
@@ -198,6 +230,7 @@ class Graph:
         self._seen: dict[int, tuple[Value, int]] = {}
 
     def add(self, value: Value) -> int:
+        """Lists a value after its inputs, unless it is listed, and gives its position."""
         if id(value) not in self._seen:
             inputs = tuple(map(self.add, value._inputs))
             node = Node(value._op, int(value._scope), inputs, value._number)

@@ -24,6 +24,7 @@ def store_options(
     reserved: float = 0.0,
     ways: int = WAYS,
 ) -> Options:
+    """Turns FBGEMM's arguments for a cache and for the host's memory into a store's options."""
     return Options(
         cache_rows=sets * ways if sets > 0 else None,
         cache_policy="lru" if algorithm is CacheAlgorithm.LRU else "lfu",

@@ -19,6 +19,7 @@ _Member = TypeVar("_Member", bound=enum.Enum)
 class _Named(enum.IntEnum):
     @classmethod
     def from_str(cls: type[_Member], key: str) -> _Member:
+        """Gives the member of this name in lower case."""
         members = {member.name.lower(): member for member in cls}
         if key not in members:
             raise InputError(f"{key!r} is no {cls.__name__}; there are {', '.join(members)}")

@@ -8,18 +8,23 @@ class Counter:
         self.count = 0
 
     def get(self) -> int:
+        """Gives the count."""
         return self.count
 
     def set(self, count: int) -> None:
+        """Sets the count."""
         self.count = count
 
     def reset(self) -> None:
+        """Sets the count to 0."""
         self.count = 0
 
     def increment(self) -> int:
+        """Adds 1, and gives the count as it was."""
         self.count += 1
         return self.count - 1
 
     def decrement(self) -> int:
+        """Subtracts 1, and gives the count as it was."""
         self.count -= 1
         return self.count + 1

@@ -79,6 +79,7 @@ class SplitEmbInferenceConverter:
         )
 
     def _format_for(self, dim: int) -> SparseType:
+        """Gives the chosen format if rows of this width can have it, and otherwise FP16."""
         kind = self.quantize_type
         if dim % kind.align_size() == 0:
             return kind

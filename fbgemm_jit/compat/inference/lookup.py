@@ -91,6 +91,7 @@ torch.fx.wrap("inputs_to_device")
 
 
 def lookup(call: Call) -> Tensor:
+    """Looks up a batch, after FBGEMM's bounds check and pruning where those are needed."""
     refuse_tangents("a lookup", call.per_sample_weights)
     (store, plans), output = _find_plans(call), None
     if not (call.array.numel() or call.hash_table.numel() or call.placed):
@@ -178,6 +179,7 @@ def _unchecked_lookup(
 
 
 def _checked_lookup(store: Store, call: Call, plans: Plans) -> Tensor:
+    """Checks or repairs a batch, maps pruned ids to their rows, and looks it up."""
     inputs = _native_inputs(call, plans)
     launch.check(store, inputs)
     is_pruned, mode = call.array.numel() or call.hash_table.numel(), call.bounds_mode
@@ -208,6 +210,7 @@ def _checked_lookup(store: Store, call: Call, plans: Plans) -> Tensor:
 
 
 def _native_inputs(call: Call, plans: Plans, is_real: bool = True) -> Inputs:
+    """Turns a call into the native lookup's inputs, on the tables' device."""
     weights, indices, offsets, samples = call[:4]
     if not (weights.is_cpu and indices.is_cpu and offsets.is_cpu and samples is None):
         indices, offsets, samples = _moved(indices, offsets, samples, weights.device)
@@ -243,6 +246,8 @@ def _load_rows(store: Store, call: Call, inputs: Inputs, is_for_lookup: bool) ->
 
 
 def _stored_rows(call: Call, plans: Plans, indices: Tensor, offsets: Tensor) -> Tensor:
+    """Maps a batch's ids to their stored rows, or to -1, by the array or the hash table."""
+
     def remap(ids: Tensor, starts: Tensor) -> Tensor:
         if call.array.numel():
             return pruned_array_lookup(ids, starts, call.array, call.array_offsets)

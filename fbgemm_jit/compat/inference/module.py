@@ -493,6 +493,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         self.log(f"the cache's statistics are {self.get_uvm_cache_stats().tolist()}")
 
     def _arguments(self, indices: Tensor, offsets: Tensor, samples: Tensor | None) -> _Arguments:
+        """Gives the fields of `lookup.Call` for a batch."""
         hash_table, hash_offsets = self._hash_table()
         return (
             self._weights(),
@@ -594,6 +595,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(StoredModule):
         ]
 
     def _count_ids(self, index_remapping: list[Tensor]) -> Tensor:
+        """Gives each feature's number of ids before pruning."""
         counts = [spec[1] for spec in self.embedding_specs]
         if len(index_remapping) not in (0, len(counts)):
             raise ValueError(

@@ -82,6 +82,7 @@ def _tables(collection: Any, prefix: str) -> Iterator[tuple[str, Any, VirtualTab
 
 
 def _set_up(original: Callable[..., None], collection: Any, skip_registering: bool = False) -> None:
+    """Wraps how a sharded collection prepares its `state_dict`, and adds the hooks below."""
     if hasattr(collection._env, "replica_pg") and any(_kernels(collection, are_virtual=False)):
         raise NotImplementedError(
             "DMPCollection would never average the replicas of key-value tables; use "
@@ -107,6 +108,7 @@ def _forget_copies(collection: Any, *_: object) -> None:
 
 
 def _save(collection: Any, destination: dict[str, Any], prefix: str, _: object) -> None:
+    """Adds each virtual table's buckets and counters to a `state_dict`."""
     for key, module, table, buckets in _tables(collection, prefix):
         whole = {n: destination[f"{key}.{n}"].local_shards()[0].tensor.data for n in _TORCHRECS}
         sizes = whole.pop("bucket").flatten().tolist()
@@ -120,6 +122,7 @@ def _save(collection: Any, destination: dict[str, Any], prefix: str, _: object) 
 
 
 def _load(collection: Any, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    """Takes the virtual tables out of a checkpoint, and loads them once all are checked."""
     loads, missing_keys = [], others[2]
     for key, _, table, buckets in _tables(collection, prefix):
         names = [name for name in state_dict if key in (_table_of(name), name.rpartition(".")[0])]
@@ -186,6 +189,7 @@ def _with_origin(entries: Mapping[str, Any]) -> Iterator[tuple[str, VirtualTable
 
 
 def _plan_save(original: Callable[..., Any], state_dict: Any, *args: Any, **options: Any) -> Any:
+    """Leaves TorchRec's own entries out of a save, and refuses buckets that are out of date."""
     # Training may go on beside a save in the background.
     if threading.current_thread() is threading.main_thread():
         for key, table, _ in _with_origin(state_dict):
@@ -210,7 +214,10 @@ def _plan_load(
 
 
 def _load_in_place(original: Callable[..., None], *args: Any, **options: Any) -> None:
-    """Ordinary tables load in place, so a program need not go on to `load_state_dict`."""
+    """Wraps `torch.distributed.checkpoint`'s load, to put the buckets into their tables.
+
+    Ordinary tables load in place, so a program need not go on to `load_state_dict`.
+    """
     try:
         original(*args, **options)
     finally:

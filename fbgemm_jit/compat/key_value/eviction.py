@@ -41,12 +41,14 @@ class Evictor:
         self._in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def spare_until_backward(self, keys: Tensor, output: Tensor) -> None:
+        """Keeps a lookup's keys from eviction until its output has had its gradient."""
         if self._policy.eviction_trigger_mode != _NEVER and output.requires_grad:
             held = [keys.detach()]  # a tensor that only the graph has
             self._in_use[id(held[0])] = held[0]
             output.register_hook(lambda _: held.clear())
 
     def evict_if_due(self, tables: Sequence[VirtualTable], step: int, now: int) -> None:
+        """Makes a round if the policy's trigger has fired, and its interval has passed."""
         policy: Any = self._policy
         is_time = policy.eviction_trigger_mode == _STEPS and not (
             step % policy.eviction_step_intervals

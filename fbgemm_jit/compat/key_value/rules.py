@@ -30,17 +30,17 @@ class _NotesUse(BuiltIn):
 
 @dataclass(frozen=True, kw_only=True)
 class VirtualRowwiseAdagrad(_NotesUse, optim.RowwiseAdagrad):
-    pass
+    """Rowwise Adagrad that also notes each row's use."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VirtualPartialRowwiseAdam(_NotesUse, optim.PartialRowwiseAdam):
-    pass
+    """Partial rowwise Adam that also notes each row's use."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VirtualAdam(_NotesUse, optim.Adam):
-    pass
+    """Adam that also notes each row's use."""
 
 
 _RULES: dict[OptimType, tuple[type[BuiltIn], type[BuiltIn]]] = {

@@ -18,10 +18,12 @@ class Scratch:
             self._folders.append(tempfile.mkdtemp(prefix="tables-", dir=directory))
 
     def path(self, table: int) -> str | None:
+        """Gives the path of a table's file, or None if the tables are in memory."""
         folders = self._folders
         return os.path.join(folders[table % len(folders)], f"{table}.table") if folders else None
 
     def remove(self) -> None:
+        """Closes the tables, and deletes the folders."""
         if os.getpid() == self._process:  # and not a forked worker
             try:
                 if self.tables is not None:

@@ -14,15 +14,18 @@ class PartiallyMaterializedTensor(Tensor):
 
     @classmethod
     def of(cls, rows: Tensor, is_virtual: bool, is_snapshot: bool) -> "PartiallyMaterializedTensor":
+        """Shows some rows as a tensor of this class, without a copy."""
         result = rows.as_subclass(cls)
         result._is_virtual, result._is_snapshot = is_virtual, is_snapshot
         return result
 
     @property
     def is_virtual(self) -> bool:
+        """Whether the rows are those of a virtual table."""
         return self._is_virtual
 
     def full_tensor(self) -> Tensor:
+        """Gives the same rows as a plain tensor."""
         return super().detach()
 
     def detach(self) -> "PartiallyMaterializedTensor":

@@ -40,12 +40,14 @@ class VirtualTable(NamedTuple):
         return self.tables.table_keys(self.position)
 
     def state(self, name: str, ids: Tensor) -> Tensor:
+        """Copies a per-row or per-element state of some ids."""
         return KeyedAccess(self.tables, self.position).state(f"state_{name}", ids).squeeze(1)
 
     def write_state(self, name: str, ids: Tensor, values: Tensor) -> None:
         KeyedAccess(self.tables, self.position).write_state(f"state_{name}", ids, values)
 
     def weights(self, ids: Tensor) -> Tensor:
+        """Copies the rows of some ids, in the tables' dtype."""
         rows = self.tables.weights.new_empty(len(ids), self.dim)
         for chunk in row_chunks(len(ids), 4 * self.dim):
             rows[chunk] = self.tables.table_values(self.position, ids[chunk])

@@ -46,6 +46,7 @@ def _noise(like: Tensor, mbits: int) -> Tensor:
 
 
 def _scale_bytes(groups: Tensor, ebits: int, mbits: int, mode: int) -> Tensor:
+    """Gives the exponent that each group shares, as it is stored."""
     largest = groups.abs().amax(-1, keepdim=True)
     # Added to the largest magnitude's bits, so that its exponent may round up.
     nudges: dict[int, int] = {

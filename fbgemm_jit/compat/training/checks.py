@@ -29,6 +29,7 @@ def check_optimizer(
     cowclip: object,
     global_decay: object,
 ) -> None:
+    """Refuses an unknown optimizer, and settings that do not go with the chosen one."""
     is_own = isinstance(kind, optim.Optimizer)
     expect(
         is_own or kind in rules.SUPPORTED,
@@ -73,6 +74,7 @@ def check_replaced_methods(module: Any, own: Mapping[str, object]) -> None:
 
 
 def is_for_cpu(specs: list[Spec]) -> bool:
+    """Whether the tables are for the CPU. It refuses locations and devices that disagree."""
     locations = {EmbeddingLocation(spec[2]) for spec in specs}
     devices = {ComputeDevice(spec[3]) for spec in specs}
     for location in locations:
@@ -88,6 +90,7 @@ def is_for_cpu(specs: list[Spec]) -> bool:
 
 
 def placement_of(spec: Spec, is_fused: bool) -> Any:
+    """Gives the native placement for a table's location."""
     rows, _, location, _ = spec
     is_managed = location in (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
     expect(is_fused or not is_managed, "OptimType.NONE cannot have MANAGED tables")

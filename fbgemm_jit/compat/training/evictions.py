@@ -17,6 +17,7 @@ def attach_to_torchrec(collections: Any) -> None:
 
 
 def _evict(original: Callable[..., None], collection: Any, evictions: dict[str, Any]) -> None:
+    """Wraps an eviction, and gives it the first feature of each table in place of its number."""
     # Only for this call, since TorchRec's other uses of these numbers do mean tables.
     by_table = collection._table_to_tbe_and_index
     collection._table_to_tbe_and_index = by_table | {

@@ -28,6 +28,7 @@ def limit_to_features(
     features: int,
     totals: list[int] | None,
 ) -> Tensor:
+    """Gives the same weights, of which only those of the `wanted` features get a gradient."""
     if wanted.numel() < features:
         raise InputError(
             f"feature_requires_grad has shape {list(wanted.shape)}, for {features} features"

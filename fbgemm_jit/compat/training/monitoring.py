@@ -64,6 +64,7 @@ class StdLogStatsReporter(TBEStatsReporter):
         return f"{type(self).__name__}(report_interval={self.report_interval})"
 
     def should_report(self, iteration_step: int) -> bool:
+        """Whether the step is a multiple of the interval."""
         return not iteration_step % self.report_interval
 
     def register_stats(self, stats_name: str, amplifier: int = 1) -> None:
@@ -79,6 +80,7 @@ class StdLogStatsReporter(TBEStatsReporter):
         time_unit: str = "ms",
         enable_tb_metrics: bool = False,
     ) -> None:
+        """Logs the time that an event took."""
         _log.info(_REPORT, iteration_step, tbe_id, embedding_id, event_name, duration_ms, time_unit)
 
     def report_data_amount(
@@ -90,6 +92,7 @@ class StdLogStatsReporter(TBEStatsReporter):
         tbe_id: str = "",
         enable_tb_metrics: bool = False,
     ) -> None:
+        """Logs a size in bytes."""
         _log.info(_REPORT, iteration_step, tbe_id, embedding_id, event_name, data_bytes, "bytes")
 
 
@@ -110,6 +113,7 @@ class StdLogStatsReporterConfig(TBEStatsReporterConfig):
     """Makes a reporter that logs every `interval` steps."""
 
     def create_reporter(self) -> TBEStatsReporter | None:
+        """Makes the reporter, or gives None if the interval is not positive."""
         return StdLogStatsReporter(self.interval) if self.interval > 0 else None
 
 

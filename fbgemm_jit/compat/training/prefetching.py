@@ -54,6 +54,7 @@ def _counts_batches(module: Any) -> bool:
 def _load_rows(
     module: Any, indices: Tensor, offsets: Tensor, totals: list[int] | None, is_for_lookup: bool
 ) -> None:
+    """Loads a batch's rows into the cache, and adds to the counters that the module keeps."""
     store, weights = module._store, module._current_weights(is_eager=True)
     host, held, _ = store.placed(module)
     batch = Inputs(

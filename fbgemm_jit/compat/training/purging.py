@@ -1,4 +1,4 @@
-"""TorchRec drops the cache's updates before each load, even one that lacks the tables."""
+"""Keeps the cache's updates, which TorchRec drops even before a load that lacks the tables."""
 
 from collections.abc import Callable
 from typing import Any

@@ -24,6 +24,7 @@ def describe_tables(
     names: list[str] | None,
     shards: list[tuple[int, int, int, int]] | None,
 ) -> TBEInfo:
+    """Describes a module's tables for its input multiplexer."""
     rows, dims = map(list, zip(*shapes, strict=True))
     whole = shards or [(*shape, 0, 0) for shape in shapes]
     names = names or [f"table-{table}" for table in range(len(rows))]
@@ -31,6 +32,7 @@ def describe_tables(
 
 
 def report_lookup(module: Any, batch: TBEInputInfo, output: Tensor) -> None:
+    """Shows a batch to the multiplexer, and reports its sizes, if this step is due."""
     multiplexer = module.tbe_input_multiplexer
     if multiplexer is not None and multiplexer.should_run(module.step):
         multiplexer.run(tbe_input_info=batch)
@@ -40,6 +42,7 @@ def report_lookup(module: Any, batch: TBEInputInfo, output: Tensor) -> None:
 
 
 def report_prefetch(module: Any, indices: Tensor) -> None:
+    """Reports a prefetch's sizes and the cache's statistics, if this step is due."""
     if not _is_due(module):
         return
     amounts = _sizes("prefetch_input", indices)

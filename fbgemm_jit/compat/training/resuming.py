@@ -62,6 +62,7 @@ def _save(original: Callable[..., dict[str, Any]], optimizer: Any) -> dict[str, 
 
 
 def _load(original: Callable[..., None], optimizer: Any, state_dict: Mapping[str, Any]) -> None:
+    """Wraps an optimizer's load, to restore the counts or to warn that they are missing."""
     original(optimizer, state_dict)
     for module, keys in _counting_modules(optimizer).items():
         if module.iter.is_meta:

@@ -16,6 +16,8 @@ LR_SLOT, STEP_SLOT = -2, -1
 
 
 class OptimizerArgs(NamedTuple):
+    """The split module's `optimizer_args`: all its optimizer's settings, by FBGEMM's names."""
+
     stochastic_rounding: bool
     gradient_clipping: bool
     max_gradient: float
@@ -101,6 +103,7 @@ def own_rule(optimizer: optim.Optimizer) -> tuple[Rule, dict[str, float]]:
 
 
 def reads_step(rule: Rule) -> bool:
+    """Whether a rule of the split module depends on the step count."""
     slot = len(rule.hyperparameters) + STEP_SLOT
     steps = (Node(op, Scope.STEP, number=slot) for op in ("hyperparameter", "given_step"))
     return any(step in rule.nodes for step in steps)

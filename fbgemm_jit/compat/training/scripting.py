@@ -46,6 +46,7 @@ def in_python(method: Method) -> Method:
 
 
 def _original(scripted: Any) -> Any:
+    """Gives the module behind a scripted one, if the two still share their tensors."""
     module: Any = getattr(getattr(scripted, LINK), "module", None)
     names = module and module._store.names
     if module is None or any(

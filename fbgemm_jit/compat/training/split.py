@@ -619,6 +619,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
     def _note_call(
         self, indices: Tensor, offsets: Tensor, sizes: list[list[int]] | None, output: Tensor
     ) -> None:
+        """Counts a forward call, and reports it to any reporter or multiplexer."""
         # Not through attributes: nn.Module's __setattr__ is slow.
         members = self.__dict__
         members["step"] += 1
@@ -640,6 +641,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
             raise NotImplementedError(f"cannot {action}: with OptimType.NONE there is no optimizer")
 
     def _describe_tables(self, index_type: torch.dtype, offset_type: torch.dtype) -> None:
+        """Checks the tables' shapes, and sets FBGEMM's attributes that follow from them."""
         for name, dtype in (("index", index_type), ("offset", offset_type)):
             if dtype not in (torch.int32, torch.int64):
                 raise InputError(f"embedding_table_{name}_type is {dtype}, not int32 or int64")

@@ -1,4 +1,4 @@
-"""FBGEMM counts its steps, and fixes their numbers, at the time of the lookup."""
+"""Counts steps and fixes their numbers at the time of the lookup, as FBGEMM does."""
 
 import array
 import ctypes
@@ -31,6 +31,7 @@ class Scalars:
 
     @torch.inference_mode(False)
     def set_numbers(self, numbers: list[float]) -> None:
+        """Takes new hyperparameters, in the order in which kernels read them."""
         self._numbers, self._last_capture = numbers, (math.nan, self.updates)
         self.fixed = upload(numbers, self.updates.device, torch.float64)
 

@@ -108,7 +108,7 @@ def average(
 
 
 def _average_halves(tables: list[Tensor], share: float) -> None:
-    """The second half of each row is a moving average of the first."""
+    """Moves the second half of each row, which is a moving average, toward the first."""
     for table in tables:
         for chunk in row_chunks(len(table), 4 * table.shape[1]):
             values = table[chunk] if table.itemsize > 1 else decode_rows(table[chunk])
@@ -121,6 +121,7 @@ def _average_halves(tables: list[Tensor], share: float) -> None:
 def _average_and_swap(
     tables: list[Tensor], means: list[Tensor], step: int, settings: Sequence[float]
 ) -> None:
+    """Moves the averages toward the rows, and copies them over the rows, as each is due."""
     period, start, kept, swap_period, mode = settings
     averages_now, swaps_now = step % int(period) == 0, step % int(swap_period) == 0
     share = 1 - kept if step > int(start) else 1

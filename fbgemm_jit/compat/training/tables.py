@@ -175,6 +175,7 @@ class TrainedTables(StoredModule):
     def _sample_weights(
         self, given: Tensor, wanted: Tensor | None, offsets: Tensor, totals: list[int] | None
     ) -> Tensor | None:
+        """Gives the per-sample weights as kernels take them, or None if nothing is pooled."""
         if self.pooling_mode == PoolingMode.NONE:
             return None
         weights = as_vector(given if given.dtype is torch.float32 else given.float())

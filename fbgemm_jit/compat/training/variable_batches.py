@@ -95,6 +95,7 @@ def check_allocated_vbe_output(
 
 
 def running_sums(sizes: Sequence[int]) -> list[int]:
+    """Gives 0, and then the sum after each of `sizes`."""
     return [0, *itertools.accumulate(sizes)]
 
 

@@ -56,6 +56,7 @@ def check_follows(delta: Mapping[str, Tensor], position: Tensor) -> None:
 
 
 def check_names(delta: Mapping[str, Tensor], plan: Plan) -> None:
+    """Refuses a delta that lacks an entry for one of the plan's tables, or has others."""
     names = {"position", "follows"}
     for t, table in enumerate(plan.tables):
         names |= {f"ids_{t}", f"rows_{t}", *[f"evicted_{t}"] * bool(table.keys)}

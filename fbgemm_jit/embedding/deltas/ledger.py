@@ -129,6 +129,7 @@ def _looking(module: Any) -> Iterator[None]:
 
 
 def _entries(module: Any, table: int, owed: Tensor) -> dict[str, Tensor]:
+    """Gives a delta's entries for one table: the ids that are owed, their rows, and evictions."""
     if not module._store.plan.tables[table].keys:
         return {f"ids_{table}": owed.clone(), f"rows_{table}": _read(module, table, owed)}
     index = module._store.keyed.tables[table].index

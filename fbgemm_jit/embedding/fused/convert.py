@@ -66,6 +66,7 @@ def fuse(
 def _make_tables(
     path: str, module: Any, optimizer: Optimizer, options: dict[str, Any]
 ) -> FusedTable:
+    """Checks that a module can be fused, and makes its table without changing the module."""
     owner = f"module {path!r}" if path else "the module"
     check_weight(module._parameters.get("weight"), owner)
     if (shared := FusedTable.of(module.weight)) and shared._recipe != (optimizer, options):

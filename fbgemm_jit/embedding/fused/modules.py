@@ -180,6 +180,7 @@ class FusedEmbedding(Fused, nn.Embedding):
     _plain_class = nn.Embedding
 
     def forward(self, input: Tensor) -> Tensor:
+        """Looks up each id, as `nn.Embedding` does."""
         return _embed(self, input)
 
 
@@ -195,6 +196,7 @@ class FusedEmbeddingBag(Fused, nn.EmbeddingBag):
         offsets: Optional[Tensor] = None,  # noqa: UP045
         per_sample_weights: Optional[Tensor] = None,  # noqa: UP045
     ) -> Tensor:
+        """Pools each bag, as `nn.EmbeddingBag` does."""
         return _pool(self, input, offsets, per_sample_weights)
 
 

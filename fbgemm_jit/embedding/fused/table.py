@@ -46,6 +46,7 @@ class FusedTable(TableBatchedEmbedding):
 
     @staticmethod
     def of(weight: Tensor) -> "FusedTable | None":
+        """Finds the table whose rows are this weight, or gives None."""
         found = _by_weight.get(id(weight))
         return found if found is not None and found._weight is weight else None
 
@@ -69,6 +70,7 @@ class FusedTable(TableBatchedEmbedding):
         return fresh
 
     def _take(self, weight: nn.Parameter | None) -> None:
+        """Makes a weight this table's rows, or with None lets go of the last one."""
         if weight is not self._weight:
             self._store.updater.watch(weight)
         if weight is not None:
@@ -97,6 +99,7 @@ class FusedTable(TableBatchedEmbedding):
     def _look_up_in(
         self, weight: Tensor, plan: str, ids: Tensor, offsets: Tensor, factors: Tensor | None
     ) -> Tensor:
+        """Looks up a batch in `weight`, by the plan of one of the modules that share it."""
         store, is_eager = self._store, not torch.compiler.is_compiling()
         factors = None if factors is None else in_float32(factors)
         own = self._own_inputs(self.__dict__["_buffers"], is_eager)
@@ -140,6 +143,7 @@ class FusedTable(TableBatchedEmbedding):
 
 
 def check_weight(weight: object, owner: str) -> None:
+    """Refuses a weight that cannot be fused."""
     if type(weight) is not nn.Parameter:
         raise InputError(
             f"the weight of {owner} must be a plain nn.Parameter, and not sharded, parametrized or "

@@ -41,10 +41,12 @@ class KeyedAccess:
         return self._keyed.tables[self._position]
 
     def keys(self) -> Tensor:
+        """Gives the keys that have a row, in the order of their rows."""
         with self._keyed.turn():
             return self._table.vector("keys")[self._rows(None)]
 
     def values(self, keys: Tensor | None) -> Tensor:
+        """Gives the rows of some keys, or of all, in float32. An absent key has zeros."""
         with self._keyed.turn():
             rows = self._rows(keys)
             values = rows.new_empty(len(rows), self._table.dim, dtype=torch.float32)
@@ -71,6 +73,7 @@ class KeyedAccess:
         return {"size": size, "admissions": now.admissions, "evictions": now.evictions}
 
     def evict(self, keys: Tensor) -> int:
+        """Removes keys, and gives how many of them the table had."""
         keys = self._checked(keys)
         refuse_while_waiting(self._store, "evict")
         with self._keyed.editing(), self._keyed.rewriting(self._position, keys[:0]):
@@ -78,6 +81,7 @@ class KeyedAccess:
 
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor) -> None:
+        """Overwrites the rows of some keys, and adds those that are absent."""
         store, keys = self._store, self._checked(keys)
         self._check_values(keys, values)
         if in_use.is_shared(store):
@@ -94,6 +98,7 @@ class KeyedAccess:
         count_write(self._module.weights)
 
     def _add(self, keys: Tensor) -> Tensor:
+        """Gives each key's row, after adding those that are absent, whatever their count."""
         store, like = self._store, self._module.weights
         key = "one table", store.text, self._position
         if key not in store.prepared:
@@ -109,7 +114,7 @@ class KeyedAccess:
         return rows
 
     def _as_stored(self, rows: Tensor, values: Tensor) -> Tensor:
-        """Has a lookup read these values, under a rule that scales what it looks up."""
+        """Gives what rows must hold for lookups to read these values, under a rule with decay."""
         rule = self._store.plan.rule
         if rule is None or rule.lookup_scale is None:
             return values
@@ -157,6 +162,7 @@ class KeyedAccess:
 
 
 def refuse_while_waiting(store: Store, action: str) -> None:
+    """Refuses an action that could take rows from a gradient which waits for its step."""
     waiting = store.updater and store.updater.waiting
     if waiting and waiting.uses:
         raise InputError(

@@ -16,12 +16,14 @@ from fbgemm_jit.errors import InputError
 
 
 def add_placeholders(store: Store, module: nn.Module) -> None:
+    """Gives the module an empty buffer under each key of its keyed tables' entries."""
     for t in (t for t, table in enumerate(store.plan.tables) if table.keys):
         for key in entry_keys(store.plan, t).values():
             module.register_buffer(key, store.weights(module).new_empty(0, dtype=torch.int64))
 
 
 def save(store: Store, destination: MutableMapping[str, Any], prefix: str) -> None:
+    """Adds copies of the keyed tables that are in memory to a checkpoint."""
     if keyed := store.keyed:
         device = "meta" if keyed.device.type == "meta" else "cpu"
         for t in keyed.in_memory:
@@ -90,6 +92,6 @@ def take_assigned(store: Store, module: nn.Module) -> None:
 
 
 def _names_a_file(store: Store, table: int, saved: Mapping[str, Any]) -> bool:
-    """The checkpoint of a table in a file has only the placeholders."""
+    """Whether the entries are those of a table in a file, which are only the placeholders."""
     is_empty = all(isinstance(value, Tensor) and not value.numel() for value in saved.values())
     return is_empty and bool(store.plan.tables[table].path)

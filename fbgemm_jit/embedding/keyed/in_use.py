@@ -148,11 +148,12 @@ def _pins(store: Store) -> list[Pin]:
 
 
 def _current_pins(store: Store) -> list[Pin]:
-    """Gives those whose rows are still their keys'."""
+    """Lists the pins whose rows still belong to their keys."""
     return [pin for pin in _pins(store) if pin.upheavals == tables_of(store).upheavals]
 
 
 def _stamp(store: Store, pin: Pin) -> None:
+    """Marks a pin's rows as just used, so that eviction passes over them."""
     keyed = tables_of(store)
     if pin.inputs.weights.device == keyed.device:
         keyed.tick += 1

@@ -46,7 +46,10 @@ def _is_same_batch(one: Inputs, other: Inputs) -> bool:
 
 
 def _outermost_function() -> BackwardCFunction | None:
-    """torch has no way to ask for it. The lookup's own function does not count."""
+    """Finds the outermost autograd function whose forward is running, other than a lookup's.
+
+    It walks the stack, since torch has no way to ask for it.
+    """
     found = None
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -14,7 +14,10 @@ class _Probe(torch.autograd.Function):
 
 
 def _ask_a_probe() -> bool:
-    """torch 2.4 does not say. But it lets a node free what it has saved only if the pass does."""
+    """Tells whether the running pass retains its graph, on torch 2.4, which does not say.
+
+    A node may free what it has saved only if the pass does.
+    """
     with torch.enable_grad():
         output = _Probe.apply(torch.empty(0, device="cpu", requires_grad=True))
     output.grad_fn.maybe_clear_saved_tensors()

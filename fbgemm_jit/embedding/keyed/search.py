@@ -42,6 +42,7 @@ class Stamp(enum.IntEnum):
 
 
 def tables_of(store: Store) -> KeyedTables:
+    """Gives a store's keyed tables. That of an exported program has none, which is an error."""
     if store.keyed is None:
         raise InputError(
             "keyed tables stay in their module, and are no part of a program that is exported "
@@ -101,6 +102,7 @@ def find_rows(
 
 
 def _pass_for(store: Store, inputs: Inputs) -> Pass:
+    """Gives the pass that turns this plan's keys into rows, and keeps it for later calls."""
     like, passes = inputs.weights, tables_of(store).passes
     if (key := (inputs.plan, like.device)) not in passes:
         layout, backend = store.layout(like.dtype, inputs.plan), backend_of(like)

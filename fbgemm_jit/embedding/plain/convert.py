@@ -56,6 +56,7 @@ def _from_quantized(module: QuantizedEmbedding | QuantizedEmbeddingBag) -> nn.Mo
 
 
 def _from_tables(module: Any, owner: str) -> TorchTables:
+    """Makes the `TorchTables` that stand for a native module, or refuses what torch lacks."""
     if type(module).forward is not NativeModule.forward:
         raise InputError(f"{owner} is a {type(module).__name__}, whose own forward would be lost")
     module._follow_loader()

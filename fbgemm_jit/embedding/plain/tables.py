@@ -49,6 +49,7 @@ class TorchTables(nn.Module):
         batch_sizes: Sequence[int] | None = None,
         concatenate_as: str | None = None,
     ) -> Any:
+        """Looks up a flat batch or a dict, as the table-batched module's `forward` does."""
         if named.is_by_name(indices):
             device = next(self.parameters()).device
             call = indices, offsets, per_sample_weights, lengths
@@ -76,6 +77,7 @@ class TorchTables(nn.Module):
     def table_values(
         self, table: int | str, ids: Tensor | None = None, *, differentiable: bool = False
     ) -> Tensor:
+        """Gives a table's rows, or only those of `ids`, in float32."""
         key = self._keys[find_table(self._positions, len(self._keys), table)]
         weight: Tensor = getattr(self, key).weight
         values = weight if ids is None else weight[ids]

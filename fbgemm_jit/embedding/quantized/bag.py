@@ -31,6 +31,7 @@ class QuantizedEmbedding(_OneTable):
     """A quantized table that is called as `nn.Embedding` is."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Looks up each id, as `nn.Embedding` does."""
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             rows: Tensor = self.tables(input.reshape(-1))
             return rows.view(input.shape + rows.shape[1:])
@@ -52,6 +53,7 @@ class QuantizedEmbeddingBag(_OneTable):
         offsets: Optional[Tensor] = None,  # noqa: UP045
         per_sample_weights: Optional[Tensor] = None,  # noqa: UP045
     ) -> Tensor:
+        """Pools each bag, as `nn.EmbeddingBag` does."""
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             batch = read_bags(input, offsets, per_sample_weights, self.include_last_offset)
             return self.tables(*batch)  # type: ignore[no-any-return]

@@ -144,6 +144,7 @@ def _convert(
     options: dict[str, Any],
     delta_position: Tensor | None,
 ) -> nn.Module:
+    """Makes the quantized module that takes a source's place, and fills it or its files."""
     specs = [
         _spec(*each) for each in zip(range(len(masks)), source.tables, formats, masks, strict=True)
     ]
@@ -232,6 +233,7 @@ def _write_file(
 
 
 def _spec(position: int, table: Any, format: str, mask: Tensor | None) -> QuantizedTable:
+    """Describes the quantized form of a trained table, which keeps the rows of `mask`."""
     owner = f"table {position if table.name is None else repr(table.name)}"
     kept, is_keyed = None, isinstance(table, KeyedTable)
     if mask is not None and is_keyed:

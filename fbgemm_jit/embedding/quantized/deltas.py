@@ -15,7 +15,7 @@ from fbgemm_jit.runtime.memory import checked_address
 
 
 def apply(module: Any, delta: Mapping[str, Tensor]) -> None:
-    """Checks and encodes all of it while lookups go on, and only then writes."""
+    """Applies a delta. It checks and encodes all of it while lookups go on, and then writes."""
     module._follow_loader()
     checked_address(module.weights, "the tables' weights")
     chain.check_follows(delta, module.delta_position)
@@ -30,6 +30,7 @@ def apply(module: Any, delta: Mapping[str, Tensor]) -> None:
 def _prepare(
     module: Any, plan: Plan, table: int, delta: Mapping[str, Tensor]
 ) -> writes.Write | None:
+    """Checks and encodes a delta's changes to one table, or gives None if it has none."""
     spec, device, name = plan.tables[table], module.weights.device, f"rows_{table}"
     ids, values = module._checked_ids(table, _ascending(delta, f"ids_{table}")), delta[name]
     shape = len(ids), spec.dim

@@ -46,6 +46,7 @@ def adopt(module: Any) -> None:
 
 
 def is_entry(key: object) -> bool:
+    """Whether a checkpoint's key is that of a keyed table's keys or rows."""
     return bool(re.fullmatch(r"(keys|rows)_\d+", str(key)))
 
 

@@ -211,6 +211,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             served_file.write(absolute_path(path, "path"), saved, position, parts, maps, keys)
 
     def extra_repr(self) -> str:
+        """Describes the tables, and the options that are not the defaults."""
         plan = self._plan_of_rows()
         notes = [
             f" {t.format}" + ("" if t.kept_rows is None else f" ({t.kept_rows} kept)")

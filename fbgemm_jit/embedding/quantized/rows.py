@@ -15,6 +15,7 @@ _FLOATS = {name: entry.dtype for name, entry in FORMATS.items() if entry.dtype}
 
 
 def float_chunks(rows: int, dim: int) -> Iterator[slice]:
+    """Divides a table into parts that are small enough to hold as floats."""
     # A narrow row takes less room than its id and its range do.
     return row_chunks(rows, 4 * dim + 32)
 
@@ -36,6 +37,7 @@ def encode(plan: Plan, table: int, values: Tensor, ids: Tensor, seen: Magnitudes
 
 
 def decode(plan: Plan, table: int, rows: Tensor) -> Tensor:
+    """Gives the float32 values of a table's stored rows."""
     spec = plan.tables[table]
     if spec.format in _FLOATS:
         floats = rows[:, : spec.row_bytes].clone(memory_format=torch.contiguous_format)
@@ -60,6 +62,7 @@ def least_peak(plan: Plan, table: int) -> float:
 
 
 def check_magnitudes(plan: Plan, table: int, seen: Magnitudes) -> None:
+    """Refuses a table whose values are too small for its format."""
     name, remedy = plan.tables[table].format, "give it the format 'fp8' or 'fp32'"
     if name == "fp8":
         remedy = (

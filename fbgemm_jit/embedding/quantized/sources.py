@@ -36,6 +36,7 @@ class Source:
     trainer: TableBatchedEmbedding | None
 
     def keys(self, position: int) -> Tensor | None:
+        """Gives a keyed table's keys, or None for any other table."""
         is_keyed = isinstance(self.tables[position], KeyedTable)
         return self.trainer.table_keys(position) if self.trainer and is_keyed else None
 

@@ -33,6 +33,7 @@ def check_names(
 def concatenate(
     key: str, names: list[str], pooled: dict[str, Tensor], others: dict[str, Tensor]
 ) -> Tensor:
+    """Joins the pooled features' outputs side by side, for `concatenate_as=key`."""
     if key in others:
         raise InputError(f"concatenate_as='{key}' would hide the output of that feature")
     if len(pooled) == 0:
@@ -109,6 +110,7 @@ class Group(nn.Module):
         return indices, bags, None if min(heights) == max(heights) else heights, heights
 
     def join_weights(self, ids: dict[str, Tensor], weights: dict[str, Tensor]) -> Tensor | None:
+        """Joins the features' weights, with ones for those that have none."""
         if not any([name in weights for name in self.names]):  # noqa: C419
             return None
         pieces: list[Tensor] = []
@@ -125,6 +127,7 @@ class Group(nn.Module):
     def split(
         self, output: Tensor, ids: dict[str, Tensor], heights: list[int], into: dict[str, Tensor]
     ) -> None:
+        """Puts each feature's part of a lookup's output `into` a dict."""
         if not self.is_pooled:
             blocks = output.split(heights)
         elif output.dim() == 2:

@@ -38,6 +38,8 @@ def _is_native(module: nn.Module | None) -> bool:
 
 
 def _swapping(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps how TorchScript compiles a model, to give it the scriptable modules meanwhile."""
+
     @functools.wraps(create)
     def create_script_module(model: nn.Module, *args: Any, **options: Any) -> Any:
         natives: list[Any] = [module for module in model.modules() if _is_native(module)]

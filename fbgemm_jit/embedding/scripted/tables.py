@@ -42,6 +42,8 @@ def _list(kind: type, items: Iterable[Any]) -> Any:
 
 
 class _Tables(nn.Module):
+    """Has a native module's tensors, and both of its kinds of call."""
+
     __constants__ = ("is_quantized", "is_placed", "has_keys", "needs_no_bags", "feature_count")
 
     def __init__(self, module: Any) -> None:
@@ -78,6 +80,7 @@ class _Tables(nn.Module):
         lengths: Tensor | None = None,
         batch_sizes: list[int] | None = None,
     ) -> Tensor:
+        """Looks up a flat batch."""
         if self.has_keys:
             indices = by_name.as_signed(indices)
         if lengths is not None and offsets is None:
@@ -108,6 +111,7 @@ class _Tables(nn.Module):
         lengths: dict[str, Tensor] | None = None,
         concatenate_as: str | None = None,
     ) -> dict[str, Tensor]:
+        """Looks up a dict of ids, and gives a dict of outputs."""
         by_name.check_names(self.names, indices, [offsets, per_sample_weights, lengths])
         if self.has_keys:
             indices = {name: by_name.as_signed(ids) for name, ids in indices.items()}

@@ -16,6 +16,7 @@ from fbgemm_jit.ops.sparse.permute import permute_1d
 
 
 def feature_sizes(sizes: Sequence[int], features: int) -> Sequence[int]:
+    """Gives each feature's number of bags, over all ranks."""
     ranks = len(sizes) // features
     if ranks == 1:
         return sizes

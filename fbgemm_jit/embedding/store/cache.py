@@ -153,6 +153,7 @@ class Cache:
         return entries.data_ptr(), slots.data_ptr(), _slot_bytes(self._layout)
 
     def prefetch(self, batch: Inputs) -> None:
+        """Loads a batch's rows ahead of its lookup."""
         self._load(batch)
         self.prefetched += 1
 
@@ -271,6 +272,7 @@ def _slot_bytes(layout: Layout) -> int:
 
 
 def _check(layout: Layout, rows: Tensor, tensors: CacheTensors) -> None:
+    """Refuses rows or cache tensors that kernels could not use with this layout."""
     (sets, ways), total = tensors.tags.shape, layout.first_cached_rows[-1]
     if not (sets and 0 < ways <= WAYS):
         raise InputError(f"a cache cannot have {sets} sets of {ways} rows")

@@ -23,6 +23,7 @@ class Constants:
         self._seen: dict[str, tuple[int, int]] = {}
 
     def read(self, module: nn.Module, name: str) -> Any:
+        """Gives a scalar buffer's value. On a GPU it waits only if torch has written to it."""
         tensor: Any = module._buffers[name]
         if is_plain(tensor):
             stamp = _stamp(tensor)
@@ -31,6 +32,7 @@ class Constants:
         return self.values[name]
 
     def write(self, module: nn.Module, name: str, value: float) -> None:
+        """Sets a scalar buffer, and the host's copy of it."""
         tensor: Any = module._buffers[name]
         self.values[name] = value
         if is_plain(tensor):
@@ -39,6 +41,7 @@ class Constants:
             self._seen[name] = _stamp(tensor)
 
     def read_all(self, module: nn.Module) -> dict[str, Any]:
+        """Reads every scalar buffer anew, and gives the values by name."""
         self._seen.clear()
         return {name: self.read(module, name) for name in self.values}
 

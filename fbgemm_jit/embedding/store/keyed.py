@@ -202,6 +202,7 @@ class KeyedTables:
         return self._described[frozen]
 
     def save(self, position: int) -> dict[str, Tensor]:
+        """Copies a table's entries for a checkpoint."""
         with self.turn():
             # A table on the meta device has no keys.
             table = self.tables.get(position) or self.new_table(position, torch.device("cpu"))

@@ -135,6 +135,7 @@ class KeyedRows:
         return data.view(dtype).view(self.capacity, width)
 
     def vector(self, name: str) -> Tensor:
+        """Gives a column that has one number for each row, as a vector."""
         return self.column(name).view(-1)
 
     def read(self, name: str, rows: Tensor) -> Tensor:
@@ -142,6 +143,7 @@ class KeyedRows:
         return _indexable(self.column(name)).index_select(0, rows).view(self.forms[name][0])
 
     def write(self, name: str, rows: Tensor, values: Tensor) -> None:
+        """Overwrites some rows of a column."""
         values = values.to(self.device, self.forms[name][0]).reshape(len(rows), -1)
         _indexable(self.column(name)).index_copy_(0, rows, _indexable(values))
 

@@ -135,6 +135,7 @@ def _load_ages(table: KeyedRows, saved: "_Entries | None", rows: Tensor, tick: i
 
 
 def _load_counts(table: KeyedRows, saved: "_Entries") -> None:
+    """Restores a table's counters, and its counts of the keys that have no row yet."""
     *numbers, lines = saved.tensor("progress", torch.int64, len(_PROGRESS) + 1).tolist()
     counts = saved.tensor("counts", torch.int64, None, 1 + _LINE_WORDS).to(table.device)
     if min(numbers) < 0 or ((counts[:, 0] < 0) | (counts[:, 0] >= lines)).any():
@@ -176,6 +177,7 @@ class _Entries:
         return found.detach().resolve_neg()
 
     def weights(self, count: int, table: KeyedRows) -> Tensor:
+        """Gives the rows, after checking that the table's dtype can hold them."""
         dtype = self.tensor("weights", None, count, None).dtype
         if dtype not in (*ROW_DTYPE_NAMES, torch.float64):
             raise InputError(f"{self.owner} cannot have rows of {dtype}")

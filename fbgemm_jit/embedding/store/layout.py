@@ -28,6 +28,7 @@ class Part(NamedTuple):
     stride: int
 
     def of(self, tensor: Tensor) -> Tensor:
+        """Gives this part of a flat tensor, as a matrix that shares its memory."""
         flat = tensor.detach().view(-1)
         return flat.narrow(0, self.first, self.rows * self.stride).view(self.rows, self.stride)
 
@@ -145,6 +146,7 @@ class Layout:
         may_be_in_host: bool,
         width: int | None = None,
     ) -> None:
+        """Records a key's parts, and the form of its tensor in each region."""
         self.parts[key] = parts
         for region, forms in self.forms.items():
             if region == "device" or (may_be_in_host and self.plan.uses_host):

@@ -53,6 +53,7 @@ class Magnitudes:
         return math.sqrt((self._squares * shares * scales).sum() / kept[-1])
 
     def check(self, least: float, owner: str, format: str, remedy: str) -> None:
+        """Refuses rows whose typical peak is below `least`."""
         if self.typical < least:
             raise InputError(
                 f"the values of {owner} are too small for {format}: its rows typically reach "
@@ -61,6 +62,7 @@ class Magnitudes:
 
 
 def peaks_of(values: Tensor) -> Tensor:
+    """Gives each row's largest magnitude."""
     # torch has few operations on 8-bit floats.
     values = values.float() if values.itemsize == 1 else values
     return torch.maximum(-values.amin(1), values.amax(1))

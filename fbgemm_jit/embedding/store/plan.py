@@ -171,6 +171,7 @@ class Plan:
 
     @staticmethod
     def from_text(text: str) -> "Plan":
+        """Reads a plan from its `text`."""
         return read_text(text)[0]
 
     @functools.cached_property
@@ -251,6 +252,7 @@ class Plan:
         return RuleGroup(self.rule, "", others), *own
 
     def group_of(self, table: int) -> RuleGroup:
+        """Gives the rule group that a table is in."""
         rule = self.tables[table].rule
         return RuleGroup(rule, f"{table}_", (table,)) if rule else self.rule_groups[0]
 
@@ -268,6 +270,7 @@ class Plan:
 
     @functools.cached_property
     def frozen(self) -> frozenset[int]:
+        """The positions of the tables that are frozen."""
         return frozenset(t for t, table in enumerate(self.tables) if table.frozen)
 
     @functools.cached_property
@@ -276,10 +279,12 @@ class Plan:
 
     @functools.cached_property
     def serves_keys(self) -> bool:
+        """Whether some quantized table is keyed."""
         return self.is_quantized and self.has_keys
 
     @functools.cached_property
     def trains_keys(self) -> bool:
+        """Whether some trained table is keyed."""
         return self.has_keys and not self.is_quantized
 
     @functools.cached_property
@@ -340,6 +345,7 @@ class Plan:
 
     @functools.cached_property
     def common_dim(self) -> int:
+        """The greatest width that divides every table's."""
         return math.gcd(*(table.dim for table in self.tables))
 
     @functools.cached_property
@@ -369,6 +375,7 @@ class Plan:
         return [dim if self.tables[table].format == format else 0 for table, dim in pairs]
 
     def check_row_dtype(self, dtype: torch.dtype, role: str) -> None:
+        """Refuses a dtype that these tables' rows cannot have."""
         if self.is_quantized and dtype is not torch.uint8:
             raise InputError(f"{role} must be torch.uint8, not {dtype}")
         if type(dtype) is not torch.dtype or dtype not in ROW_DTYPE_NAMES:
@@ -387,10 +394,12 @@ class Plan:
         return found
 
     def describe_table(self, table: int) -> str:
+        """Names a table for an error message."""
         name = self.tables[table].name
         return f"table {table}" if name is None else f"table {name!r}"
 
     def describe_feature(self, feature: int) -> str:
+        """Names a feature and its table for an error message."""
         names = self.feature_names
         name = repr(names[feature]) if len(names) == len(self.features) else feature
         return f"feature {name} ({self.describe_table(self.features[feature])})"

@@ -36,6 +36,7 @@ def build_map(layout: Layout, table: int, rows: Tensor) -> Tensor:
 
 
 def build_hash_table(rows: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
+    """Makes a hash table of so many slots, from the stored row of each id."""
     ids = (rows != PRUNED).nonzero()[:, 0]
     pairs = rows.new_full((slots, 2), PRUNED, dtype=dtype)
     ops.pruned_hashmap_insert(ids, rows[ids], _span(ids), pairs, _span(pairs))
@@ -54,6 +55,7 @@ def find_rows(layout: Layout, table: int, remapping: Tensor, ids: Tensor) -> Ten
 
 
 def first_outside(values: Tensor, start: int, end: int) -> int | None:
+    """Gives the position of the first value that is not from `start` to below `end`, or None."""
     if not len(values) or (int(values.min()) >= start and int(values.max()) < end):
         return None
     return int(((values < start) | (values.long() >= end)).nonzero()[0])

@@ -49,6 +49,7 @@ class KeyedRows(NamedTuple):
     @staticmethod
     @torch.inference_mode(False)
     def empty(capacity: int, stride: int, device: torch.device) -> "KeyedRows":
+        """Makes a table that has no keys, and room for at least so many."""
         capacity = max(checked_count(capacity), LEAST_ROWS)
         return KeyedRows(
             huge_zeros([capacity, stride], torch.uint8, device),
@@ -120,15 +121,18 @@ class Successors:
         self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
 
     def note(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Records pairs of an old tensor and the one that replaces it."""
         for old, new in pairs:
             at = old.data_ptr()
             earlier = [key for key, later in self._by_storage.items() if later.data_ptr() == at]
             self._by_storage.update(dict.fromkeys([*earlier, old.untyped_storage()], new))
 
     def follow(self, inputs: Inputs) -> Inputs:
+        """Gives a call's inputs with the latest tensors."""
         return inputs._replace(files=self.latest(inputs.files)) if self._by_storage else inputs
 
     def latest(self, files: Iterable[Tensor]) -> list[Tensor]:
+        """Gives the tensors that have replaced these, or else themselves."""
         return [self._by_storage.get(each.untyped_storage(), each) for each in files]
 
 
@@ -142,6 +146,7 @@ class Addresses:
         self._last: tuple[list[int], Tensor] | None = None
 
     def rows(self, files: Sequence[Tensor]) -> tuple[FileAddresses, ...]:
+        """Gives the address of the rows of each table that is keyed or in a file."""
         self._check_count(files)
         parts, tables, found = self._layout.parts["weights"], self._layout.plan.tables, []
         for t, rows in zip(self._with_rows, files, strict=False):

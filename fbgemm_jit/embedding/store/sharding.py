@@ -19,6 +19,7 @@ def is_divided(tensor: object) -> bool:
 
 
 def check_view(weights: object, writes: bool) -> None:
+    """Refuses a view of sharded rows that would be written to, or would lack some."""
     if writes:
         raise InputError(
             "FSDP has sharded these tables, so a write to a view of one would be lost; write with "

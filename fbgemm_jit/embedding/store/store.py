@@ -116,6 +116,7 @@ class Store:
             return self._mailboxes[key]
 
     def weights(self, module: nn.Module) -> Tensor:
+        """Gives the module's tensor of the rows that are on the device."""
         return tensor_of(module, self.names.device["weights"])
 
     def placed(self, module: nn.Module) -> tuple[Sequence[Tensor], ...]:
@@ -278,6 +279,7 @@ class Store:
         return dataclasses.replace(self.plan, **changes)
 
     def _keep_in_host(self, module: nn.Module, name: str, dtype: torch.dtype | None) -> None:
+        """Puts one of the module's tensors in host memory that the rows' device can reach."""
         tensor, device = tensor_of(module, name), self.weights(module).device
         dtype, allocation = dtype or tensor.dtype, host_memory.allocation_of(tensor)
         if self.options.host_looks_like_device and allocation and device.type == "cuda":

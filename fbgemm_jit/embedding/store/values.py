@@ -43,6 +43,7 @@ def _scramble(words: Tensor) -> Tensor:
 
 
 def encode_rows(values: Tensor, rows: Tensor) -> None:
+    """Writes floating-point values into trained rows of any dtype."""
     # Kernels ignore a lazy negation, and so does torch's `copy_` between float32 and float16.
     values = values.resolve_neg()
     if rows.dtype is torch.uint8:

@@ -14,6 +14,7 @@ from fbgemm_jit.optim import evaluate
 
 
 def update_parameters(original: Callable[..., None], averaged: Any, model: nn.Module) -> None:
+    """Wraps `AveragedModel.update_parameters`."""
     pairs = list(zip(_trained_tables(averaged.module), _trained_tables(model), strict=True))
     with contextlib.ExitStack() as stack:
         for target, source in pairs:

@@ -49,6 +49,7 @@ class RowGradient(Tensor):
 
     @staticmethod
     def of(pending: Pending, like: Tensor) -> "RowGradient":
+        """Makes the `.grad` that shows a pending gradient, for a parameter of this form."""
         plain = _placeholder(like.shape, like.dtype, like.device)
         gradient: RowGradient = Tensor._make_subclass(RowGradient, plain)
         gradient.pending, gradient.plain = pending, plain
@@ -56,6 +57,7 @@ class RowGradient(Tensor):
 
     @property
     def empty(self) -> Tensor:
+        """A tensor of the same dtype and device, with no elements."""
         return self.plain.new_empty(0)
 
     @classmethod
@@ -79,6 +81,7 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
 
 @_disable_dynamo
 def _serve(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a torch function that was given a `RowGradient`, in the cheapest way that is right."""
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     # The compiler copies the form of each parameter's gradient, which must fit the anchor.
     is_about_shape = name in _SHAPES and args[0].plain.numel()
@@ -170,6 +173,7 @@ def _on_each(name: str, func: Any, tensors: Any, others: list[Any]) -> Any:
 
 
 def _with_values(name: str, func: Any, args: Any, kwargs: dict[str, Any], records: bool) -> Any:
+    """Runs a torch function on the written-out values of its `RowGradient` arguments."""
     writes = _writes(name) or "out" in kwargs
     ours = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, RowGradient)}
     is_sent = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
@@ -201,6 +205,7 @@ def _with_values(name: str, func: Any, args: Any, kwargs: dict[str, Any], record
 
 
 def _vector(gradient: RowGradient, name: str, writes: bool, keeps_zeros: bool) -> Tensor:
+    """Gives the plain tensor that stands for a gradient in one torch function."""
     if gradient.pending.is_hidden and name not in _GUARDING:
         gradient.pending.was_read = True
         return gradient.empty
@@ -221,6 +226,7 @@ def _keeps_zeros(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _matrix(gradient: RowGradient) -> Tensor:
+    """Writes out a fused weight's gradient as a dense matrix, which then takes its place."""
     if gradient.matrix is None:
         matrix = gradient.plain.new_zeros(gradient.plain.shape)
         if (sums := gradient.pending.values(writes=True)) is not None:

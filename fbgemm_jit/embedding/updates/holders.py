@@ -53,6 +53,7 @@ def before_step(optimizer: Optimizer, *_: object) -> None:
 
 @_disable_dynamo
 def _after_own_hooks(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Readies the tables for a step, or has that follow the step's closure."""
     held = [
         (u, group)
         for u, group in _held_by(optimizer)
@@ -154,6 +155,7 @@ def _is_wrapper(optimizer: Optimizer) -> bool:
 
 
 def after_step(optimizer: Optimizer, *_: object) -> None:
+    """Applies what waited for the end of an unknown optimizer's step, and restores its list."""
     hidden = _in_step.pop(optimizer, {})
     for parameters, place, updater in _swapped.pop(optimizer, ()):
         parameters[place], updater.anchor.grad = updater.shown, None
@@ -170,6 +172,7 @@ def after_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def _apply(optimizer: Optimizer, updater: Updater, group: dict[str, Any], pending: Pending) -> None:
+    """Updates one module's rows, with the optimizer's scale, direction and schedule."""
     # A GradScaler leaves these on an optimizer that unscales and skips by itself.
     scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
     if isinstance(scale, torch.Tensor):

@@ -85,6 +85,7 @@ def renorm(store: Store, tables: Inputs, use: Use) -> None:
 
 
 def plan_for(store: Store, use: Use, **purpose: bool) -> Plan:
+    """Gives the plan by which a kernel takes this use, and keeps it for later calls."""
     key = use.plan or store.text, use.grad.dtype, use.is_summed, len(use.later), *purpose.items()
     if key not in store.prepared:
         plan = derived_plan(plan_of(store, use), use.grad.dtype, use.is_summed, **purpose)

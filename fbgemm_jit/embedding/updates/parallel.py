@@ -118,6 +118,7 @@ def rebuild_buckets(original: Callable[..., Any], reducer: Any) -> Any:
 
 
 def prepare_for_backward(original: Callable[..., None], reducer: Any, outputs: Any) -> None:
+    """Wraps the reducer's method, to note that the coming backward pass exchanges gradients."""
     original(reducer, outputs)
     if ranks := _by_reducer.get(reducer):
         ranks.is_due = True

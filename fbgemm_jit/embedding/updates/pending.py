@@ -60,6 +60,7 @@ class Pending:
         return kernels.sum_by_row(self.store, use) if use and use.plan else use
 
     def copy(self) -> "Pending":
+        """Gives a pending gradient of the same values, which shares no gradient's memory."""
         self._check_rows()
         twin = Pending(self.store)
         twin.handovers = self.handovers
@@ -77,6 +78,7 @@ class Pending:
         self.factor = None
 
     def scale(self, factor: Tensor | float) -> None:
+        """Multiplies the gradient by a number, without touching the uses."""
         if not self.uses:
             return
         like = self.uses[0].grad
@@ -99,6 +101,7 @@ class Pending:
         return torch.stack(bounds).sum().isfinite().logical_not() if bounds else 0  # type: ignore[arg-type]
 
     def norm(self) -> Tensor | None:
+        """Gives the L2 norm of the rows' summed gradients, or None if there is no use."""
         use = self.as_one()
         return None if use is None else kernels.norm(self.store, use, self.factor)
 
@@ -131,6 +134,7 @@ class Pending:
         return use
 
     def _check_rows(self) -> None:
+        """Refuses uses whose rows may have gone to other keys since they were noted."""
         if (keyed := self.store.keyed) is None:
             return
         if self.uses and self.handovers != keyed.handovers:
@@ -160,11 +164,13 @@ class Pending:
         self.uses, self._distinct, self._nbytes = uses, None, sum(use.nbytes for use in uses)
 
     def _keep_distinct(self) -> None:
+        """Replaces the uses by one that names each row once."""
         if self.uses[1:] or self.uses[0] is not self._distinct:
             self._keep([kernels.sum_by_row(self.store, self._as_one(self.uses))])
             self._distinct = self.uses[0]
 
     def _fold_factor(self) -> None:
+        """Multiplies the uses' gradients by the factor, which then becomes 1."""
         if self.factor is not None and self.uses and self.uses[0] is self._distinct:
             self._distinct.grad.mul_(self.factor)
             self.uses[1:] = [u._replace(grad=u.grad.float() * self.factor) for u in self.uses[1:]]

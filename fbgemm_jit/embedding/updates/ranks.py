@@ -29,6 +29,7 @@ class Ranks:
         return self.ddp() is not None
 
     def averages(self, parameter: Tensor) -> bool:
+        """Whether this DDP has a parameter among its own."""
         ddp: Any = self.ddp()
         return any(each is parameter for each in ddp._module_parameters)
 

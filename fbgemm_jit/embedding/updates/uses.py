@@ -43,6 +43,7 @@ class Use(NamedTuple):
         return sum(field.nbytes for field in self if isinstance(field, Tensor))
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "Use":
+        """Gives the use with a function applied to each of its tensors."""
         return Use._make(fn(field) if isinstance(field, Tensor) else field for field in self)
 
 
@@ -53,6 +54,7 @@ def summed_use(grad: Tensor, ids: Tensor) -> Use:
 
 
 def plan_of(store: Store, use: Use) -> Plan:
+    """Gives the plan that describes a use's features and tables."""
     return store.layout(torch.float32, use.plan).plan.joined
 
 
@@ -165,6 +167,7 @@ def _cat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def sample_weights(uses: Sequence[Use]) -> Tensor | None:
+    """Joins the uses' weights, with ones for those that have none. It is None if none has."""
     if all(use.per_sample_weights is None for use in uses):
         return None
     return torch.cat(

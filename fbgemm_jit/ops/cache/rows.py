@@ -89,6 +89,7 @@ class Cache:
                 stats[index].add_(gain)
 
     def flush(self) -> None:
+        """Writes every cached row back to its table."""
         self._check("uvm_weights", self.tags.device)
         if has_no_data(self.tags):
             return
@@ -100,6 +101,7 @@ class Cache:
             run(_CARRY, moves, *self._carry(moves, tables, is_back=True), kind=self._kind)
 
     def check_each_slot(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+        """Checks a tensor that has an entry for each slot of the cache."""
         check_tensor(name, tensor, 2, (dtype,), self.tags.device)
         check_shape(name, tensor, self.tags.shape, "that of lxu_cache_state")
 

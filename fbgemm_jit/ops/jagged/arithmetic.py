@@ -16,6 +16,7 @@ _FORMATS = {
 
 
 def by_dtype(primitive: str, struct: str) -> dict[torch.dtype, Operation]:
+    """Gives the operation of a C++ struct for each floating-point dtype."""
     return {
         dtype: Operation(primitive, "jagged_math", f"{struct}<{name}>", OFFSET_MESSAGES)
         for dtype, name in _FORMATS.items()

@@ -20,6 +20,7 @@ _BACKWARD_NAMES = {
 
 
 def key_count(segments: int, batch_size: int) -> int:
+    """Gives the number of keys that have `batch_size` segments each."""
     keys: int = segments // torch.sym_max(batch_size, 1)
     message = "batch_size is {}, which does not divide the {} segments into keys"
     checks.require(
@@ -38,6 +39,7 @@ def _select(
     hint: int | None,
     offsets_dtype: torch.dtype,
 ) -> tuple[list[Tensor], Picks]:
+    """Gives the chosen values, lengths and any weights, and the picks that copied them."""
     device = values.device
     values = checks.rows("values", values, device)
     lengths = checks.vector("lengths", lengths, device)

@@ -44,6 +44,7 @@ def _limit_of(inner: Level) -> tuple[str, int]:
 
 
 def check_dense_form(name: str, shape: Sequence[int], levels: list[Level]) -> None:
+    """Checks that a shape can be the dense form of a jagged tensor with these levels."""
     if len(shape) <= len(levels):
         raise InputError(
             f"{name} has shape {list(shape)}, but needs an axis for the segments and one for each "
@@ -123,12 +124,14 @@ def _copy(
     row_bytes: int,
     fill: int,
 ) -> None:
+    """Copies one level's rows to their dense form, or from it."""
     (name, offsets, segments), (limit_name, rows) = level, limit
     layout = segments, Integers(offsets), rows, slots, length, to_dense, row_bytes, fill, sources
     run(_COPY_LEVEL, target, source, *layout, target, offsets=name, limit=limit_name)
 
 
 def padded_quickly(values: Tensor, offsets: Tensor, length: int, fill: float) -> Tensor | None:
+    """The shortcut of `padded` for one level. It gives None for any unusual call."""
     head = shortcut.head(values, offsets)
     if not (head and length >= 0 and 0 < (dims := values.ndim) <= 2):
         return None
@@ -144,6 +147,7 @@ def padded_quickly(values: Tensor, offsets: Tensor, length: int, fill: float) ->
 
 
 def unpadded_quickly(dense: Tensor, offsets: Tensor, rows: int | None) -> Tensor | None:
+    """The shortcut of `unpadded` for one level. It gives None for any unusual call."""
     head = shortcut.head(dense, offsets)
     if not (head and dense.ndim == 3):
         return None

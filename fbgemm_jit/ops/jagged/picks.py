@@ -49,12 +49,14 @@ class Picks(NamedTuple):
         return new_lengths
 
     def copy(self, values: Tensor, rows: int) -> Tensor:
+        """Gives the chosen segments of `values`, which have so many rows in all."""
         result = empty(values, (rows, *values.shape[1:]))
         if not has_no_data(result):
             run(_COPY, result, *self._packed(), *transfer(values, result))
         return result
 
     def add_back(self, grad: Tensor) -> Tensor:
+        """Gives the gradient of the source's rows, from that of the copy."""
         sources = self.copy(numbers(self.source_rows, grad.device), grad.shape[0])
         return add_back(grad, sources, self.source_rows)
 

@@ -30,6 +30,7 @@ def _pad_keys(
     max_lengths: list[int],
     fill: int,
 ) -> tuple[list[Tensor], list[Tensor]]:
+    """Gives each key's padded values, and each key's offsets."""
     device = values.device
     values = checks.dense("values", values, device, dims)
     lengths = checks.dense("lengths", lengths, device, 2, checks.INTEGERS)

@@ -120,6 +120,7 @@ def upload(like: Tensor, values: Sequence[int], dtype: torch.dtype = torch.int64
 
 
 def check_sizes(name: str, sizes: Sequence[int], most: int = 2**63 - 1) -> None:
+    """Refuses sizes that are negative, or whose sum passes `most`."""
     for i, size in enumerate(sizes):
         checks.require(size >= 0, "{}[{}] is {}, but cannot be negative", name, i, size)
     total = sum(sizes)

@@ -53,6 +53,7 @@ def _gradient(
 def _copy(
     pooled_embs: Tensor, offset_dim_list: Tensor, permute_list: Tensor, width: SymInt, reverse: bool
 ) -> Tensor:
+    """Copies blocks of columns into a matrix of `width`, or in `reverse` adds them back."""
     device = pooled_embs.device
     if pooled_embs.dim() > 2:  # each column is then a block of further axes
         pooled = checks.dense("pooled_embs", pooled_embs, device)

@@ -36,6 +36,7 @@ def _cached_plan(
     lengths: tuple[tuple[int, ...], ...],
     groups: tuple[tuple[str, ...], ...],
 ) -> _Plan:
+    """Works out the table of blocks that moves the keys' columns into their groups."""
     lengths = lengths[: len(keys)]
     counts, needed = [*map(len, lengths)], [*map(len, keys)]
     checks.require(counts == needed, "lengths has lists of {}, but keys of {}", counts, needed)
@@ -98,6 +99,7 @@ def _regroup(
     groups: list[list[str]],
     reverse: bool,
 ) -> list[Tensor]:
+    """Moves blocks of columns into their groups, or in `reverse` adds them back."""
     permutes, widths, new_widths = _plan(keys, lengths, groups)
     if reverse:
         widths, new_widths = new_widths, widths

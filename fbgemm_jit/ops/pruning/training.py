@@ -193,7 +193,10 @@ def _entries(
 
 
 def _count_uses(utilities: Tensor, entries: Tensor) -> None:
-    """Adds each count whole, since adding 1 to a large float32 would leave it as it is."""
+    """Adds each entry's uses to its utility.
+
+    It adds each count whole, since adding 1 to a large float32 would leave it as it is.
+    """
     entries = entries.sort().values
     counts = torch.searchsorted(entries, entries, right=True) - torch.searchsorted(entries, entries)
     # A GPU may not have reported a bad id yet. Its entry of -1 then writes what entry 0 does.

@@ -64,6 +64,7 @@ def _per_feature(
 
 
 def _boundaries(tensors: list[Tensor], block_sizes: Tensor, ranks: int) -> Tensor:
+    """Joins the features' boundaries between ranks, with one more of them than there are ranks."""
     name, parts, features = "block_bucketize_pos", [], block_sizes.numel()
     message = "{} has {} tensors, but needs {}: one for each of block_sizes"
     require(len(tensors) >= features, message, name, len(tensors), features)
@@ -139,6 +140,7 @@ def _bucketize(
     feature_keeps_ids: Tensor | None = None,
     with_ranks: bool = False,
 ) -> Bucketized:
+    """Checks the arguments of any of the bucketizing operators, and runs their kernel."""
     device = indices.device
     lengths = checks.dense("lengths", lengths, device, None, checks.INTEGERS)
     indices = checks.dense("indices", indices, device, None, checks.INTEGERS)

@@ -28,6 +28,7 @@ def _permute(
     hint: int | None,
     values_name: str = "values",
 ) -> Permuted:
+    """Gives the lengths, values and weights of the bags, or rows of bags, in `permute`."""
     if values.ndim == 1 and (
         quick := select_quickly(dims, permute, lengths, values, weights, hint)
     ):

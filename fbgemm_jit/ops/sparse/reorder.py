@@ -32,6 +32,7 @@ def _batch(
     max_batch_size: int = 0,
     ads_name: str = "num_ads_in_batch",
 ) -> _Batch:
+    """Checks how the ads are divided among the requests."""
     offsets = checks.flat_offsets("batch_offsets", offsets, device)
     # With no features, no tensor's size bounds these, and the kernel rounds them up.
     for name, count in ((ads_name, ads), ("max_batch_size", max_batch_size)):

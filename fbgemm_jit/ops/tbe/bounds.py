@@ -110,6 +110,7 @@ def _went_quickly(
 
 
 def _check_copies(fields: tuple[Field, ...], mode: int, **tensors: Any) -> None:
+    """Checks strided tensors by way of plain copies, and writes any repairs back."""
     device, plain = tensors["offsets"].device, dict.fromkeys(tensors)
     with contextlib.ExitStack() as stack:
         for name, tensor in tensors.items():
