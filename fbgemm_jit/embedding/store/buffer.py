@@ -15,13 +15,15 @@ from fbgemm_jit.embedding.store.commits import Committer
 from fbgemm_jit.embedding.store.file_batches import Spans
 from fbgemm_jit.embedding.store.journaled_file import FileAddresses, Opening
 from fbgemm_jit.embedding.store.layout import row_chunks
-from fbgemm_jit.embedding.store.trained_file import TrainedFile
+from fbgemm_jit.embedding.store.trained_file import TrainedFile, as_words
 
 _PAGE = mmap.PAGESIZE
 # A byte of the header that no file uses.
 _SIGN_AT = 20
 # Small batches are marked together, since the calls for each would be much of its step.
 _MOST_UNMARKED_IDS = 1 << 16
+# How far the disk reads ahead of a write-back.
+_CHUNKS_AHEAD = 4
 
 
 class BufferedFile(TrainedFile):
@@ -87,18 +89,16 @@ class BufferedFile(TrainedFile):
     def write_marked(self) -> None:
         """Saves the rows that differ in the journal, and then writes their blocks."""
         self.begin_changes()
-        commit, blocks = self.progress.now.commit, self._changed_blocks()
-        for chunk in row_chunks(len(blocks), 8 * sum(self._row_bytes.values()) << self._shift):
-            ids = self._ids_in(blocks[chunk])
-            old, new = (
-                [_as_integers(rows).index_select(0, ids) for rows in side.values()]
-                for side in (self._rows_in_file, self._rows)
-            )
-            differ = torch.stack([(a != b).any(1) for a, b in zip(old, new, strict=True)]).any(0)
-            if len(changed := differ.nonzero()[:, 0]):
-                parts = [part.index_select(0, changed).view(torch.uint8) for part in old]
-                self.journal.append(commit, ids[changed], parts)
-            for key, offset, size in self._spans(blocks[chunk]):
+        blocks, block_bytes = self._changed_blocks(), sum(self.journal.row_bytes) << self._shift
+        chunks = [blocks[chunk] for chunk in row_chunks(len(blocks), block_bytes)]
+        # The file's own pages have not been used since, so Linux may well have dropped them.
+        for ahead in chunks[:_CHUNKS_AHEAD]:
+            self._read_ahead(self._ids_in(ahead))
+        for i, chunk in enumerate(chunks):
+            for ahead in chunks[i + _CHUNKS_AHEAD : i + _CHUNKS_AHEAD + 1]:
+                self._read_ahead(self._ids_in(ahead))
+            self.save_rows(self._differing(self._ids_in(chunk)))
+            for key, offset, size in self._spans(chunk, joins=True):
                 start = self.file.start_of(key) + offset
                 self.file.write(key, offset, self._private.bytes[start : start + size])
 
@@ -120,6 +120,14 @@ class BufferedFile(TrainedFile):
         """
         blocks = torch.cat([torch.arange(0, device="cpu"), *self._marked]).unique()
         return torch.masked_select(blocks, ~self._are_unfilled(blocks))
+
+    def _differing(self, ids: Tensor) -> Tensor:
+        """Gives the ids whose rows or states have other bits here than in the file."""
+        differ = torch.zeros_like(ids, dtype=torch.bool)
+        for held, old in zip(self._rows.values(), self._trained_bytes(), strict=True):
+            ours, theirs = (as_words(rows).index_select(0, ids) for rows in (held, old))
+            differ |= ours.bitwise_xor_(theirs).count_nonzero(1).bool()
+        return ids[differ]
 
     def _write_new(self, section: str, offset: int, data: bytes | memoryview) -> None:
         """Writes first values to the file, and to the held pages at both ends.
@@ -216,8 +224,3 @@ class Buffer:
         for file, blocks in fresh:
             file.mark(blocks)
         return True
-
-
-def _as_integers(rows: Tensor) -> Tensor:
-    """Views rows as integers, so that their bits can be compared."""
-    return rows.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[rows.itemsize])

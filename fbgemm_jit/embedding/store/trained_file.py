@@ -91,7 +91,7 @@ class TrainedFile(JournaledFile):
                 source.new_empty(len(ids), source.shape[1]),
                 (~are_unfilled).nonzero()[:, 0],
             )
-            rows.index_copy_(0, found, source.index_select(0, ids[found]))
+            as_words(rows).index_copy_(0, found, as_words(source).index_select(0, ids[found]))
             self._put_first_values(key, ids, are_unfilled, rows)
         else:
             rows = source.index_select(0, ids)
@@ -162,10 +162,16 @@ class TrainedFile(JournaledFile):
         """Gives the unfilled ones among `rows`, which are bytes, the values that they stand for."""
         places = are_unfilled.nonzero()[:, 0]
         for chunk in row_chunks(len(places), 32 * self._dim):
-            fresh = rows.new_zeros(chunk.stop - chunk.start, rows.shape[1])
+            own = places[chunk]
+            first, end = int(own[0]), int(own[-1]) + 1
+            is_run = end - first == len(own)  # which needs no copy
+            fresh = rows[first:end] if is_run else rows.new_empty(len(own), rows.shape[1])
             if key == "weights":
-                self._write_first_rows(ids[places[chunk]], fresh.view(self._rows["weights"].dtype))
-            rows.index_copy_(0, places[chunk], fresh)
+                self._write_first_rows(ids[own], fresh.view(self._rows[key].dtype))
+            else:
+                fresh.zero_()
+            if not is_run:
+                as_words(rows).index_copy_(0, own, as_words(fresh))
 
     def _write_first_rows(self, ids: Tensor, rows: Tensor) -> None:
         origin = self.file.description["seed"], self.file.description["position"]
@@ -246,3 +252,10 @@ class TrainedFile(JournaledFile):
                 f"{os.strerror(errno.ENOSPC)}: new rows need {needed} bytes, and {free} are free"
             )
             raise OSError(errno.ENOSPC, cause, self.file.path)
+
+
+def as_words(rows: Tensor) -> Tensor:
+    """Views contiguous rows as the widest integers that fit, since torch moves one at a time."""
+    rows = rows.view(torch.uint8)
+    kinds = torch.int64, torch.int32, torch.int16, torch.uint8
+    return rows.view(next(kind for kind in kinds if not rows.shape[1] % kind.itemsize))
