@@ -1,13 +1,16 @@
 """What it costs to keep tables in a file, in host memory, or behind a cache."""
 
+import contextlib
 import dataclasses
+import functools
+import gc
 import itertools
 import mmap
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -26,9 +29,9 @@ BUFFER_BYTES = 8 << 30
 def run_files(shapes: Sequence[Shape], huge: Shape = HUGE) -> None:
     print("| Shape | Pass | Buffer | In a file, ms | Times the time in ordinary pages |")
     print("|---|---|---|--:|--:|")
-    for shape, buffer_bytes in itertools.product(shapes, (BUFFER_BYTES, 0)):
+    for shape in shapes:
         with _folder() as folder:
-            _resident(shape, Path(folder), buffer_bytes)
+            _resident(shape, Path(folder))
     with _folder() as folder:
         _cold(huge, Path(folder))
 
@@ -67,56 +70,90 @@ def run_on_gpu(
             print(f"| {shape.name} | {name} | {rates.get(name, '')} | {cells} |", flush=True)
 
 
-def _resident(shape: Shape, folder: Path, buffer_bytes: int) -> None:
-    def report(name: str, cells: str) -> None:
-        print(f"| {shape.name} | {name} | {buffer_bytes >> 30} GiB | {cells} |", flush=True)
+def _resident(shape: Shape, folder: Path) -> None:
+    def report(name: str, buffer: str, cells: str) -> None:
+        print(f"| {shape.name} | {name} | {buffer} | {cells} |", flush=True)
 
-    in_files = _in_files(shape, folder, buffer_bytes)
-    sides = {"file": in_files, "memory": Ours(shape, "adagrad", seed=1)}
-    for name, tensor in sides["memory"].module.named_buffers():
+    def report_flush(buffer: str, side: Ours) -> None:
+        report("flush", buffer, f"{1e3 * _seconds(side.module.flush):.0f} |")
+        side.module.close()
+
+    memory, batches = Ours(shape, "adagrad", seed=1), make_batches(shape, 8)
+    for name, tensor in memory.module.named_buffers():
         if tensor.nbytes > mmap.PAGESIZE:
-            setattr(sides["memory"].module, name, _in_ordinary_pages(tensor))
-    batches = make_batches(shape, 8)
-    for batch in batches:
-        _check_same_step(shape, list(sides.values()), batch)
+            setattr(memory.module, name, _in_ordinary_pages(tensor))
+    del tensor  # which may be as large as the tables
+
+    def checked(buffer_bytes: int) -> Ours:
+        side = _in_files(shape, folder, buffer_bytes)
+        for batch in batches:
+            _check_same_step(shape, [side, memory], batch)
+        return side
+
+    sides = {"file": checked(0), "memory": memory}
+    sides["file"].module.flush()
     with torch.no_grad():
         seconds = race({name: [*map(side.forward, batches)] for name, side in sides.items()})
-    report("forward", _cells(seconds, "file", "memory"))
+    report("forward", "none", _cells(seconds, "file", "memory"))
+    sides.pop("file").module.close()
+
+    sides["file"], label = checked(BUFFER_BYTES), f"{BUFFER_BYTES >> 30} GiB"
     seconds = race({name: _steps(side, shape, batches) for name, side in sides.items()})
-    report("step", _cells(seconds, "file", "memory"))
-    start = time.perf_counter()
-    in_files.module.flush()
-    report("flush", f"{1e3 * (time.perf_counter() - start):.0f} |")
+    report("step", label, _cells(seconds, "file", "memory"))
+    report_flush(label, sides.pop("file"))
+
+    # By itself, since the disk would catch up during the other side's turns, and slow that side.
+    steps = _steps(side := _in_files(shape, folder), shape, batches)
+    for step in steps:
+        step()
+    report("step", "none", _cells(seconds | race({"file": steps}), "file", "memory"))
+    report_flush("none", side)
 
 
 def _cold(shape: Shape, folder: Path) -> None:
-    def report(rows: str, side: Ours, prefetches: bool = False) -> None:
-        times = []
-        for batch, step in zip(batches, _steps(side, shape, batches), strict=True):
-            start = time.perf_counter()
+    def time_of(side: Ours, trains: bool, prefetches: bool = False) -> float:
+        def run(batch: Batch, call: Callable[[], object]) -> None:
             if prefetches:
                 side.module.prefetch(batch.indices, batch.offsets)
-            step()
-            times.append(time.perf_counter() - start)
-        seconds = statistics.median(times)
-        print(f"| {rows} | {1e3 * seconds:.1f} | {1e6 * seconds / len(batches[0].indices):.2f} |")
+            call()
 
-    batches, start = make_batches(shape, 3), time.perf_counter()
-    side = _in_files(shape, folder)
-    opening = time.perf_counter() - start
-    print(f"\n| Rows of {shape.name} | Step, ms | For each id, µs |\n|---|--:|--:|")
-    report("never used", side)
-    report("resident", side)
-    for prefetches in (False, True) if hasattr(os, "posix_fadvise") else ():  # not on macOS
-        side.module.close()
+        calls = _steps(side, shape, batches) if trains else [*map(side.forward, batches)]
+        with torch.set_grad_enabled(trains):
+            pairs = zip(batches, calls, strict=True)
+            return statistics.median(_seconds(functools.partial(run, *pair)) for pair in pairs)
+
+    def from_disk(trains: bool, prefetches: bool) -> float:
+        gc.collect()  # pages stay for as long as a module maps them
         for path in folder.iterdir():
             with open(path) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         side = _in_files(shape, folder)
-        report("on disk" + ", with prefetch" * prefetches, side, prefetches)
+        with contextlib.closing(side.module):
+            return time_of(side, trains, prefetches)
+
+    def report(rows: str, measure: Callable[[bool], float]) -> None:
+        print(f"| {rows} | {1e3 * measure(False):.1f} | {1e3 * measure(True):.1f} |", flush=True)
+
+    batches, start = make_batches(shape, 3), time.perf_counter()
+    side = _in_files(shape, folder)
+    opening = time.perf_counter() - start
+    print(f"\n| Rows of {shape.name} | Lookup, ms | Step, ms |\n|---|--:|--:|")
+    for rows in ("never used", "resident"):
+        report(rows, functools.partial(time_of, side))
+    side.module.close()
+    del side
+    for prefetches in (False, True) if hasattr(os, "posix_fadvise") else ():  # not on macOS
+        rows = "on disk" + ", with prefetch" * prefetches
+        report(rows, functools.partial(from_disk, prefetches=prefetches))
     size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
     ids = sum(len(batch.indices) for batch in batches)
     print(f"\nMade in {opening:.2f} s. After {ids} ids it has {size / 2**20:.0f} MiB of the disk.")
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def _folder() -> tempfile.TemporaryDirectory[str]:
