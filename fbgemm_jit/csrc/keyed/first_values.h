@@ -7,7 +7,7 @@
 
 namespace fj::keyed {
 
-// In the order of ROW_DTYPE_NAMES in embedding/store/plan.py.
+// In the order of ROW_DTYPE_NAMES in embedding/store/formats.py.
 enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kUint8, kFloat8 };
 
 // A GPU's threads share a row, of which this one writes part `lane` of `lanes`.
