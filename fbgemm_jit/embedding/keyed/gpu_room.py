@@ -38,7 +38,7 @@ def make_room(keyed: KeyedTables, inputs: Inputs, plan: Plan, for_loans: bool) -
     if short_of(dict.fromkeys(keyed.tables.keys() & plan.features, ids)):
         backend.wait(inputs.weights.device)
         own = collections.Counter[int]()
-        for t, start, end in find_spans(inputs, plan, keyed.tables):
+        for t, start, end in find_spans(inputs, keyed.tables):
             own[t] += min(max(end - start, 0), ids)  # the kernel has yet to check the offsets
         row_bytes = sum(table.bytes_per_row for table in keyed.tables.values())
         spare = min(_BATCHES_AHEAD * ids, _SPARE_BYTES // row_bytes)
