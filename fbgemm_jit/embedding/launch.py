@@ -172,6 +172,9 @@ def update(
         raise InputError("these tables have no fused optimizer")
     if not inputs.indices.numel():
         return
+    is_simple = lookup_step is None and not later
+    if is_simple and shortcut.try_update(launcher, store, inputs, grad, is_checked=True):
+        return
     if not store.keyed:
         return launcher.run(store, "update", inputs, grad, None, lookup_step, later=later)
     with store.keyed.turn():  # before which another thread may have made them grow

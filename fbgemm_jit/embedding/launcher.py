@@ -1,6 +1,5 @@
 """Finds the tables for a call, wherever they are placed, and runs the passes that it takes."""
 
-import array
 import contextlib
 import functools
 import itertools
@@ -13,6 +12,7 @@ from torch import Tensor
 from fbgemm_jit.embedding.faults import FileNotReady
 from fbgemm_jit.embedding.group_passes import GroupPasses
 from fbgemm_jit.embedding.passes import Call, CudaPass, Pass
+from fbgemm_jit.embedding.rule_inputs import RuleInputs
 from fbgemm_jit.embedding.store import Cache, CacheTensors, Inputs, Store, files, served_keys
 from fbgemm_jit.embedding.store.journaled_file import FileAddresses
 from fbgemm_jit.embedding.store.layout import Form
@@ -24,8 +24,7 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim.rule import MAX_STATES
 from fbgemm_jit.runtime.backends import backend_of
 
-_COUNTER, _NUMBER = Form((), torch.int64, 1), Form((), torch.float64, 1)
-_EXPONENT = Form((2,), torch.int64, 2)
+_COUNTER, _EXPONENT = Form((), torch.int64, 1), Form((2,), torch.int64, 2)
 _ENTRY_BYTES = 4
 
 
@@ -61,8 +60,6 @@ class Launcher:
         self.plan = plan = layout.plan
         forms = layout.forms["device"]
         self.output_dtype, self.weights = plan.kernel_output(layout.dtype), forms["weights"]
-        # Its `new_empty` is quicker than one that is told a dtype.
-        self.output_like = torch.empty(0, dtype=self.output_dtype, device=self.device)
         # Whether a lookup reads the rule's states, in evaluation and in training.
         self.scales_lookup = [bool(plan.rule and plan.rule.scales_lookup(t)) for t in (False, True)]
         self.passes = [self._new_pass(store, format) for format in plan.formats]
@@ -76,14 +73,17 @@ class Launcher:
         }
         # The passes of an update, by the tables that are frozen.
         self._updates: dict[frozenset[int], Sequence[Pass | GroupPasses]] = {}
-        self._states = [(key, form) for key, form in forms.items() if key.startswith("state_")]
-        self._numbers = 1 + len(plan.numbers) + plan.gives_squares
+        self.rule_inputs = RuleInputs(layout, self.device, self.backend.is_gpu)
+        self._states = list(self.rule_inputs.states)
         # A GPU reads row 0 in place of a bad id. An empty table's may outreach all the others.
         widest = max(part.stride for part in layout.parts["weights"])
         self._padding = 0 if plan.is_placed else max(widest - self.weights.size, 0)
         # Whether `shortcut.try_lookup` may serve these tables.
         is_plain = not (plan.uses_host or plan.is_remapped or self._padding or self.passes[1:])
         self.is_usual = is_plain and not self.backend.is_gpu
+        # Whether `shortcut.try_update` may.
+        has_options = plan.is_placed or plan.scales_by_frequency or plan.pooling == "max"
+        self.has_usual_update = self.is_usual and len(plan.rule_groups) == 1 and not has_options
         # The last array of `TABLE_ADDRESSES` and its bases, without states and with them.
         self._listed: dict[int, tuple[Bases, Tensor]] = {}
 
@@ -113,7 +113,8 @@ class Launcher:
         states: list[int] = []
         rule_words, _alive = [0, 0, 0], None
         if kind != "lookup" or self.scales_lookup[inputs.training]:
-            rule_words, states, _alive = self._rule_words(inputs)
+            states = self.rule_inputs.state_addresses(inputs)
+            rule_words[:], _alive = self.rule_inputs.scalar_addresses(inputs)
             states = states if kind == "update" or self.scales_lookup[inputs.training] else []
         elif self.plan.has_fp8:
             rule_words[2] = self.fp8_exponent_address(inputs)
@@ -133,7 +134,7 @@ class Launcher:
         in_files, in_host = self.file_addresses(store, inputs), self._host_addresses(inputs)
         # A state that all tables share is not listed, and may be a new tensor at each call.
         pairs = zip(states, self._states, strict=False)
-        on_device = rows_at, *(at if key in self.layout.parts else 0 for at, (key, _) in pairs)
+        on_device = rows_at, *(at if key in self.layout.parts else 0 for at, key in pairs)
 
         def run_at(in_files: tuple[FileAddresses, ...]) -> None:
             with self.turn(store, inputs) as cache:
@@ -182,7 +183,7 @@ class Launcher:
         self, owner: files.TrainedFiles, run: Pass | GroupPasses, call: Call, bases: Bases
     ) -> None:
         """Runs a pass on copies of the batch's rows, so that only an update writes to a file."""
-        keys = ["weights", *dict(self._states)][: len(bases.on_device)]
+        keys = ["weights", *self._states][: len(bases.on_device)]
         indices, copies = owner.copy_rows(call.inputs, keys)
         starts = (FileAddresses(tuple(map(Tensor.data_ptr, rows))) for rows in copies)
         tables = self._list_tables(bases._replace(files=tuple(starts)))
@@ -246,7 +247,7 @@ class Launcher:
 
     def _list_tables(self, bases: Bases) -> Tensor:
         layout, in_files = self.layout, iter(bases.files)
-        on_device = dict(zip(["weights", *dict(self._states)], bases.on_device, strict=False))
+        on_device = dict(zip(["weights", *self._states], bases.on_device, strict=False))
         in_host = dict(zip(layout.forms["host"], bases.in_host, strict=True))
         entries, slots, slot_bytes = bases.cache
         # A GPU reads row 0 in place of a bad id, so a table with no rows points to some zeros.
@@ -293,30 +294,3 @@ class Launcher:
             raise InputError(f"these tables have {len(forms)} tensors in the host's memory")
         pairs = zip(inputs.host, forms.items(), strict=False)
         return tuple(host_address(tensor, key, form, self.device) for tensor, (key, form) in pairs)
-
-    def _rule_words(self, inputs: Inputs) -> tuple[list[int], list[int], object]:
-        """Gives the addresses of the hyperparameters, step and seed; the states'; and an owner."""
-        device, given = self.device, inputs.hyperparameters
-        if len(inputs.states) != len(self._states):
-            raise InputError(
-                f"the optimizer has {len(self._states)} states, not {len(inputs.states)}"
-            )
-        pairs = zip(inputs.states, self._states, strict=True)
-        states = [address_of(state, key, form, device) for state, (key, form) in pairs]
-        if (
-            len(given) == self._numbers
-            and not self.backend.is_gpu
-            and all(map(Tensor.data_ptr, given))
-        ):
-            # With torch's `stack`, a small step would take a tenth longer.
-            owner = array.array("d", map(Tensor.item, given))
-            numbers_at = owner.buffer_info()[0]
-        else:
-            for number in given if len(given) > 1 else ():
-                address_of(number, "hyperparameters", _NUMBER, device)
-            owner = given[0] if len(given) == 1 else torch.stack(list(given))  # type: ignore[assignment]
-            form = Form((), torch.float64, self._numbers)
-            numbers_at = address_of(owner, "hyperparameters", form, device)  # type: ignore[arg-type]
-        step_at = address_of(inputs.step, "step", _COUNTER, device)
-        seed_at = address_of(inputs.seed, "seed", _COUNTER, device)
-        return [numbers_at, step_at, seed_at], states, owner

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from fbgemm_jit import jit
-from fbgemm_jit.embedding import faults, forecast, launch, loss_scale
+from fbgemm_jit.embedding import faults, forecast, launch, loss_scale, shortcut
 from fbgemm_jit.embedding.checks import check_integers, encoded_shape, output_shape
 from fbgemm_jit.embedding.keyed import in_use
 from fbgemm_jit.embedding.keyed.pin import Pin
@@ -35,9 +36,12 @@ def lookup(store: Store, anchor: Tensor | None, inputs: Inputs) -> Tensor:
             if store.keyed:
                 return _look_up_keys(store, inputs, copies_step=False)[0]
             return launch.lookup(store, inputs)
-        if inputs.plan in store.prepared:
-            return _Lookup.apply(anchor, weights, per_sample_weights, inputs, store)  # type: ignore[no-any-return]
-        return _record_first(store, anchor, inputs)
+        if inputs.plan not in store.prepared:
+            return _record_first(store, anchor, inputs)
+        is_usual = anchor is not None and anchor.requires_grad and not weights.requires_grad
+        if is_usual and not store.keyed and (made := _try_usual_lookup(store, inputs)):
+            return _record_usual(anchor, made)  # type: ignore[no-any-return]
+        return _record(anchor, weights, per_sample_weights, inputs, store)  # type: ignore[no-any-return]
     for name, value in (("indices", indices), ("offsets", offsets)):
         if not isinstance(value, (Tensor, torch.fx.Proxy)):  # in our words, and not the schema's
             check_integers(value, name, weights.device)
@@ -274,6 +278,51 @@ class _Lookup(torch.autograd.Function):
         return (_guarded_backward if torch.is_grad_enabled() else _backward)(ctx, grad)
 
 
+class _UsualLookup(torch.autograd.Function):
+    """`_Lookup` in less Python, for a lookup that the shortcut has made of fused tables."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, made: tuple[Tensor, Inputs, Store]) -> Tensor:
+        output, inputs, ctx.store = made
+        ctx.save_for_backward(*inputs[:3])
+        ctx.tables = inputs[3:]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            return _guarded_usual_backward(ctx, grad)
+        store, inputs = ctx.store, make_inputs(ctx.saved_tensors + ctx.tables)
+        is_due = inputs.training and not (store.updater and store.updater.mode != "backward")
+        if not may_skip_dispatcher(grad):
+            _update_op(grad, None, None, *inputs)
+        elif (
+            not is_due
+            or profiler._is_profiler_enabled
+            or not shortcut.try_update(launcher_for(store, inputs), store, inputs, grad)
+        ):
+            _update(store, grad, None, None, inputs)
+        return None if torch.autograd._is_checkpoint_valid() else grad.new_zeros(0), None
+
+
+_guarded_usual_backward = torch.autograd.function.once_differentiable(_UsualLookup.backward)
+# Each is `apply` without its Python, which is slow and serves only functorch.
+_record = super(torch.autograd.Function, _Lookup).apply
+_record_usual = super(torch.autograd.Function, _UsualLookup).apply
+
+
+def _try_usual_lookup(store: Store, inputs: Inputs) -> tuple[Tensor, Inputs, Store] | None:
+    """Makes a lookup for `_UsualLookup`, unless it needs more than the shortcut does."""
+    launcher, samples = launcher_for(store, inputs), inputs.per_sample_weights
+    if not launcher.has_usual_update or launcher.plan.has_max_norm or launcher.plan.part_of:
+        return None
+    is_watched = profiler._is_profiler_enabled or torch._C._current_graph_task_id() >= 0
+    if is_watched or (samples is not None and samples.requires_grad):
+        return None
+    output = shortcut.try_lookup(launcher, store, inputs)
+    return None if output is None else (output, inputs, store)
+
+
 def _backward(ctx: Any, grad: Tensor) -> Any:
     saved, store, pin = ctx.saved_tensors, ctx.store, ctx.pin
     if pin and not retains_graph():
@@ -285,11 +334,7 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
         width = _plan_of(store, inputs).max_dim
         grad = launch.gradient_of_winners(grad.to_dense(), winners, inputs.indices.numel(), width)
 
-    def call(function: Callable[..., Any], op: Any, *args: Tensor | None) -> Any:
-        return (
-            function(store, *args, inputs, *[pin] * bool(pin)) if is_direct else op(*args, *inputs)
-        )
-
+    call = functools.partial(_call, store if is_direct else None, inputs, pin)
     is_fused, wants_weights, wants_samples = ctx.needs_input_grad[:3]
     weights_grad = sample_grad = None
     if wants_samples:
@@ -305,6 +350,18 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     is_wanted = not store or not torch.autograd._is_checkpoint_valid()
     anchor_grad = grad.new_zeros(0) if is_fused and is_wanted else None
     return anchor_grad, weights_grad, sample_grad, None, None
+
+
+def _call(
+    store: Store | None,
+    inputs: Inputs,
+    pin: Pin | None,
+    function: Callable[..., Any],
+    op: Any,
+    *args: Tensor | None,
+) -> Any:
+    """Calls a function of the backward pass, or with no `store` its operator."""
+    return function(store, *args, inputs, *[pin] * bool(pin)) if store else op(*args, *inputs)
 
 
 _guarded_backward = torch.autograd.function.once_differentiable(_backward)

@@ -1,8 +1,13 @@
 """Tells when a call may go straight to its kernel, which halves the cost of a small one."""
 
-import torch
 from torch import Tensor, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -10,10 +15,10 @@ _PLAIN = Tensor, nn.Parameter
 def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether these are real tensors, and nothing records, transforms or intercepts operators."""
     if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _get_tracing_state()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):
         return False

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ from fbgemm_jit.runtime.mapping import advise
 HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 _MADV_COLLAPSE = 25  # since Linux 6.1
+
+# Takes a shape, strides and a dtype. It is torch.compile's own, which skips the dispatcher.
+empty_on_cpu: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def checked_address(tensor: Tensor, name: str) -> int:
