@@ -17,7 +17,7 @@ struct Run<KeyedRemapping<Entry, kHashed>> {
     Entry* const rows = static_cast<Entry*>(call.matrix.data);
     const auto remap = [&](const auto* keys) {
       read_together(table.is_in_file ? end - begin : 0, [&](int64_t stride, const auto& visit) {
-        for (int64_t p = begin; p < end; p = next_sampled(p, stride)) {
+        for (int64_t p = begin + stride / 2; p < end; p = next_sampled(p, stride)) {
           const Bucket* home = table.index.buckets + table.index.home(KeyIndex::hash(keys[p]));
           visit(reinterpret_cast<const char*>(home), sizeof *home);
         }

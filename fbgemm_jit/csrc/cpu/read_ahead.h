@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "common/embedding.h"
@@ -19,6 +20,12 @@ inline int64_t waits_for_disk() {
 #endif
 }
 
+inline int64_t nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return int64_t(now.tv_sec) * 1'000'000'000 + now.tv_nsec;
+}
+
 // The position after p in a sample of about one in `stride`. Even gaps could meet the same place in
 // every bag.
 inline int64_t next_sampled(int64_t p, int64_t stride) {
@@ -33,9 +40,17 @@ void read_together(int64_t count, const Walk& walk) {
   // a hundred is on the disk. A sample of this size tends to find that.
   constexpr int64_t kMostSamples = 128, kLeastCount = 4, kRemembered = 1024;
   if (count < kLeastCount) return;
+  const int64_t stride = count / lesser(2 + count / 64, kMostSamples);
+  const auto touch = [](const char* at, int64_t) { (void)*static_cast<const volatile char*>(at); };
+  // A small call would notice two calls to the system, so it first asks the clock.
+  constexpr int64_t kSmallCount = 4096, kShortestWait = 8000;
+  if (count < kSmallCount) {
+    const int64_t start = nanoseconds();
+    walk(2 * stride, touch);
+    if (nanoseconds() - start < kShortestWait) return;
+  }
   const int64_t before = waits_for_disk();
-  walk(count / lesser(2 + count / 64, kMostSamples),
-       [](const char* at, int64_t) { (void)*static_cast<const volatile char*>(at); });
+  walk(stride, touch);
   if (waits_for_disk() == before) return;
 
   const uintptr_t page = sysconf(_SC_PAGESIZE);

@@ -22,7 +22,7 @@ class Placed {
         const Tensor &own = files[place.rows_at], &index = files[place.index_at];
         rows = matrix(own, "keyed rows", kUint8, place.stride);
         auto* buckets = static_cast<Bucket*>(matrix(index, "index of keys", kInt64, 8));
-        keys_[t] = {{buckets, index.sizes()[0]}, own.sizes()[0], place.padding_key};
+        keys_[t] = {{buckets, index.sizes()[0]}, own.sizes()[0], place.padding_key, false};
       } else if (place.rows_at >= 0) {
         rows = Form(kUint8, place.bytes).address_of(files[place.rows_at], "rows in a file", device);
       } else {
