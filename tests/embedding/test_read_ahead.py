@@ -75,6 +75,26 @@ def test_a_step_reads_rows_and_then_states_together(path, budget):
     assert reading(lambda: tables(ids, lengths=lengths))[1] == 0
 
 
+def test_a_write_back_reads_the_rows_that_it_replaces_together(path):
+    tables, ids, lengths, _ = trained_far_apart(path, file_buffer_bytes=1 << 30)
+    tables(ids, lengths=lengths).sum().backward()
+    expected = tables(ids, lengths=lengths)
+    evict(path)
+    read_together(tables.close, 2 * IDS)
+    assert_same_bits(one(path, 4096 * IDS)(ids, lengths=lengths), expected)
+
+
+def test_prefetch_reads_all_of_a_long_run(path):
+    rows = 1 << 20
+    tables = one(path, rows)
+    tables.table_weights(0), tables.close()
+    del tables
+    evict(path)
+    tables, ids = one(path, rows), torch.arange(rows // 8, rows)
+    pages = reading(lambda: tables.prefetch(ids, torch.tensor([0, len(ids)])))[1]
+    assert pages >= 2 * 12 * len(ids) // mmap.PAGESIZE
+
+
 def test_rows_that_are_not_filled_stay_out_of_memory(path):
     tables, ids, lengths, expected = trained_far_apart(path)
     both = torch.cat([ids, ids + 2048])
