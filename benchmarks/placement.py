@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import timing
 from benchmarks.contenders import Ours
 from benchmarks.shapes import SKEWED, Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
@@ -29,9 +30,10 @@ BUFFER_BYTES = 8 << 30
 def run_files(shapes: Sequence[Shape], huge: Shape = HUGE) -> None:
     print("| Shape | Pass | Buffer | In a file, ms | Times the time in ordinary pages |")
     print("|---|---|---|--:|--:|")
-    for shape in shapes:
+    # Filling the files takes longer than measuring them, so shapes share them where they can.
+    for _, alike in itertools.groupby(shapes, lambda shape: (shape.rows, shape.dims, shape.dtype)):
         with _folder() as folder:
-            _resident(shape, Path(folder))
+            _resident([*alike], Path(folder))
     with _folder() as folder:
         _cold(huge, Path(folder))
 
@@ -70,44 +72,48 @@ def run_on_gpu(
             print(f"| {shape.name} | {name} | {rates.get(name, '')} | {cells} |", flush=True)
 
 
-def _resident(shape: Shape, folder: Path) -> None:
-    def report(name: str, buffer: str, cells: str) -> None:
-        print(f"| {shape.name} | {name} | {buffer} | {cells} |", flush=True)
+def _resident(shapes: Sequence[Shape], folder: Path) -> None:
+    """Measures shapes that have the same tables, and differ in their batches."""
 
-    def report_flush(buffer: str, side: Ours) -> None:
-        report("flush", buffer, f"{1e3 * _seconds(side.module.flush):.0f} |")
-        side.module.close()
+    def report(shape: Shape, name: str, buffer_bytes: int, cells: str) -> None:
+        print(f"| {shape.name} | {name} | {buffer_bytes >> 30} GiB | {cells} |", flush=True)
 
-    memory, batches = Ours(shape, "adagrad", seed=1), make_batches(shape, 8)
-    for name, tensor in memory.module.named_buffers():
-        if tensor.nbytes > mmap.PAGESIZE:
-            setattr(memory.module, name, _in_ordinary_pages(tensor))
-    del tensor  # which may be as large as the tables
-
-    def checked(buffer_bytes: int) -> Ours:
-        side = _in_files(shape, folder, buffer_bytes)
-        for batch in batches:
-            _check_same_step(shape, [side, memory], batch)
-        return side
-
-    sides = {"file": checked(0), "memory": memory}
+    memory = _in_ordinary_pages(Ours(shapes[0], "adagrad", seed=1))
+    batches = {shape: make_batches(shape, 8) for shape in shapes}
+    sides = {"file": _in_files(shapes[0], folder), "memory": memory}
+    for shape in shapes:
+        for batch in batches[shape]:
+            _check_same_step(shape, [*sides.values()], batch)
     sides["file"].module.flush()
-    with torch.no_grad():
-        seconds = race({name: [*map(side.forward, batches)] for name, side in sides.items()})
-    report("forward", "none", _cells(seconds, "file", "memory"))
-    sides.pop("file").module.close()
+    for shape in shapes:
+        with torch.no_grad():
+            seconds = race({n: [*map(side.forward, batches[shape])] for n, side in sides.items()})
+        report(shape, "forward", 0, _cells(seconds, "file", "memory"))
+    sides["file"].module.close()
 
-    sides["file"], label = checked(BUFFER_BYTES), f"{BUFFER_BYTES >> 30} GiB"
-    seconds = race({name: _steps(side, shape, batches) for name, side in sides.items()})
-    report("step", label, _cells(seconds, "file", "memory"))
-    report_flush(label, sides.pop("file"))
+    for i, (shape, buffer_bytes) in enumerate(itertools.product(shapes, (BUFFER_BYTES, 0))):
+        sides["file"] = _in_files(shape, folder, buffer_bytes)
+        calls = {name: _steps(side, shape, batches[shape]) for name, side in sides.items()}
+        if not i:  # from then on, the two sides have taken different steps
+            _check_same_step(shape, [*sides.values()], batches[shape][0])
+        for step in calls["file"]:
+            step()
+        if buffer_bytes:
+            cells = _cells(seconds := race(calls), "file", "memory")
+        else:
+            mean = _mean_seconds(calls["file"])
+            cells = f"{1e3 * mean:.3f} | {mean / statistics.median(seconds['memory']):.2f}"
+        report(shape, "step", buffer_bytes, cells)
+        report(shape, "flush", buffer_bytes, f"{1e3 * _seconds(sides['file'].module.flush):.0f} |")
+        sides["file"].module.close()
 
-    # By itself, since the disk would catch up during the other side's turns, and slow that side.
-    steps = _steps(side := _in_files(shape, folder), shape, batches)
-    for step in steps:
-        step()
-    report("step", "none", _cells(seconds | race({"file": steps}), "file", "memory"))
-    report_flush("none", side)
+
+def _mean_seconds(calls: Calls) -> float:
+    """Times calls with no pause. In a race the disk would catch up in the other side's turns."""
+    times: list[float] = []
+    while not times or sum(times) < 2 * timing.ROUNDS * timing.BURST_SECONDS:
+        times += map(_seconds, calls)
+    return statistics.mean(times)
 
 
 def _cold(shape: Shape, folder: Path) -> None:
@@ -172,10 +178,14 @@ def _cached(shape: Shape, device: str, share: float, policy: str) -> Ours:
     return Ours(shape, "adagrad", device, lambda _: {"placement": "cached"}, **options)
 
 
-def _in_ordinary_pages(tensor: torch.Tensor) -> torch.Tensor:
-    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
-    pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))
-    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+def _in_ordinary_pages(side: Ours) -> Ours:
+    for name, tensor in side.module.named_buffers():
+        if tensor.nbytes > mmap.PAGESIZE:
+            pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+            pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))
+            copy = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+            setattr(side.module, name, copy)
+    return side
 
 
 def _hit_rate(side: Ours, batches: Sequence[Batch]) -> float:
