@@ -90,6 +90,13 @@ def read_ahead(address: int, size: int) -> None:
         advise(mmap.MADV_WILLNEED, address + done, min(size - done, READ_AT_ONCE))
 
 
+def reads_from_disk() -> int:
+    """Gives a number that rises whenever this process has a disk read something."""
+    import resource  # which Windows lacks
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
 def _call(name: str, *arguments: int | None) -> int:
     result: int = _function(name)(*arguments)
     if result == -1:

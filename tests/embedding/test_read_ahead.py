@@ -75,6 +75,17 @@ def test_a_step_reads_rows_and_then_states_together(path, budget):
     assert reading(lambda: tables(ids, lengths=lengths))[1] == 0
 
 
+def test_new_rows_read_the_pages_that_they_share_together(path):
+    tables, ids, lengths, expected = trained_far_apart(path)
+    output = tables(ids + 256, lengths=lengths)  # the next block, which begins in the same page
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    _, pages, _ = reading(output.sum().backward)
+    # The wait of a write is no page fault.
+    waits = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
+    assert pages >= 2 * IDS and waits < pages / 2
+    assert_same_bits(tables(ids, lengths=lengths), expected)
+
+
 def test_a_write_back_reads_the_rows_that_it_replaces_together(path):
     tables, ids, lengths, _ = trained_far_apart(path, file_buffer_bytes=1 << 30)
     tables(ids, lengths=lengths).sum().backward()

@@ -1,6 +1,7 @@
 """A trained table in a file. A block of rows gets its first values when one of them is needed."""
 
 import errno
+import math
 import os
 from collections.abc import Iterator
 
@@ -15,11 +16,12 @@ from fbgemm_jit.embedding.store.journaled_file import (
 )
 from fbgemm_jit.embedding.store.layout import row_chunks, split_key
 from fbgemm_jit.embedding.store.values import write_first_rows
-from fbgemm_jit.runtime.mapping import FileMapping
+from fbgemm_jit.runtime.mapping import FileMapping, reads_from_disk
 from fbgemm_jit.runtime.memory import HUGE_PAGE
 
 # A row that is touched costs a page of memory and of disk in any case.
 _BLOCK_BYTES = 4096
+_WRITES_PER_CHECK = 32
 # With this much free, updates do not pay for claiming their pages.
 AMPLE_ROOM = 8 << 30
 
@@ -228,8 +230,12 @@ class TrainedFile(JournaledFile):
         values = bytearray(len(ids) * self._row_bytes["weights"])
         rows = torch.frombuffer(values, dtype=self._rows["weights"].dtype).view(len(ids), -1)
         self._write_first_rows(ids, rows)
-        rest = memoryview(values)
-        for key, offset, size in self._spans(blocks):
+        rest, reads_before = memoryview(values), float(reads_from_disk())
+        for i, (key, offset, size) in enumerate(self._spans(blocks), 1):
+            # A write to part of a page waits for the rest, if that is on the disk.
+            if not i % _WRITES_PER_CHECK and reads_from_disk() > reads_before:
+                self._read_ahead(ids)
+                reads_before = math.inf
             if key == "weights":
                 self._write_new(key, offset, rest[:size])
                 rest = rest[size:]
