@@ -81,6 +81,11 @@ def _to_jagged(size: Size) -> Arguments:
     return torch.randn(size.sequences, size.longest, size.dim), [offsets], len(values)
 
 
+def _elementwise(size: Size) -> Arguments:
+    values, _, offsets = _sequences(size)
+    return values, [offsets], torch.randn(size.sequences, size.longest, size.dim)
+
+
 def _index_select(size: Size) -> Arguments:
     values, lengths, _ = _sequences(size)
     return values, lengths, torch.randint(size.sequences, (size.sequences,))
@@ -127,6 +132,9 @@ CALLS: dict[str, Callable[[Size], Arguments]] = {
     "block_bucketize_sparse_features": _bucketize,
     "jagged_to_padded_dense": _to_dense,
     "dense_to_jagged": _to_jagged,
+    "jagged_dense_elementwise_add": _elementwise,
+    "jagged_dense_elementwise_add_jagged_output": _elementwise,
+    "jagged_dense_elementwise_mul": _elementwise,
     "jagged_index_select": _index_select,
     "jagged_softmax": _softmax,
     "jagged_dense_bmm": _dense_bmm,

@@ -18,7 +18,7 @@ Place = tuple[int, int, int]
 NOWHERE: Place = 0, 0, 0
 
 # Where nothing else decides it, a long row is shared out in blocks of this many columns.
-_CPU_PIECE, _GPU_PIECE = 8192, 1024
+CPU_PIECE, _GPU_PIECE = 8192, 1024
 # From this width, too few rows to keep a device busy have their ranges found beforehand.
 _LONG_ROW, _ROWS_TO_FILL_A_GPU = 1 << 14, 2048
 
@@ -147,7 +147,7 @@ def convert(
         lacks_ranges = primitive == "encode_rows" and codec.scaling_bytes > 0 and ranges is None
         if lacks_ranges and dim >= _LONG_ROW and rows < _rows_to_fill(on_gpu):
             ranges, lacks_ranges = torch.stack((values.amin(1), values.amax(1)), 1), False
-        piece = codec.box or (_GPU_PIECE if on_gpu else _CPU_PIECE)
+        piece = codec.box or (_GPU_PIECE if on_gpu else CPU_PIECE)
         block_dim = padded_dim if lacks_ranges else min(piece, padded_dim)
         codes = codes[0], codes[1], block_dim * codec.bits // 8
     if ranges is not None:

@@ -194,8 +194,8 @@ def _describe(messages: Sequence[str], names: dict[str, str], check: int, *value
     return messages[check - 1].format(*values, **names)
 
 
-def _pack(pack: _Packer, words: list[int], fields: Sequence[Any]) -> bytes:
-    """Packs `words` and then `fields`. The usual kinds come first, for a small call's sake."""
+def to_words(words: list[int], fields: Sequence[Any]) -> list[int]:
+    """Adds `fields` to `words`. The usual kinds come first, for a small call's sake."""
     for field in fields:
         kind = type(field)
         if kind is int or kind is bool:
@@ -211,8 +211,12 @@ def _pack(pack: _Packer, words: list[int], fields: Sequence[Any]) -> bytes:
             words += struct.unpack("q", struct.pack("d", field))
         else:
             words.append(field.data_ptr() if isinstance(field, Tensor) else field)
+    return words
+
+
+def _pack(pack: _Packer, words: list[int], fields: Sequence[Any]) -> bytes:
     try:
-        return pack(*words)
+        return pack(*to_words(words, fields))
     except struct.error:
         for word in words:
             if not -(2**63) <= word < 2**63:

@@ -8,7 +8,7 @@ import fbgemm_jit as fj
 NUMBERS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 5}
 E2M1 = (8, 2, 3, 6.0)
 # Less than a vector or a pack, a whole number of them, and more than a GPU's group holds at once.
-WIDTHS = (1, 3, 4, 8, 17, 32, 50, 64, 129, 260, 1100)
+WIDTHS = (1, 3, 4, 8, 12, 16, 17, 32, 48, 50, 64, 129, 260, 1100)
 
 
 def wheel():

@@ -53,6 +53,7 @@ FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
                             FJ_ALWAYS { return block.codes + column * Codec::kBits / 8; };
   const auto write = [&](int64_t column, Words codes, int count) FJ_ALWAYS {
     if constexpr (Codec::kBits < 8) codes = reorder<Codec>(codes % (1u << Codec::kBits));
+    prefetch_ahead_of(values + column);
     store<typename Rows::Format>(values + column,
                                  rows.codec.template decode<Floats>(scaling, codes), count);
   };
@@ -61,6 +62,7 @@ FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
     // Looking for NaN would be half the work, and only a block whose zero is NaN has any.
     const float zero = rows.codec.template decode<float>(scaling, 0u);
     for (; zero == zero && column + 2 * kLanes <= block.count; column += 2 * kLanes) {
+      prefetch_ahead_of(values + column);
       decode_to_bfloat16(rows.codec, scaling, codes_at(column), values + column);
     }
   }
@@ -78,12 +80,12 @@ FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
 }
 
 // Gives whether all was well.
-template <class Rows>
+template <int kWidth, class Rows>
 bool decode_blocks(const Rows& shared, int64_t begin, int64_t end) {
   const Rows rows = shared;  // a copy, which no store can alias
   Problem problem{};
-  for_each_block(rows, begin, end, problem,
-                 [&](const ops::Block& block) FJ_ALWAYS { decode_block(rows, block); });
+  for_each_block<kWidth>(rows, begin, end, problem,
+                         [&](const ops::Block& block) FJ_ALWAYS { decode_block(rows, block); });
   return !problem.check;
 }
 
@@ -94,7 +96,9 @@ Status decode_rows(const Request<Team, Rows>& request, Problem& problem) {
   Flag failed;
   request.runtime.for_work(rows.block_count() * rows.block_dim)
       .split(rows.block_count(), [&](int64_t begin, int64_t end, int64_t) {
-        if (!decode_blocks(rows, begin, end)) failed.raise();
+        with_narrow_width<kRun * kLanes>(rows, [&](auto width) {
+          if (!decode_blocks<width>(rows, begin, end)) failed.raise();
+        });
       });
   if (!failed.raised) return kOk;
   problem = {};

@@ -7,23 +7,43 @@
 
 namespace fj::cpu {
 
-template <int kCount = kLanes>
-FJ_INLINE uint32_t highest_lane(Vector<uint32_t, kCount> keys) {
-  const auto higher = [](auto a, auto b) { return a > b ? a : b; };
-  if constexpr (kCount == 4) {
-    keys = higher(keys, decltype(keys){keys[2], keys[3], keys[0], keys[1]});
-    return higher(keys, decltype(keys){keys[1], keys[0], keys[3], keys[2]})[0];
+// Every other lane of `a` and then of `b`, from the lane kFirst on.
+template <uint32_t kFirst, size_t... kEach>
+FJ_INLINE Words alternate_lanes(Words a, Words b, std::index_sequence<kEach...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + 2 * kEach)...);
+#else
+  return __builtin_shuffle(a, b, Words{uint32_t(kFirst + 2 * kEach)...});
+#endif
+}
+
+// With the default count, each lane gets the highest or the lowest key of one vector. That takes
+// a third of the steps that each vector would by itself.
+template <bool kHighest, int kCount = kLanes>
+FJ_INLINE Words extreme_of_each(const Words* keys) {
+  if constexpr (kCount == 1) {
+    return *keys;
   } else {
-    Vector<uint32_t, kCount / 2> halves[2];
-    memcpy(halves, &keys, sizeof keys);
-    return highest_lane<kCount / 2>(higher(halves[0], halves[1]));
+    constexpr auto kEach = std::make_index_sequence<kLanes>();
+    const Words a = extreme_of_each<kHighest, kCount / 2>(keys);
+    const Words b = extreme_of_each<kHighest, kCount / 2>(keys + kCount / 2);
+    const Words even = alternate_lanes<0>(a, b, kEach), odd = alternate_lanes<1>(a, b, kEach);
+    if constexpr (kHighest) return even > odd ? even : odd;
+    return even < odd ? even : odd;
   }
 }
 
+// Gives the value of each vector's extreme key. Both arrays are padded to whole vectors of those.
+template <bool kHighest>
+__attribute__((noinline)) void extremes_to_values(const Words* keys, int64_t count, float* values) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store<float32>(values + i, ops::value_of_key<Floats>(extreme_of_each<kHighest>(keys + i)));
+  }
+}
+
+// The extremes that each lane meets in a block.
 template <class Rows>
-FJ_INLINE ops::Range range_of(const Rows& rows, const ops::Block& block) {
-  if constexpr (Rows::Codec::kNeeds == ops::Needs::kNothing) return {};
-  if (rows.ranges) return rows.given_range(block);
+FJ_INLINE auto extremes_of(const Rows& rows, const ops::Block& block) {
   const auto* values = rows.values_of(block);
   ops::Extremes<Rows::Codec::kNeeds, Words> extremes;
   const auto bits_at = [&](int64_t column, int count) FJ_ALWAYS {
@@ -55,7 +75,7 @@ FJ_INLINE ops::Range range_of(const Rows& rows, const ops::Block& block) {
     const uint32_t count = at.count;
     extremes.add(count == kLanes ? bits : lane_numbers() < count ? bits : Words{} + bits[0]);
   });
-  return extremes.range([](Words keys) { return highest_lane(keys); });
+  return extremes;
 }
 
 template <class Codec>
@@ -125,15 +145,15 @@ FJ_INLINE void encode_block(const Rows& rows, const ops::Block block, const Fitt
   constexpr int kVectors = lesser(kRun, 32 / Codec::kBits);
   for (; kVectors > 1 && column + kVectors * kLanes <= block.count; column += kVectors * kLanes) {
     // Finding a range is too little work to hide the wait for its values.
-    if constexpr (Codec::kNeeds != ops::Needs::kNothing) {
-      prefetch(uintptr_t(values + column) + ahead * sizeof *values,
-               kVectors * kLanes * sizeof *values);
-    }
+    prefetch<Level::first>(uintptr_t(values + column) + ahead * sizeof *values,
+                           kVectors * kLanes * sizeof *values);
+    prefetch_ahead_of(block.codes + uint64_t(column) * Codec::kBits / 8);
     write_run<Codec::kBits, kVectors>(
         block.codes + uint64_t(column) * Codec::kBits / 8,
         [&](int i) FJ_ALWAYS { return reorder<Codec>(encoded(column + i * kLanes, kLanes)); });
   }
   for (; column + kLanes <= block.count; column += kLanes) {
+    prefetch<Level::first>(uintptr_t(values + column) + ahead * sizeof *values, 1);
     write_block_codes<Codec>(block.codes, {column, kLanes}, encoded(column, kLanes));
   }
   for (; column < block.padded; column += kLanes) {
@@ -144,7 +164,7 @@ FJ_INLINE void encode_block(const Rows& rows, const ops::Block block, const Fitt
 }
 
 // A fit is a long chain of dependent steps, so several are found before any is used.
-template <class Rows>
+template <int kWidth, class Rows>
 void encode_blocks(const Rows& shared, int64_t begin, int64_t end) {
   using Codec = typename Rows::Codec;
   // So few values are still in the nearest cache when they are read again.
@@ -152,24 +172,40 @@ void encode_blocks(const Rows& shared, int64_t begin, int64_t end) {
   const Rows rows = shared;  // a copy, which no store can alias
   const int64_t at_once = lesser(kMostAtOnce, greater(kValuesAtOnce / rows.block_dim, 1));
   Problem none{};
+  Words lowest_keys[kMostAtOnce]{}, highest_keys[kMostAtOnce]{};
   for (; begin < end; begin += at_once) {
     const auto in_turn = [&](const auto& visit) FJ_ALWAYS {
       int i = 0;
-      for_each_block(rows, begin, lesser(begin + at_once, end), none,
-                     [&](const ops::Block& block) FJ_ALWAYS { visit(block, i++); });
+      for_each_block<kWidth>(rows, begin, lesser(begin + at_once, end), none,
+                             [&](const ops::Block& block) FJ_ALWAYS { visit(block, i++); });
     };
-    ops::Range ranges[kMostAtOnce];
+    float lowest[kMostAtOnce]{}, highest[kMostAtOnce]{};
     decltype(rows.codec.fit({}, {}, nullptr)) fits[kMostAtOnce];
-    in_turn([&](const ops::Block& block, int i) FJ_ALWAYS { ranges[i] = range_of(rows, block); });
+    if constexpr (Codec::kNeeds == ops::Needs::kNothing) {
+    } else if (rows.ranges) {
+      in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
+        const ops::Range given = rows.given_range(block);
+        lowest[i] = given.lowest, highest[i] = given.highest;
+      });
+    } else {
+      in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
+        const auto extremes = extremes_of(rows, block);
+        lowest_keys[i] = extremes.lowest, highest_keys[i] = extremes.highest;
+      });
+      extremes_to_values<true>(highest_keys, at_once, highest);
+      if (Codec::kNeeds == ops::Needs::kRange)
+        extremes_to_values<false>(lowest_keys, at_once, lowest);
+    }
     in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
       uint8_t scaling[8];
-      fits[i] = rows.codec.fit(ranges[i], block, scaling);
+      fits[i] = rows.codec.fit({lowest[i], highest[i]}, block, scaling);
       if constexpr (Codec::kScalingBytes > 0) {
         if (rows.writes_scaling(block)) memcpy(block.scaling, scaling, Codec::kScalingBytes);
       }
     });
     in_turn([&](const ops::Block& block, int i) FJ_ALWAYS {
-      const int64_t ahead = at_once * rows.block_dim;
+      const int64_t ahead =
+          Codec::kNeeds == ops::Needs::kNothing ? kValuesAtOnce / 2 : at_once * rows.block_dim;
       encode_block(rows, block, fits[i], ahead);
     });
   }
@@ -179,8 +215,10 @@ template <class Rows>
 Status encode_rows(const Request<Team, Rows>& request, Problem&) {
   const Rows& rows = request.operation;
   request.runtime.for_work(rows.block_count() * rows.block_dim)
-      .split(rows.block_count(),
-             [&](int64_t begin, int64_t end, int64_t) { encode_blocks(rows, begin, end); });
+      .split(rows.block_count(), [&](int64_t begin, int64_t end, int64_t) {
+        with_narrow_width<2 * kLanes>(rows,
+                                      [&](auto width) { encode_blocks<width>(rows, begin, end); });
+      });
   return kOk;
 }
 

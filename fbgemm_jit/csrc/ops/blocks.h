@@ -23,6 +23,12 @@ struct Range {
   float lowest, highest;
 };
 
+// Undoes `Extremes::key_of`.
+template <class F, class U>
+FJ_INLINE F value_of_key(U key) {
+  return bit_cast<F>(key ^ (((key >> 31) - 1u) | kSignBit));
+}
+
 // Finds a Range by comparing integers. NaN then lies beyond infinity and -0 below 0, so the order
 // of the values cannot matter.
 template <Needs kNeeds, class U>
@@ -42,13 +48,8 @@ struct Extremes {
   // highest_lane(keys) gives the highest key that any lane holds.
   template <class HighestLane>
   FJ_INLINE Range range(const HighestLane& highest_lane) const {
-    return {kNeeds == Needs::kRange ? value_of(~highest_lane(~lowest)) : 0.0f,
-            value_of(highest_lane(highest))};
-  }
-
- private:
-  static FJ_INLINE float value_of(uint32_t key) {
-    return bit_cast<float>(key ^ (((key >> 31) - 1u) | kSignBit));
+    return {kNeeds == Needs::kRange ? value_of_key<float>(~highest_lane(~lowest)) : 0.0f,
+            value_of_key<float>(highest_lane(highest))};
   }
 };
 

@@ -4,6 +4,7 @@ They are torch's own arithmetic on copies.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from fbgemm_jit.ops.jagged.levels import (
     padded,
     unpadded,
 )
+from fbgemm_jit.ops.launch import has_no_data
+from fbgemm_jit.runtime.backends import backend_of
 
 Jagged = tuple[Tensor, list[Tensor]]
 
@@ -56,6 +59,21 @@ class _Operands:
     def rows(self, dense: Tensor) -> Tensor:
         return unpadded(self.name, dense, self.levels, ("the length of x_values", self.x.shape[0]))
 
+    def zero_cut_rows(self, rows: Tensor) -> Tensor:
+        """Zeroes, in place, the rows for which `y` is too short."""
+        marks = self.y.new_ones(self.y.shape[: len(self.levels) + 1], dtype=torch.bool)
+        is_kept = self.rows(marks)
+        # The host would have to wait for a GPU to know.
+        if has_no_data(rows) or (not backend_of(rows).is_gpu and is_kept.all()):
+            return rows
+        return rows.masked_fill_(is_kept.logical_not_().view(-1, *[1] * (rows.dim() - 1)), 0)
+
+
+def _into(own: Tensor, operation: Callable[..., Tensor], first: Tensor, second: Tensor) -> Tensor:
+    """Applies an operation, and overwrites its operand `own` if that has the result's dtype."""
+    fits = own.dtype is torch.promote_types(first.dtype, second.dtype)
+    return operation(first, second, out=own) if fits else operation(first, second)
+
 
 def _dense_like(rows: Tensor, x_offsets: list[Tensor], y_shape: torch.Size) -> Any:
     depth = len(x_offsets)
@@ -75,7 +93,8 @@ def _dense_sum_gradient(
 def add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
     """Gives the dense sum of `y` and `x`, which is cut or padded with zeros to its shape."""
     both = _Operands(x_values, x_offsets, "y", y)
-    return both.dense(both.x) + both.y
+    dense = both.dense(both.x)
+    return _into(dense, torch.add, dense, both.y)
 
 
 def _sum_gradient(grads: Jagged, x_offsets: list[Tensor], y_shape: torch.Size) -> dict[str, Any]:
@@ -86,7 +105,8 @@ def _sum_gradient(grads: Jagged, x_offsets: list[Tensor], y_shape: torch.Size) -
 def add_to_jagged(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Jagged:
     """Gives the jagged sum of `x` and `y`, in which rows that `y` lacks stay as they are."""
     both = _Operands(x_values, x_offsets, "y", y)
-    total = (both.rows(both.y) + both.x).view(x_values.shape)
+    rows = both.rows(both.y)
+    total = _into(rows, torch.add, rows, both.x).view(x_values.shape)
     # Copies, since a compiled graph takes an operator's results for its own to overwrite.
     return total, [offsets.clone() for _, offsets, _ in both.levels]
 
@@ -107,7 +127,10 @@ def jagged_dense_dense_elementwise_add_jagged_output_forward(
     first = _Operands(x_values, x_offsets, "y_0", y_0)
     second = _Operands(x_values, x_offsets, "y_1", y_1)
     check_shape("y_1", y_1, y_0.shape, "that of y_0")
-    return (first.rows(first.y) + first.x + second.rows(second.y)).view(x_values.shape)
+    total = first.rows(first.y)
+    for term in (first.x, second.rows(second.y)):
+        total = _into(total, torch.add, total, term)
+    return total.view(x_values.shape)
 
 
 @operator("jagged_dense_dense_elementwise_add_jagged_output", composite=True)
@@ -135,8 +158,9 @@ def jagged_dense_elementwise_mul_forward(
 ) -> Tensor:
     """Gives the values of the jagged product of `x` and `y`, without the offsets."""
     both = _Operands(x_values, x_offsets, "y", y)
-    # In the dense form, so that a row which is cut gives 0 even if it is infinite.
-    return both.rows(both.dense(both.x) * both.y).view(x_values.shape)
+    rows = both.rows(both.y)
+    # A row that is cut gives 0 even if it is infinite.
+    return both.zero_cut_rows(_into(rows, torch.mul, both.x, rows)).view(x_values.shape)
 
 
 @operator("jagged_dense_elementwise_mul", composite=True)

@@ -10,7 +10,7 @@ from fbgemm_jit.ops import codecs
 from fbgemm_jit.ops.codecs import Codec, Minifloat
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, has_no_data, run
-from fbgemm_jit.ops.quantize import rows
+from fbgemm_jit.ops.quantize import rows, shortcut
 
 _BFLOAT16_AWAY = Codec("Bfloat16Away", 16, 0)
 # By the operators' `forward`.
@@ -31,6 +31,8 @@ def _scaled_fp8(
 
 
 def _encode_elements(codec: Codec, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if (encoded := shortcut.encode_elements(codec, values, dtype)) is not None:
+        return encoded
     rows.check_input(values)
     encoded = rows.new_like(values, dtype)
     if not has_no_data(values) and values.numel():

@@ -14,7 +14,7 @@ from fbgemm_jit.ops.checks import apart_from, vector, writable
 from fbgemm_jit.ops.codecs import FLOATS, Codec, Fused8, NBit
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, has_no_data, run
-from fbgemm_jit.ops.quantize import rows
+from fbgemm_jit.ops.quantize import rows, shortcut
 from fbgemm_jit.ops.schema import Written
 from fbgemm_jit.runtime.backends import backend_of
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
@@ -23,6 +23,7 @@ from fbgemm_jit.runtime.memory import prefer_huge_pages
 # A result that is the first `Written` argument.
 _Output = Annotated[Tensor, "Tensor(a!)"]
 _CPU_FUSED8, _CUDA_FUSED8 = Fused8(1e-8), Fused8(1e-20)
+_nbit = functools.cache(NBit)
 _CODES_PER_BYTE = {torch.quint8: 1, torch.quint4x2: 2, torch.quint2x4: 4}
 _BAD_SEGMENT = (
     "D_offsets[{0}] is {1} and the next is {2}, but they must rise from 0 to input's width, {3}, "
@@ -41,7 +42,7 @@ def _fused8_layout(values: Tensor) -> tuple[Codec, int]:
 def _fused8_decoder(scale_bias_last: bool, is_float: bool) -> Codec:
     if scale_bias_last and not is_float:
         raise InputError("quant_padding_float_type=False needs scale_bias_last=False")
-    return _CPU_FUSED8 if is_float else NBit(8)
+    return _CPU_FUSED8 if is_float else _nbit(8)
 
 
 @operator("FloatToFused8BitRowwiseQuantized")
@@ -49,6 +50,8 @@ def _fused8_decoder(scale_bias_last: bool, is_float: bool) -> Codec:
 @operator("FloatOrHalfToFused8BitRowwiseQuantized")
 def to_fused8(t: Tensor) -> Tensor:
     """Encodes each row as 8-bit codes, followed by a scale and a bias in float32."""
+    if (encoded := shortcut.convert_rows(_CPU_FUSED8, t, torch.uint8)) is not None:
+        return encoded
     codec, width = _fused8_layout(t)
     return rows.encode(codec, t, rows.new_like(t, torch.uint8, width))
 
@@ -169,7 +172,7 @@ def from_fused8_segments(input: Tensor, D_offsets: Tensor, output_dtype: int) ->
 
 
 def _to_nbit(values: Tensor, bit_rate: int, ranges: Tensor | None) -> Tensor:
-    codec, dim = NBit(bit_rate), rows.width_of(values)
+    codec, dim = _nbit(bit_rate), rows.width_of(values)
     if dim * bit_rate % 8:
         raise InputError(f"rows of {dim} codes of {bit_rate} bits do not fill whole bytes")
     encoded = rows.new_like(values, torch.uint8, dim // (8 // bit_rate) + codec.scaling_bytes)
@@ -181,7 +184,8 @@ def _to_nbit(values: Tensor, bit_rate: int, ranges: Tensor | None) -> Tensor:
 @operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf")
 def to_nbit(input: Tensor, bit_rate: int) -> Tensor:
     """Encodes each row as codes of 2, 4 or 8 bits, followed by a scale and a bias in float16."""
-    return _to_nbit(input, bit_rate, None)
+    encoded = shortcut.convert_rows(_nbit(bit_rate), input, torch.uint8)
+    return _to_nbit(input, bit_rate, None) if encoded is None else encoded
 
 
 @operator("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalfWithRowwiseMinMax")
@@ -202,19 +206,19 @@ def from_nbit(
     input: Tensor, bit_rate: int, output_dtype: int = 0, scale_bias_last: bool = True
 ) -> Tensor:
     """Decodes n-bit rows, whose scale and bias may come first."""
-    return rows.decode_to(NBit(bit_rate), input, rows.float_dtype(output_dtype), scale_bias_last)
+    return rows.decode_to(_nbit(bit_rate), input, rows.float_dtype(output_dtype), scale_bias_last)
 
 
 @operator("FusedNBitRowwiseQuantizedSBHalfToFloat")
 def nbit_to_float(input: Tensor, bit_rate: int) -> Tensor:
     """Decodes n-bit rows to float32."""
-    return rows.decode_to(NBit(bit_rate), input, torch.float32)
+    return rows.decode_to(_nbit(bit_rate), input, torch.float32)
 
 
 @operator("FusedNBitRowwiseQuantizedSBHalfToHalf")
 def nbit_to_half(input: Tensor, bit_rate: int) -> Tensor:
     """Decodes n-bit rows to float16."""
-    return rows.decode_to(NBit(bit_rate), input, torch.float16)
+    return rows.decode_to(_nbit(bit_rate), input, torch.float16)
 
 
 @operator("FusedNBitRowwiseQuantizedSBHalfFrontToFloatOrHalf")

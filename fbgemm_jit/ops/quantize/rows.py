@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import FLOATS, Codec, Place, convert
 from fbgemm_jit.ops.launch import has_no_data
+from fbgemm_jit.ops.quantize import shortcut
 from fbgemm_jit.runtime.memory import checked_address, plain_address, prefer_huge_pages
 
 BYTES = (torch.uint8,)
@@ -123,6 +124,8 @@ def decoded_width(codec: Codec, encoded: Tensor) -> int:
 def decode_to(
     codec: Codec, encoded: Tensor, dtype: torch.dtype, scaling_last: bool = True
 ) -> Tensor:
+    if (values := shortcut.convert_rows(codec, encoded, dtype, scaling_last)) is not None:
+        return values
     values = new_like(encoded, dtype, decoded_width(codec, encoded))
     return decode(codec, encoded, values, None, scaling_last)
 
