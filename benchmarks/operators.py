@@ -56,6 +56,14 @@ def _cumsum(size: Size) -> Arguments:
     return (_features(size)[0].flatten(),)
 
 
+def _segment_sums(size: Size) -> Arguments:
+    return size.batch, torch.arange(size.features + 1).int(), _features(size)[0].flatten()
+
+
+def _invert(size: Size) -> Arguments:
+    return (torch.randperm(size.features * size.batch).int(),)
+
+
 def _permute_1d(size: Size) -> Arguments:
     lengths, ids = _features(size)
     return torch.randperm(lengths.numel()).int(), lengths.flatten(), ids
@@ -89,6 +97,11 @@ def _elementwise(size: Size) -> Arguments:
 def _index_select(size: Size) -> Arguments:
     values, lengths, _ = _sequences(size)
     return values, lengths, torch.randint(size.sequences, (size.sequences,))
+
+
+def _group_select(size: Size) -> Arguments:
+    inputs = [torch.randn(size.batch, size.dim) for _ in range(size.features)]
+    return inputs, [torch.randint(size.batch, (size.batch,)) for _ in inputs]
 
 
 def _softmax(size: Size) -> Arguments:
@@ -127,6 +140,8 @@ def _pack(size: Size) -> Arguments:
 
 CALLS: dict[str, Callable[[Size], Arguments]] = {
     "asynchronous_complete_cumsum": _cumsum,
+    "segment_sum_csr": _segment_sums,
+    "invert_permute": _invert,
     "permute_1D_sparse_data": _permute_1d,
     "permute_2D_sparse_data": _permute_2d,
     "block_bucketize_sparse_features": _bucketize,
@@ -136,6 +151,7 @@ CALLS: dict[str, Callable[[Size], Arguments]] = {
     "jagged_dense_elementwise_add_jagged_output": _elementwise,
     "jagged_dense_elementwise_mul": _elementwise,
     "jagged_index_select": _index_select,
+    "group_index_select_dim0": _group_select,
     "jagged_softmax": _softmax,
     "jagged_dense_bmm": _dense_bmm,
     "jagged_jagged_bmm": _jagged_bmm,

@@ -109,6 +109,7 @@ FAULTS = {
     ],
     "invert_permute": [
         ({"permute": int32(1, 0, 1)}, "permute[0] and permute[2] are both 1"),
+        ({"permute": int64(*range(20), 19)}, "permute[19] and permute[20] are both 19"),
         ({"permute": int32(0, 2)}, "permute[1] is 2, but must be at least 0 and below 2"),
     ],
     "expand_into_jagged_permute": [

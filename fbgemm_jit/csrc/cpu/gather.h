@@ -17,10 +17,12 @@ FJ_INLINE void fill_rows(const Transfer& rows, int64_t first, int64_t end) {
 // A short copy goes in whole blocks if there is `room` on both sides: it then takes no call, and
 // fewer branches that depend on its length. The surplus is overwritten by what follows.
 FJ_INLINE void copy_bytes(char* to, const char* from, int64_t bytes, int64_t room) {
-  constexpr int64_t kBlock = 32, kShort = 512;
+  constexpr int64_t kBlock = 32, kShort = 512, kAhead = 2048;
   if (bytes > kShort || room < kShort) return void(memcpy(to, from, bytes));
   int64_t at = 0;
   do {
+    // Left to the hardware, stores wait for their lines.
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(to + at) + kAhead));
     memcpy(to + at, from + at, kBlock);
   } while ((at += kBlock) < bytes);
 }
@@ -35,7 +37,7 @@ void gather_part(const Layout layout, const Transfer rows, int64_t at, const int
   for (; i < layout.count && at < end; ++i) {
     const uintptr_t later = layout.source(lesser(i + kAhead, layout.count - 1)).first;
     const uintptr_t address = uintptr_t(rows.source) + later * rows.row_bytes;
-    for (int line = 0; line < 3; ++line) {
+    for (int line = 0; line < 4; ++line) {
       __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line));
     }
 

@@ -131,8 +131,35 @@ struct Invert {
     return {kRepeatedIndex, {lesser(i, inverse[j]), greater(i, inverse[j]), j}};
   }
 
+  // A CPU inverts a modest permutation in two plain loops, unless anything is wrong. The inverse
+  // starts as zeros, so with the first index placed last, one zero is left only if none repeats.
+  template <class Int>
+  bool inverts_quickly() const {
+    const Int* from = static_cast<const Int*>(indices.data);
+    Int* to = static_cast<Int*>(const_cast<void*>(inverse.data));
+    const int64_t size = count;  // a copy, which no store can alias
+    for (int64_t i = size - 1; i >= 0; --i) {
+      if (uint64_t(from[i]) >= uint64_t(size)) return false;
+      to[from[i]] = Int(i);
+    }
+    constexpr int kBlock = 16;  // fixed, so that compilers use vectors even at -O2
+    Int zeros[kBlock]{}, total = 0;
+    int64_t at = 0;
+    for (; at + kBlock <= size; at += kBlock) {
+      for (int k = 0; k < kBlock; ++k) zeros[k] += !to[at + k];
+    }
+    for (; at < size; ++at) total += !to[at];
+    for (const Int some : zeros) total += some;
+    return total == 1;
+  }
+
   template <class Steps>
   void operator()(Steps& steps) const {
+#ifndef __CUDACC__
+    const bool is_modest = count < 1 << 20;
+    if (is_modest && (indices.wide ? inverts_quickly<int64_t>() : inverts_quickly<int32_t>()))
+      return;
+#endif
     steps.map(*this);
     steps.map(Invert{count, indices, inverse, true});
   }

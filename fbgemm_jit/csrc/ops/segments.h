@@ -140,11 +140,14 @@ struct SelectSegments {
   Transfer values, weights;
 
   // A CPU plans a modest selection of single segments in two plain loops, unless anything is wrong.
-  bool plans_quickly([[maybe_unused]] const Chosen& chosen) const {
+  // A lone thread does so at any size whose sums cannot overflow.
+  template <class Steps>
+  bool plans_quickly([[maybe_unused]] const Steps& steps,
+                     [[maybe_unused]] const Chosen& chosen) const {
 #ifdef __CUDACC__
     return false;
 #else
-    if (group != 1 || (items | count) >> 16) return false;
+    if (group != 1 || (items | count) >> (steps.team.size == 1 ? 31 : 16)) return false;
     const auto with_lengths = [&](auto length) {
       return indices.wide ? plan_as<decltype(length), int64_t>(chosen)
                           : plan_as<decltype(length), int32_t>(chosen);
@@ -191,7 +194,7 @@ struct SelectSegments {
   void operator()(Steps& steps) const {
     int64_t* firsts = scratch + items * group + 1;
     const Chosen chosen{count, firsts, firsts + count, hint};
-    const bool is_sound = plans && plans_quickly(chosen);
+    const bool is_sound = plans && plans_quickly(steps, chosen);
     if (is_sound && (values.source_rows + hint) * (values.row_bytes + weights.row_bytes) < kSmall) {
       return copy_small(chosen, values), copy_small(chosen, weights);
     }

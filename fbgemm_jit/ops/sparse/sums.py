@@ -8,6 +8,7 @@ from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import CHECK_OFFSETS, checked_offsets
+from fbgemm_jit.runtime.memory import empty_on_cpu
 
 _NUMBERS = checks.INTEGERS + checks.REALS
 _MESSAGES = (
@@ -84,9 +85,21 @@ def exclusive_cumsum(t_in: Tensor) -> Tensor:
     return _running_sums("t_in", t_in, t_in.numel() - 1, 1).view(t_in.shape)
 
 
+def _sums_quickly(batch_size: int, offsets: Tensor, values: Tensor) -> Tensor | None:
+    """Sums the segments of usual integers on the CPU, or gives None."""
+    head, direct = shortcut.head(values, offsets), DIRECT_SUMS.get(values.dtype)
+    if not (head and direct and head[1] > 0 and batch_size > 0):
+        return None
+    terms, count, *bounds = head
+    sums, batches = empty_on_cpu((count,), (1,), values.dtype), values.numel() // batch_size
+    return shortcut.attempt(direct, sums, count, batch_size, batches, *bounds, terms)
+
+
 @operator("segment_sum_csr")
 def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tensor:
     """Sums `values` between neighbouring offsets, which `csr_seg` gives in whole batches."""
+    if (sums := _sums_quickly(batch_size, csr_seg, values)) is not None:
+        return sums
     values = checks.dense("values", values, values.device, None, _NUMBERS).flatten()
     csr_seg = checks.flat_offsets("csr_seg", csr_seg, values.device)
     checks.require(batch_size >= 0, "batch_size is {}, but cannot be negative", batch_size)
@@ -94,11 +107,6 @@ def segment_sum_csr(batch_size: SymInt, csr_seg: Tensor, values: Tensor) -> Tens
     if has_no_data(values) or not count:
         return values.new_empty(count)
     batches = len(values) // batch_size if batch_size else 2**63 - 1
-    if shortcut.takes(values) and (direct := DIRECT_SUMS.get(values.dtype)):
-        offsets = csr_seg.data_ptr(), csr_seg.dtype is torch.int64
-        words = count, batch_size, batches, *offsets, values.data_ptr()
-        if (sums := shortcut.attempt(direct, values.new_empty(count), *words)) is not None:
-            return sums
     bounds = checked_offsets("csr_seg", csr_seg, batches).mul_(batch_size)
     if values.is_floating_point():
         # A GPU reports falling offsets only later, and torch must not meet them.
