@@ -391,6 +391,8 @@ def test_what_is_refused_changes_nothing():
     for words, arguments in {
         "module 'tags' must be float32": (model, ADAGRAD),
         "must be a fused one": (model, adagrad(model.parameters())),
+        "not torch.optim.sgd.SGD": (model, torch.optim.SGD(model.parameters())),
+        "not the class SGD itself": (model, fj.optim.SGD),
         "'head', which is no path to any of ['item', 'tags']": (model, ADAGRAD, ["head"]),
         "no global decay": (model, decay, "item"),
         "no nn.Embedding": (model.head, ADAGRAD),

@@ -39,9 +39,11 @@ def fuse(
         max_gradient: clips each element of the gradient of each use to this magnitude.
     """
     if not isinstance(optimizer, Optimizer):
+        given = f"the class {optimizer.__name__} itself" if isinstance(optimizer, type) else ""
         raise InputError(
             "optimizer must be a fused one, such as fbgemm_jit.optim.Adagrad(), not "
-            f"{type(optimizer).__name__}; torch's optimizer takes model.parameters() as before"
+            f"{given or torch.typename(optimizer)}; torch's optimizer takes model.parameters() "
+            "as before"
         )
     chosen = choose_modules(model, modules, (nn.Embedding, nn.EmbeddingBag))
     fresh = {path: module for path, module in chosen.items() if not isinstance(module, Fused)}

@@ -38,8 +38,10 @@ def quantize(
     deltas: bool = False,
     **options: Any,
 ) -> Any:
-    """Gives a copy of `model` in which each `TableBatchedEmbedding`, `nn.Embedding` and
-    `nn.EmbeddingBag` is quantized, fused or not. `model` may itself be one, and stays as it is.
+    """Gives a copy of `model` whose tables are in a smaller format, for serving.
+
+    It converts each `TableBatchedEmbedding`, `nn.Embedding` and `nn.EmbeddingBag`, fused or not.
+    `model` may itself be one, and stays as it is.
 
     Args:
         format: of every table: "fp32", "fp16", "fp8", "int8", "int4" or "int2".
