@@ -21,7 +21,6 @@ void touch(const uintptr_t* rows, const uintptr_t* states, int64_t count, int64_
     if (ROW_BYTES % kCacheLine) prefetch<Level::second>(rows[far] + ROW_BYTES - 1, 1);
     if (kUpdates) {
       prefetch<Level::second>(states[far], 1);
-      prefetch<Level::first>(rows[lesser(i + 2, count - 1)], ROW_BYTES);
       volatile uint32_t& state = *reinterpret_cast<uint32_t*>(states[i]);
       state = state;
     }

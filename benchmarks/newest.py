@@ -69,7 +69,7 @@ def _serve() -> None:
     os.dup2(2, 1)  # whatever the wheel prints stays out of the replies
     contender: object = None
     bursts: dict[str, Burst] = {}
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         threads, grad_enabled, action, subject, *arguments = pickle.load(sys.stdin.buffer)
         torch.set_num_threads(threads)
         torch.set_grad_enabled(grad_enabled)

@@ -29,9 +29,9 @@ Kind = Literal["lookup", "sample_gradient", "update", "remap", "renorm", "freque
 
 # With no optimizer, the "update" writes each row's gradient into a tensor of zeros.
 STORE_GRADIENT = Rule("", (), (Node("gradient", Scope.ELEMENT),), weight=0)
-# Tables that all have one of these widths get a CPU kernel for it. Any others share one that takes
-# the width at run time, so that the number of builds stays small.
-_FIXED_WIDTHS = (8, 16, 32, 64, 128, 256)
+# These follow csrc/cpu/width.h.
+_EXACT_WIDTHS = (8, 16, 32, 64, 128, 256)
+_WIDTH_STEP = 16
 # These follow csrc/cuda: the lanes of a warp, and the packs that each keeps in registers.
 _WARP, _PACKS_PER_LANE = 32, 4
 _PIECE_BYTES = 16
@@ -71,6 +71,8 @@ class _Embedding(_TableKernel):
     pooling: str
     # On the CPU, of every row; on CUDA, a bound on them. 0 stands for any.
     width: int
+    # On the CPU, in place of `width`: a bound that every row is less than `_WIDTH_STEP` below.
+    max_width: int
     # On CUDA, the columns that a thread moves at once.
     pack: int
     # Whether some table is in host memory, in a cache or in a file.
@@ -194,12 +196,11 @@ class TableNeed:
         if kind == "keys":
             return Keys()
         if backend == "cpu":
-            dim, *other_dims = set(plan.dims_in(format)) - {0}
-            width, pack = dim if dim in _FIXED_WIDTHS and not other_dims else 0, 0
+            (width, max_width), pack = _cpu_width(set(plan.dims_in(format)) - {0}), 0
         else:
             # The backward pass is built for the power of two that holds the widest row.
             pack = self.pack or widest_pack(plan, self.usage)
-            width = 1 << (plan.max_dim - 1).bit_length()
+            width, max_width = 1 << (plan.max_dim - 1).bit_length(), 0
             width *= kind != "lookup" and width <= _WARP * _PACKS_PER_LANE * pack
         rule = plan.rule if plan.rule and plan.rule.scales_lookup(training) else None
         rule = (plan.rule or STORE_GRADIENT) if kind == "update" else rule
@@ -207,9 +208,9 @@ class TableNeed:
         head = rule.name if rule else "", _emit(rule), *types
         if kind == "renorm":
             rounding = _NORM_ERROR + (torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0)
-            return Renorm(*head[:3], "float32", "none", 0, pack, plan.is_placed, False, rounding)
+            return Renorm(*head[:3], "float32", "none", 0, 0, pack, plan.is_placed, False, rounding)
         pooling = plan.pooling if kind == "lookup" or plan.sums_bags else "none"
-        common = *head, pooling, width, pack
+        common = *head, pooling, width, max_width, pack
         # An unpooled lookup gives the padding's row like any other.
         traits = plan.is_placed, plan.has_padding and (kind, pooling) != ("lookup", "none")
         if kind == "lookup":
@@ -237,6 +238,18 @@ class TableNeed:
             "row_format": row_format,
             "tables": json.loads(text),
         }
+
+
+def _cpu_width(dims: set[int]) -> tuple[int, int]:
+    """Gives a CPU kernel's `width` and `max_width`.
+
+    Widths that take the same number of vectors share a kernel that keeps a row in registers. So
+    there are few builds for any number of widths. Wider or mixed rows share one that loops.
+    """
+    if len(dims) == 1 and max(dims) in _EXACT_WIDTHS:
+        return max(dims), 0
+    bound, *others = {dim + -dim % _WIDTH_STEP for dim in dims}
+    return 0, 0 if others or bound > _EXACT_WIDTHS[-1] else bound
 
 
 def element_bits(plan: Plan, format: str) -> int:

@@ -98,7 +98,7 @@ def test_show(warm):
     for part in (name, "width=8"):
         status, shown = warm.start(command("cache", "show", part)).result()
         assert status == 0
-        assert all(w in shown for w in ("== flags\n-O2", "kWidth = 8", ".log\n[1/2]"))
+        assert all(w in shown for w in ("== flags\n-O2", "Width<8, true>", ".log\n[1/2]"))
     worker = warm.start(command("cache", "show", "width=9"))
     assert worker.result() == (1, "") and "no kernel matches" in worker.lines()[0]
 

@@ -25,7 +25,8 @@ from tests.embedding.support import (
 
 # Around the edges of vectors and of tiles.
 DIMS = st.integers(1, 140) | st.sampled_from([1, 15, 17, 127, 129, 255, 257, 512, 2048, 2051])
-FIXED_WIDTHS = (8, 16, 32, 64, 128, 256)
+# On the CPU, these and any mix with one of them share a build. test_widths.py has the others.
+WIDE = st.integers(257, 400) | st.sampled_from([512, 2048, 2051])
 
 
 class Case(typing.NamedTuple):
@@ -54,6 +55,7 @@ CASES = [
     Case(sparse=True, widest=258),
     Case("none"),
     Case("none", sparse=True, widest=6),
+    Case("none", width=5),
     Case("mean", weighted=True, ids=int32),
     Case("mean", weighted=True, ids=int32, isa="generic"),
     Case("mean", weighted=True, ids=int32, isa="avx2"),
@@ -76,18 +78,21 @@ def test_agrees_with_the_reference(backend, device, use_isa, case):
     @given(st.data())
     def agrees(data):
         torch.manual_seed(data.draw(st.integers(0, 2**31)))
-        dims = st.just(case.width) if case.width else DIMS.filter(lambda d: d not in FIXED_WIDTHS)
+        dims = st.just(case.width) if case.width else DIMS
         is_pinned = backend != "cpu" and not case.width
         if is_pinned:
             pack = math.gcd(case.widest, 8)
             dims = st.sampled_from(range(pack, case.widest + 1, pack))
         if case.pooling == "none":
-            dims = st.just(case.widest if is_pinned else data.draw(dims))
+            dims = st.just(case.width or (case.widest if is_pinned else data.draw(WIDE)))
         rows = st.integers(1, 40)
         specs = data.draw(st.lists(st.builds(fj.Table, rows, dims), min_size=1, max_size=4))
         features = data.draw(st.lists(st.integers(0, len(specs) - 1), min_size=1, max_size=5))
         if is_pinned:
             specs[features[-1]] = fj.Table(specs[features[-1]].rows, case.widest)
+        elif not case.width and case.pooling != "none":
+            specs.append(fj.Table(3, data.draw(WIDE)))
+            features.append(len(specs) - 1)
         sizes = st.integers(0, 9)
         bags = data.draw(sizes | st.tuples(*[sizes] * len(features)))
         longest = data.draw(st.sampled_from([4, 0, 1, 12]))

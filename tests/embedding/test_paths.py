@@ -1,4 +1,4 @@
-"""The CPU's two short cuts: one id in every bag, and a small table that is updated with no sort."""
+"""The CPU's two short cuts: one id in every bag, and an update with no sort."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import fbgemm_jit as fj
 from tests.batches import Batch, random_batch
 from tests.embedding.support import (
+    SGD,
     assert_same_bits,
     check_step,
     make,
@@ -70,8 +71,8 @@ SMALL_CASES = {
 
 @pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("case", SMALL_CASES)
-def test_a_small_table_gets_the_bits_of_a_sorted_one(device, set_threads, case):
-    """The sort is skipped on one thread, from two ids for each row. Spare rows bring it back."""
+def test_a_small_table_gets_the_bits_of_a_spacious_one(device, set_threads, case):
+    """From two ids for each row, every row gets a sum. With spare rows, only those that recur."""
     set_threads(1)
     options, weighted = SMALL_CASES[case]
     # The last rows are never used, so their states must stay zero.
@@ -98,19 +99,49 @@ def test_a_small_table_gets_the_bits_of_a_sorted_one(device, set_threads, case):
             assert_same_bits(state, large.table_state(t)[name][: table.rows])
 
 
+def colliding(rows):
+    """Rows that the hash table of csrc/cpu/repeats.h sends to the same few places."""
+    every = torch.arange(rows)
+    return every[(every * 0xC2B2AE35 % 2**32).argsort()[:500]]
+
+
+# The rows of a table, and those that 20,000 ids are drawn from.
+DRAWS = {
+    "every row recurs": (50, torch.arange),
+    "some rows recur": (60_000, torch.arange),
+    "rows share bits of the filter": (600_000, torch.arange),
+    "rows collide, so it sorts after all": (60_000, colliding),
+}
+
+
 @pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("case", SMALL_CASES)
-def test_a_team_sorts_a_small_table_to_the_same_bits(device, set_threads, case):
-    options, weighted = SMALL_CASES[case]
-    batch = random_batch([50, 50], 5000, weighted=weighted)  # enough for three threads
-    batch.ids[1][::7] = 50
-    batch.ids[0][500:], batch.ids[1][1::2] = 3, 3  # several pieces, across the features
+def test_one_thread_gets_the_bits_of_a_team_that_sorts(device, set_threads, case, draw):
+    (options, weighted), (rows, choose) = SMALL_CASES[case], DRAWS[draw]
+    used = choose(rows)
+    batch = random_batch([len(used)] * 2, 5000, weighted=weighted)  # enough for three threads
+    batch.ids = [used[ids] for ids in batch.ids]
+    batch.ids[1][:3000:7], batch.ids[1][40] = rows, -1
+    batch.ids[0][5000:], batch.ids[1][1::2] = 3, 3  # several pieces, across the features
     results = []
     for threads in (1, 3):
         set_threads(threads)
-        specs = [fj.Table(50, 37)]
+        specs = [fj.Table(rows, 37)]
         tables = make(device, tables=specs, features=[0, 0], bad_ids="skip", **options)
         output = batch.feed(tables)
         output.backward(output.detach())
         results.append(snapshot(tables))
     assert_same_bits(*results)
+
+
+@pytest.mark.only_on("cpu")
+def test_more_rows_recur_than_have_room_for_a_sum(device, set_threads):
+    set_threads(1)
+    ids = torch.randperm(40_000)[:2500].repeat(2)
+    batch = Batch([ids], [torch.full((250,), 20)])
+    tables = make(device, SGD, [fj.Table(40_000, 520)])
+    before, grad = tables.weights[ids].clone(), torch.randint(-3, 4, (250, 520)).float()
+    batch.feed(tables).backward(grad)
+    summed = (grad[:125] + grad[125:]).repeat_interleave(20, 0).repeat(2, 1)
+    assert_same_bits(tables.weights[ids], before - SGD.lr * summed)

@@ -78,7 +78,7 @@ def test_the_bits_do_not_depend_on_the_threads(device, set_threads, shape, kind)
 
 
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize("rows", [9, 100_000], ids=["no sort", "sorted"])
+@pytest.mark.parametrize("rows", [9, 100_000], ids=["small", "large"])
 @pytest.mark.parametrize("threads", [1, 40])
 def test_sums_around_the_size_of_a_piece_lose_and_repeat_nothing(
     device, set_threads, threads, rows

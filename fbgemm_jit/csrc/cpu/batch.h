@@ -3,6 +3,7 @@
 
 #include "common/embedding.h"
 #include "cpu/team.h"
+#include "cpu/width.h"
 
 namespace fj::cpu {
 
@@ -19,9 +20,9 @@ constexpr bool kIsScaled = Config::kWeighted || Config::kPooling == Pooling::mea
 // A width that is known at compile time is a constant in the copy. It goes field by field: GCC
 // would move a whole struct through the stack, where reading it back stalls behind every earlier
 // store.
-template <int kWidth>
+template <class Width = AnyWidth>
 FJ_INLINE Feature copy_feature(const Feature& f) {
-  const int64_t dim = kWidth ? kWidth : f.dim;
+  const int64_t dim = Width::kIsExact ? Width::kMost : f.dim;
   return {f.table,     f.rows,        dim,          f.first_weight, f.row_stride, f.first_element,
           f.first_row, f.column,      f.own_column, f.leads,        f.next,       f.sums,
           f.padding,   f.counts_uses, f.max_norm,   f.norm_type};
@@ -36,9 +37,13 @@ inline Team team_for(const Call& call) {
 template <class Test>
 inline bool any_of(Integers values, int64_t begin, int64_t end, const Test& test) {
   const auto scan = [&](const auto* typed) {
-    bool found = false;
-    for (int64_t i = begin; i < end; ++i) found |= test(typed + i);
-    return found;
+    constexpr int kBlock = 32;  // compilers make vectors of a loop whose length they know
+    int64_t found = 0, i = begin;
+    for (; i + kBlock <= end; i += kBlock) {
+      for (int j = 0; j < kBlock; ++j) found |= test(typed + i + j);
+    }
+    for (; i < end; ++i) found |= test(typed + i);
+    return found != 0;
   };
   return values.wide ? scan(static_cast<const int64_t*>(values.data))
                      : scan(static_cast<const int32_t*>(values.data));

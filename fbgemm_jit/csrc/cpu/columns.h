@@ -1,34 +1,40 @@
-// Walks across a row, whose width is kWidth or, if that is 0, known only at run time.
+// Walks across a row, in vectors or in tiles of them, and fetches rows ahead of their use.
 #pragma once
 
 #include "cpu/load_store.h"
+#include "cpu/width.h"
 
 namespace fj::cpu {
 
-// The columns that one vector holds.
+// The columns that one vector of a row holds.
 struct Slice {
   int64_t column;
   int count;
+  int64_t vector = column / kLanes;
 };
 
-template <int kWidth, class Visit>
+template <class Width = AnyWidth, class Visit>
 FJ_INLINE void for_each_slice(int64_t dim, const Visit& visit) {
-  if constexpr (kWidth > 0) {
+  if constexpr (Width::kMost > 0) {
+    constexpr int kWhole = Width::kSure / kLanes;
     FJ_UNROLL
-    for (int column = 0; column < kWidth; column += kLanes) {
-      visit(Slice{column, int(lesser(kLanes, kWidth))});
+    for (int v = 0; v < kWhole; ++v) visit(Slice{v * kLanes, kLanes, v});
+    FJ_UNROLL
+    for (int v = kWhole; v < Width::kVectors; ++v) {
+      const int64_t rest = (Width::kIsExact ? Width::kMost : dim) - v * kLanes;
+      if (v == kWhole || rest > 0) visit(Slice{v * kLanes, int(lesser(rest, kLanes)), v});
     }
   } else {
-    int64_t column = 0;
-    for (; column + kLanes <= dim; column += kLanes) visit(Slice{column, kLanes});
-    if (column < dim) visit(Slice{column, int(dim - column)});
+    const int64_t whole = uint64_t(dim) / kLanes, rest = uint64_t(dim) % kLanes;
+    for (int64_t v = 0; v < whole; ++v) visit(Slice{v * kLanes, kLanes, v});
+    if (rest) visit(Slice{whole * kLanes, int(rest), whole});
   }
 }
 
-template <class Fold, int kWidth, class Term>
+template <class Fold, class Width = AnyWidth, class Term>
 FJ_INLINE float fold_row(int64_t dim, const Term& term) {
   Floats total = spread(Fold::kIdentity);
-  for_each_slice<kWidth>(dim, [&](Slice at) {
+  for_each_slice<Width>(dim, [&](Slice at) {
     const Floats folded = Fold::combine(total, term(at));
     total = at.count == kLanes ? folded : lane_numbers() < uint32_t(at.count) ? folded : total;
   });
@@ -46,58 +52,68 @@ struct Tile {
   FJ_INLINE int64_t width() const { return (kCount - 1) * kLanes + last_lanes; }
 };
 
-template <int kMaxVectors, class Visit>
+// Compiles `visit` once for each size of tile that the width may call for.
+template <int kMinVectors, int kMaxVectors, class Visit>
 FJ_INLINE void visit_tile(int64_t column, int64_t width, const Visit& visit) {
-  if constexpr (kMaxVectors > 1) {
+  if constexpr (kMaxVectors > kMinVectors) {
     if (width <= (kMaxVectors - 1) * kLanes) {
-      return visit_tile<kMaxVectors - 1>(column, width, visit);
+      return visit_tile<kMinVectors, kMaxVectors - 1>(column, width, visit);
     }
   }
   visit(Tile<kMaxVectors>{column, int(width - (kMaxVectors - 1) * kLanes)});
 }
 
-// An unknown width compiles `visit` once for each size of tile, up to kMaxVectors.
-template <int kWidth, int kMaxVectors, int kMaxFixedVectors = 16, class Visit>
+// A tile has up to kMaxKnownVectors or, if the width may be any, up to kMaxVectors.
+template <class Width, int kMaxVectors, int kMaxKnownVectors = 16, class Visit>
 FJ_INLINE void for_each_tile(int64_t dim, const Visit& visit) {
-  constexpr int kSpan = kWidth ? lesser(kWidth, kMaxFixedVectors * kLanes) : kMaxVectors * kLanes;
-  if constexpr (kWidth > 0) {
-    static_assert((kWidth & (kWidth - 1)) == 0, "a fixed width is a power of two");
+  constexpr int kSpan = (Width::kMost ? kMaxKnownVectors : kMaxVectors) * kLanes;
+  if constexpr (Width::kMost > 0) {
+    constexpr int kLast = Width::kSure / kSpan * kSpan;
     FJ_UNROLL
-    for (int column = 0; column < kWidth; column += kSpan) {
-      visit(Tile<divide_up(kSpan, kLanes)>{column, int(lesser(kLanes, kWidth))});
+    for (int column = 0; column < kLast; column += kSpan) {
+      visit(Tile<kMaxKnownVectors>{column, kLanes});
     }
+    visit_tile<(Width::kSure - kLast) / kLanes + 1, Width::kVectors - kLast / kLanes>(
+        kLast, (Width::kIsExact ? Width::kMost : dim) - kLast, visit);
   } else {
     for (int64_t column = 0; column < dim; column += kSpan) {
-      visit_tile<kMaxVectors>(column, lesser(kSpan, dim - column), visit);
+      visit_tile<1, kMaxVectors>(column, lesser(kSpan, dim - column), visit);
     }
   }
 }
 
-// How many rows ahead to prefetch, so that about as many cache lines are always on their way.
-FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  return lesser(64, greater(4, 8192 / greater(row_bytes, 1)));
-}
+constexpr int64_t kMaxPrefetchDistance = 64;
 
-// A masked load waits for the lines of its whole vector, so those are fetched too. A row reaches
-// into one more line, unless rows tile the lines.
-template <class Format, int kWidth, Level kInto>
-FJ_INLINE void prefetch_vectors(uintptr_t address, int64_t vectors, int64_t bytes_before = 0) {
-  constexpr int64_t kEach = kLanes * Format::kBits / 8;
-  constexpr int64_t kLast =
-      kMasksAreFree && kWidth < kLanes ? greater(kEach, sizeof(Bytes)) : kEach;
-  const int64_t bytes = bytes_before + (vectors - 1) * kEach + kLast;
-  prefetch<kInto>(address, bytes);
-  if (kWidth < kLanes || Format::kIsScaled) prefetch<kInto>(address + bytes - 1, 1);
+// How many rows ahead to prefetch: enough to cover a slow walk of the page tables, and few enough
+// to stay in the second-level cache.
+FJ_INLINE int64_t prefetch_distance(int64_t row_bytes) {
+  return lesser(kMaxPrefetchDistance, greater(4, 65536 / greater(row_bytes, 1)));
 }
 
 // Fetches some vectors of a row, and its scaling. The address may be any at all.
-template <class Format, int kWidth, Level kInto = Level::second>
-FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t vectors) {
+template <class Format, class Width, Level kInto = Level::second>
+FJ_INLINE void prefetch_columns(uintptr_t row, int64_t dim, int64_t column, int64_t vectors,
+                                int last_lanes) {
+  constexpr bool kFillsVectors = Width::kIsExact && Width::kMost >= kLanes;
+  constexpr int64_t kEach = kLanes * Format::kBits / 8;
+  // A masked load waits for all the lines under its vector, so those are fetched too.
+  const int64_t last = Format::kBits == 32               ? sizeof(float) * lanes_reached(last_lanes)
+                       : kMasksAreFree && !kFillsVectors ? greater(kEach, sizeof(Bytes))
+                                                         : kEach;
   const int64_t begin = column ? Format::kHeadBytes + uint64_t(column) * Format::kBits / 8 : 0;
-  prefetch_vectors<Format, kWidth, kInto>(row + begin, vectors, column ? 0 : Format::kHeadBytes);
+  const int64_t before_last = (column ? 0 : Format::kHeadBytes) + (vectors - 1) * kEach;
+  prefetch<kInto>(row + begin, before_last + (Format::kBits == 32 ? 1 : last));
+  // A row reaches into one more line, unless rows tile the lines.
+  if (!kFillsVectors || Format::kIsScaled) prefetch<kInto>(row + begin + before_last + last - 1, 1);
   if constexpr (Format::kIsScaled) {
     if (column || !Format::kHeadBytes) prefetch<kInto>(row + Format::scaling_offset(dim), 1);
   }
+}
+
+template <class Format, class Width, Level kInto = Level::second>
+FJ_INLINE void prefetch_row(uintptr_t row, int64_t dim) {
+  const int64_t vectors = Width::vectors(dim);
+  prefetch_columns<Format, Width, kInto>(row, dim, 0, vectors, dim - (vectors - 1) * kLanes);
 }
 
 }  // namespace fj::cpu

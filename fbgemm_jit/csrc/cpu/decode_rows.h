@@ -72,7 +72,7 @@ FJ_INLINE void decode_block(const Rows& rows, const ops::Block block) {
       write(column + i * kLanes, codes_in_run<Codec::kBits>(codes_at(column), i), kLanes);
     }
   }
-  for_each_slice<0>(block.count - column, [&](Slice at) FJ_ALWAYS {
+  for_each_slice(block.count - column, [&](Slice at) FJ_ALWAYS {
     const int64_t first = column + at.column;
     write(first, spread_codes<Codec::kBits>(codes_at(first), at.count), at.count);
   });

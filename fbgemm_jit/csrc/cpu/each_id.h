@@ -11,7 +11,7 @@ struct Run {
   static FJ_INLINE bool visit(const Call& call, int64_t f, int64_t begin, int64_t end) {
     // Local copies, which no store can alias.
     const Call own = call;
-    const Feature feature = copy_feature<0>(call.batch.features[f]);
+    const Feature feature = copy_feature(call.batch.features[f]);
     bool all_valid = true;
     for (int64_t p = begin; p < end; ++p) all_valid &= Visitor::visit(own, feature, f, p);
     return all_valid;

@@ -70,7 +70,7 @@ FJ_INLINE auto extremes_of(const Rows& rows, const ops::Block& block) {
       extremes.add(most), extremes.add(Words(most_signed));
     }
   }
-  for_each_slice<0>(block.count - column, [&](Slice at) FJ_ALWAYS {
+  for_each_slice(block.count - column, [&](Slice at) FJ_ALWAYS {
     const Words bits = bits_at(column + at.column, at.count);
     const uint32_t count = at.count;
     extremes.add(count == kLanes ? bits : lane_numbers() < count ? bits : Words{} + bits[0]);

@@ -54,11 +54,11 @@ class JournalWriter {
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
   }
 
- private:
   static FJ_INLINE Journal* journal_of(const Storage& storage, const Feature& table) {
     return kPlaced ? storage.tables[table.table].journal : nullptr;
   }
 
+ private:
   char* next_ = nullptr;
   int64_t size_ = 0, tag_ = 0;
 };

@@ -11,7 +11,7 @@ namespace fj::cpu {
 template <class Entry, bool kHashed>
 struct Run<KeyedRemapping<Entry, kHashed>> {
   static bool visit(const Call& call, int64_t f, int64_t begin, int64_t end) {
-    const Feature feature = copy_feature<0>(call.batch.features[f]);
+    const Feature feature = copy_feature(call.batch.features[f]);
     if (feature.rows >= 0) return Run<Remapping<Entry, kHashed>>::visit(call, f, begin, end);
     const ServedKeys table = static_cast<const ServedKeys*>(call.result)[feature.table];
     Entry* const rows = static_cast<Entry*>(call.matrix.data);

@@ -19,7 +19,8 @@ struct Pooler {
   using Output = typename Config::Output::Stored;
 
   // How many vectors are summed at once. Decoding needs registers too, and only AVX-512 has 32.
-  static constexpr int kVectors = Config::kWidth && (Weights::kBits > 8 || kLanes == 16) ? 16 : 8;
+  static constexpr int kVectors =
+      Config::Width::kMost && (Weights::kBits > 8 || kLanes == 16) ? 16 : 8;
 
   const Batch batch;
   const Storage storage;
@@ -32,24 +33,25 @@ struct Pooler {
   FJ_INLINE void pool_feature(int64_t f, int64_t begin, int64_t end) {
     if (batch.features[f].dim == 0) return;
     const Items<Config::kPooling> items{batch};
-    const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+    const Feature feature = copy_feature<typename Config::Width>(batch.features[f]);
     const Block<Output> output = items.template block<Output>(matrix, f, begin);
-    const int64_t ids = items.first_id(end) - items.first_id(begin);
+    const int64_t end_id = items.first_id(end);
     // Rows of several tiles go a bag at a time, so that they stay in the cache between tiles.
     const int64_t group = feature.dim <= kVectors * kLanes ? end - begin : 1;
     for (int64_t first = begin; first < end; first += group) {
-      for_each_tile<Config::kWidth, kVectors, kVectors>(feature.dim, [&](auto tile) {
-        const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
+      for_each_tile<typename Config::Width, kVectors, kVectors>(feature.dim, [&](auto tile) {
+        const int64_t ahead = prefetch_distance(feature.dim * Weights::kBits / 8);
         int64_t p = items.first_id(first);
         if (first == begin) {
-          for (int64_t i = p; i < p + lesser(ahead, ids); ++i) prefetch_row(feature, i, tile);
+          for (int64_t i = p; i < lesser(p + ahead, end_id); ++i) prefetch_tile(feature, i, tile);
         }
         for (int64_t item = first; item < first + group; ++item) {
           const int64_t stop = items.first_id(item + 1);
           if (Items<Config::kPooling>::kPooled && __builtin_expect(stop - p > kPiece, false)) {
             saw_long_bag = true;
           } else {
-            pool_bag(feature, p, stop, ahead, output[item], 4 * output.stride, tile);
+            pool_bag(feature, p, stop, lesser(ahead, end_id - stop), output[item],
+                     4 * output.stride, tile);
           }
           p = stop;
         }
@@ -67,8 +69,8 @@ struct Pooler {
       Output* out = static_cast<Output*>(matrix.data) + sample * matrix.stride;
       for (int64_t f = 0, bag = sample; f < batch.feature_count; ++f, bag += batch.batch_size) {
         if (batch.features[f].dim == 0) continue;
-        const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
-        for_each_tile<Config::kWidth, 2>(feature.dim, [&](auto tile) {
+        const Feature feature = copy_feature<typename Config::Width>(batch.features[f]);
+        for_each_tile<typename Config::Width, 2>(feature.dim, [&](auto tile) {
           pool_bag(feature, bag, bag + 1, ahead, out + feature.column, kOutputAhead, tile);
         });
       }
@@ -76,9 +78,9 @@ struct Pooler {
   }
 
   FJ_INLINE void sum_piece(int64_t f, int64_t p, int64_t stop, float* sums) {
-    const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+    const Feature feature = copy_feature<typename Config::Width>(batch.features[f]);
     // Few sizes of tile, which are quick to compile.
-    for_each_tile<Config::kWidth, 2, kVectors>(feature.dim, [&](auto tile) {
+    for_each_tile<typename Config::Width, 2, kVectors>(feature.dim, [&](auto tile) {
       const int64_t ahead = prefetch_distance(tile.width() * Weights::kBits / 8);
       pool<float32>(feature, p, stop, ahead, sums + tile.column, 1, tile);
     });
@@ -89,9 +91,10 @@ struct Pooler {
   }
 
   template <class Tile>
-  FJ_INLINE void prefetch_row(const Feature& feature, int64_t p, Tile tile) const {
+  FJ_INLINE void prefetch_tile(const Feature& feature, int64_t p, Tile tile) const {
     const uintptr_t row = RowAddress{storage, feature, id(p)}.likely_weights<Weight>();
-    prefetch_columns<Weights, Config::kWidth>(row, feature.dim, tile.column, Tile::kVectors);
+    prefetch_columns<Weights, typename Config::Width>(row, feature.dim, tile.column, Tile::kVectors,
+                                                      tile.last_lanes);
   }
 
   // Pools one tile of the ids in [p, stop), and prefetches the rows and the output that lie ahead.
@@ -111,7 +114,7 @@ struct Pooler {
   template <class Tile>
   FJ_INLINE void copy_row(const Feature& feature, int64_t p, int64_t ids_ahead, Output* out,
                           Tile tile) {
-    prefetch_row(feature, lesser(p + ids_ahead, batch.id_count - 1), tile);
+    prefetch_tile(feature, lesser(p + ids_ahead, batch.id_count - 1), tile);
     const RowAddress address{storage, feature, id(p)};
     if (__builtin_expect(uint64_t(address.row) >= uint64_t(feature.rows), false)) {
       saw_bad_id = true;
@@ -136,7 +139,7 @@ struct Pooler {
     Floats scalings{};
     ids_ahead = lesser(ids_ahead, batch.id_count - stop);
     for (; p < stop; ++p) {
-      prefetch_row(feature, p + ids_ahead, tile);
+      prefetch_tile(feature, p + ids_ahead, tile);
       const RowAddress address{storage, feature, id(p)};
       if (__builtin_expect(uint64_t(address.row) >= uint64_t(feature.rows), false)) {
         saw_bad_id = true;
@@ -199,7 +202,7 @@ Status pool_long_bags(const Call& call, const Team& team, const SumPiece& sum_pi
     if (pieces[first].begin != items.first_id(bag)) return;
     auto* const out =
         items.template block<typename Config::Output::Stored>(call.matrix, f, bag)[bag];
-    for_each_slice<0>(batch.features[f].dim, [&](Slice at) {
+    for_each_slice(batch.features[f].dim, [&](Slice at) {
       Floats total{};
       for (int64_t i = first; i < first + divide_up(length, kPiece); ++i) {
         total += load<float32>(sums + i * stride + at.column, at.count);

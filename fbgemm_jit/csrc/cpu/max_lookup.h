@@ -17,7 +17,7 @@ __attribute__((flatten)) bool pool_maxima(const Call& call, const typename Confi
   // Local copies, which no store can alias.
   const Batch batch = call.batch;
   const Storage storage = call.storage;
-  const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+  const Feature feature = copy_feature<typename Config::Width>(batch.features[f]);
   const auto* const ids = static_cast<const typename Config::Id*>(batch.ids.data);
   const Items<Pooling::max> items{batch};
   const float unit = bias_factor(Weights{}, storage);
@@ -31,15 +31,14 @@ __attribute__((flatten)) bool pool_maxima(const Call& call, const typename Confi
     for (int64_t p = first + (bag == begin ? 0 : ahead); p < fetched; ++p) {
       if (is_padding(p)) continue;
       const uintptr_t row = RowAddress{storage, feature, ids[p]}.likely_weights<Weight>();
-      prefetch_columns<Weights, Config::kWidth>(row, feature.dim, 0,
-                                                divide_up(feature.dim, kLanes));
+      prefetch_row<Weights, typename Config::Width>(row, feature.dim);
     }
     while (first < stop && is_padding(first)) ++first;
     while (first < stop && is_padding(stop - 1)) --stop;
 
     Output* const output = items.block<Output>(call.matrix, f, bag)[bag];
     const int64_t element = output - static_cast<Output*>(call.matrix.data);
-    for_each_tile<Config::kWidth, 2, 4>(feature.dim, [&](auto tile) {
+    for_each_tile<typename Config::Width, 2, 4>(feature.dim, [&](auto tile) {
       constexpr int kVectors = decltype(tile)::kVectors;
       Floats best[kVectors];
       Words winners[kVectors];

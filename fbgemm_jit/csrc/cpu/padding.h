@@ -24,7 +24,7 @@ void drop_padding(const Batch& batch, const Team& team, int64_t* offsets, Id* ke
   const Id* const ids = static_cast<const Id*>(batch.ids.data);
   for_each_part<Pooling::sum>(batch, team, [&](int64_t f, int64_t begin, int64_t end) {
     const Integers given = batch.offsets;
-    const Feature feature = copy_feature<0>(batch.features[f]);
+    const Feature feature = copy_feature(batch.features[f]);
     for (int64_t bag = begin, p = given[begin]; bag < end; ++bag) {
       const int64_t stop = given[bag + 1];
       offsets[bag + 1] = feature.count_unpadded(ids, p, stop);

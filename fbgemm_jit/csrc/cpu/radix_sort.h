@@ -8,8 +8,6 @@ namespace fj::cpu {
 constexpr int kMaxDigitBits = 14;
 constexpr int64_t kSortCounters = 1 << kMaxDigitBits;
 
-inline int bit_width(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
-
 // Turns each thread's count of each digit into the position of its first such record.
 inline void counts_to_starts(uint32_t* counters, int64_t digits, const Team& team) {
   const Team adders = team.for_work(4 * digits * team.size);

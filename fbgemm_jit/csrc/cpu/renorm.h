@@ -18,7 +18,7 @@ struct Renorm {
     if (!has_limit(address)) return true;
     const int64_t dim = feature.dim;
     const RowAddress ahead{call.storage, feature, batch.ids[lesser(p + 16, batch.id_count - 1)]};
-    prefetch_columns<Weights, 0>(ahead.likely_weights<Weight>(), dim, 0, divide_up(dim, kLanes));
+    prefetch_row<Weights, AnyWidth>(ahead.likely_weights<Weight>(), dim);
 
     // Padding comes in runs.
     if (p > Items<Pooling::none>{batch}.first_of(f) && batch.ids[p - 1] == address.row) return true;
@@ -32,14 +32,14 @@ struct Renorm {
       if (type == 2 || type == 1) return type == 2 ? base * base : base;
       return map_lanes([&](int lane) { return rule_math::pow(base[lane], type); });
     };
-    const float total = type == kInfinity ? fold_row<rule_math::Max, 0>(dim, size)
-                                          : fold_row<rule_math::Sum, 0>(dim, power);
+    const float total = type == kInfinity ? fold_row<rule_math::Max>(dim, size)
+                                          : fold_row<rule_math::Sum>(dim, power);
     const float factor = claim_factor<Config>(call, address, total);
     if (factor == 1) return true;
     if constexpr (Weights::kIsScaled) {
       multiply_scaling<Weights>(weights, dim, factor);
     } else {
-      for_each_slice<0>(dim, [&](Slice at) {
+      for_each_slice(dim, [&](Slice at) {
         store<Weights>(weights + at.column, row(at.column, at.count) * factor, at.count);
       });
     }

@@ -46,7 +46,7 @@ struct RuleRow {
     return result;
   }
 
-  FJ_INLINE Floats gradient(Slice at) const { return summed_gradient[at.column / kLanes]; }
+  FJ_INLINE Floats gradient(Slice at) const { return summed_gradient[at.vector]; }
   FJ_INLINE Floats weight(Slice at) const { return old_row(at.column, at.count); }
 
   FJ_INLINE Floats element_state(int i, Slice at) const {
@@ -64,7 +64,7 @@ struct RuleRow {
   // Scaled values wait for their scaling, in the place of the gradient, which has had its last use.
   FJ_INLINE void set_weight(Slice at, Floats value) const {
     if constexpr (Weights::kIsScaled) {
-      summed_gradient[at.column / kLanes] = value;
+      summed_gradient[at.vector] = value;
     } else {
       round_and_store(at, value);
     }
@@ -72,18 +72,18 @@ struct RuleRow {
 
   template <class Fold, class Term>
   FJ_INLINE float fold(Fold, const Term& term) const {
-    return fold_row<Fold, Config::kWidth>(address.feature.dim, term);
+    return fold_row<Fold, typename Config::Width>(address.feature.dim, term);
   }
 
   template <class Visit>
   FJ_INLINE void for_each(const Visit& visit) const {
     const int64_t dim = address.feature.dim;
-    for_each_slice<Config::kWidth>(dim, visit);
+    for_each_slice<typename Config::Width>(dim, visit);
     if constexpr (Weights::kIsScaled) {
-      const auto value = [&](Slice at) { return summed_gradient[at.column / kLanes]; };
+      const auto value = [&](Slice at) { return summed_gradient[at.vector]; };
       const Fit fit = Weights::fit(-fold(rule_math::Max{}, [&](Slice at) { return -value(at); }),
                                    fold(rule_math::Max{}, value));
-      for_each_slice<Config::kWidth>(
+      for_each_slice<typename Config::Width>(
           dim, [&](Slice at) { round_and_store(at, fit.unrounded_code(value(at))); });
       Weights::write_scaling(weights + Weights::scaling_offset(dim), fit);
     }
@@ -102,7 +102,7 @@ struct RuleRow {
 template <class Config, class Read>
 FJ_INLINE float scaled_squares(const Storage& storage, int64_t dim, const Read& read) {
   const Floats factor = spread(float(storage.hyperparameters[1]));
-  return fold_row<rule_math::Sum, Config::kWidth>(dim, [&](Slice at) {
+  return fold_row<rule_math::Sum, typename Config::Width>(dim, [&](Slice at) {
     const Floats value = read(at) * factor;
     return value * value;
   });
@@ -118,7 +118,7 @@ FJ_INLINE void use_gradient(const Call& call, const typename Config::Rule::Step&
   if constexpr (Config::kSparse) {
     const int64_t slot = slot_of(call.batch, address, position), dim = address.feature.dim;
     if constexpr (Config::kSquares) {
-      const auto sum = [&](Slice at) { return total[at.column / kLanes]; };
+      const auto sum = [&](Slice at) { return total[at.vector]; };
       static_cast<float*>(call.result)[slot] = scaled_squares<Config>(address.storage, dim, sum);
       return;
     }
@@ -134,10 +134,9 @@ FJ_INLINE void use_gradient(const Call& call, const typename Config::Rule::Step&
 template <class Config, Level kInto>
 FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
   using Weights = typename Config::Weights;
-  constexpr int kWidth = Config::kWidth;
-  const int64_t dim = address.feature.dim, vectors = divide_up(dim, kLanes);
-  prefetch_columns<Weights, kWidth, kInto>(uintptr_t(address.weights<typename Weights::Stored>()),
-                                           dim, 0, vectors);
+  using Width = typename Config::Width;
+  const int64_t dim = address.feature.dim;
+  prefetch_row<Weights, Width, kInto>(uintptr_t(address.weights<typename Weights::Stored>()), dim);
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
     const bool narrow = is_narrow<typename Config::Rule>(i);
@@ -147,11 +146,19 @@ FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
     }
     if (!(Config::Rule::kElementStates >> i & 1)) continue;
     if (narrow) {
-      prefetch_vectors<bfloat16, kWidth, kInto>(uintptr_t(narrow_element_state(address, i)),
-                                                vectors);
+      prefetch_row<bfloat16, Width, kInto>(uintptr_t(narrow_element_state(address, i)), dim);
     } else {
-      prefetch_vectors<float32, kWidth, kInto>(uintptr_t(address.element_state(i)), vectors);
+      prefetch_row<float32, Width, kInto>(uintptr_t(address.element_state(i)), dim);
     }
+  }
+}
+
+// Fetches the rows that come too early for a loop to fetch them ahead. row_at(i) gives one.
+template <class Config, class RowAt>
+FJ_INLINE void prefetch_first_rows(const Storage& storage, const Feature& table, int64_t count,
+                                   const RowAt& row_at) {
+  for (int64_t i = 0; !Config::kSparse && i < count; ++i) {
+    prefetch_rule_row<Config, Level::second>({storage, table, row_at(i)});
   }
 }
 

@@ -15,7 +15,7 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
   using Gradient = const typename Config::Output::Stored;
   const Batch batch = call.batch;
   const Storage storage = call.storage;
-  const Feature feature = copy_feature<Config::kWidth>(batch.features[f]);
+  const Feature feature = copy_feature<typename Config::Width>(batch.features[f]);
 
   const Block<Gradient> gradients =
       Items<Config::kPooling>{batch}.template block<Gradient>(call.matrix, f, 0);
@@ -36,14 +36,14 @@ __attribute__((flatten)) void dot_with_rows(const Call& call,
     for (int64_t p = start; p < stop; ++p) {
       const RowAddress ahead{storage, feature, batch.ids[lesser(p + distance, last)]};
       if (is_valid(ahead.row)) {
-        prefetch_columns<Weights, Config::kWidth>(uintptr_t(ahead.weights<Weight>()), feature.dim,
-                                                  0, divide_up(feature.dim, kLanes));
+        prefetch_row<Weights, typename Config::Width>(uintptr_t(ahead.weights<Weight>()),
+                                                      feature.dim);
       }
       const RowAddress address{storage, feature, batch.ids[p]};
       float dot = 0;
       if (is_valid(address.row)) {
         const RowReader<Weights> row(address.weights<Weight>(), feature.dim);
-        dot = fold_row<rule_math::Sum, Config::kWidth>(feature.dim, [&](Slice at) {
+        dot = fold_row<rule_math::Sum, typename Config::Width>(feature.dim, [&](Slice at) {
           const Floats g = load<typename Config::Output>(gradient + at.column, at.count);
           return rule_math::clip(g, bound) * row(at.column, at.count);
         });

@@ -80,11 +80,33 @@ constexpr uint16_t kAll = 0xffff;
 constexpr int kCurrentRounding = 4;
 
 FJ_INLINE uint16_t mask(int count) { return uint16_t((1u << count) - 1); }
+
+// A masked move waits for every cache line under its vector, so few floats take a narrower one.
+FJ_INLINE int lanes_reached(int n) { return n > 8 ? 16 : n > 4 ? 8 : 4; }
+using Floats4 = Vector<float, 4>;
+using Floats8 = Vector<float, 8>;
 FJ_INLINE Floats read_part(const float* from, int n) {
-  return FJ_X86(_mm512_maskz_loadu_ps(mask(n), from), loadups512_mask(from, Floats{}, mask(n)));
+  if (n > 8) {
+    return FJ_X86(_mm512_maskz_loadu_ps(mask(n), from), loadups512_mask(from, Floats{}, mask(n)));
+  }
+  if (n > 4) {
+    const Floats8 half =
+        FJ_X86(_mm256_maskz_loadu_ps(mask(n), from), loadups256_mask(from, Floats8{}, mask(n)));
+    return FJ_X86(_mm512_zextps256_ps512(half),
+                  insertf32x8_mask(Floats{}, half, 0, Floats{}, kAll));
+  }
+  const Floats4 quarter =
+      FJ_X86(_mm_maskz_loadu_ps(mask(n), from), loadups128_mask(from, Floats4{}, mask(n)));
+  return FJ_X86(_mm512_zextps128_ps512(quarter),
+                insertf32x4_mask(Floats{}, quarter, 0, Floats{}, kAll));
 }
 FJ_INLINE void write_part(float* to, Floats v, int n) {
-  FJ_X86(_mm512_mask_storeu_ps(to, mask(n), v), storeups512_mask(to, v, mask(n)));
+  if (n > 8) return FJ_X86(_mm512_mask_storeu_ps(to, mask(n), v), storeups512_mask(to, v, mask(n)));
+  const Floats8 half{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]};
+  if (n > 4)
+    return FJ_X86(_mm256_mask_storeu_ps(to, mask(n), half), storeups256_mask(to, half, mask(n)));
+  const Floats4 quarter{v[0], v[1], v[2], v[3]};
+  FJ_X86(_mm_mask_storeu_ps(to, mask(n), quarter), storeups128_mask(to, quarter, mask(n)));
 }
 FJ_INLINE HalfWords read_part(const uint16_t* from, int n) {
   return HalfWords(FJ_X86(_mm256_maskz_loadu_epi16(mask(n), from),
@@ -141,6 +163,7 @@ FJ_INLINE Floats square_root(Floats v) {
 #else
 
 constexpr bool kMasksAreFree = false;
+FJ_INLINE int lanes_reached(int) { return kLanes; }
 // Up to 8 bytes, as pieces that overlap: a vector that is put together in memory stalls its load.
 FJ_INLINE uint64_t read_word(const uint8_t* from, int n) {
   if (n >= 4) {
@@ -261,9 +284,13 @@ enum class Level { first = 3, second = 2 };
 // Harmless on any address. GCC drops a call that only prefetches, so its callers are FJ_INLINE too.
 template <Level kInto = Level::second>
 FJ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
-  FJ_UNROLL
-  for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, int(kInto));
+  // A chain of lines, since a short loop of prefetches is far slower on some processors.
+  for (;; address += 8 * kCacheLine, bytes -= 8 * kCacheLine) {
+    FJ_UNROLL
+    for (int64_t at = 0; at < 8 * kCacheLine; at += kCacheLine) {
+      if (at >= bytes) return;
+      __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, int(kInto));
+    }
   }
 }
 

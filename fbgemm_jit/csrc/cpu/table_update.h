@@ -1,11 +1,12 @@
-// The backward pass for one table: list its ids, sort them by row, and update each row once.
+// The backward pass for one table: list its ids, sort them by row, and update each row once. A
+// thread that has a table to itself first tries unsorted_update.h.
 #pragma once
 
 #include "cpu/batch.h"
 #include "cpu/journal.h"
 #include "cpu/radix_sort.h"
 #include "cpu/rule_row.h"
-#include "cpu/small_table.h"
+#include "cpu/unsorted_update.h"
 
 namespace fj::cpu {
 
@@ -25,9 +26,9 @@ template <class Config>
 class TableUpdate {
   using Rule = typename Config::Rule;
   using Gradient = const typename Config::Output::Stored;
-  static constexpr int kWidth = Config::kWidth;
+  using Width = typename Config::Width;
   static constexpr bool kScaled = kIsScaled<Config>;
-  using Small = SmallTableUpdate<Config>;
+  using Unsorted = UnsortedUpdate<Config>;
   using Record = Occurrence<kScaled>;
 
  public:
@@ -48,32 +49,29 @@ class TableUpdate {
   int64_t work() const { return id_count_ * (table().dim + 16); }
 
   int64_t scratch_bytes(int64_t workers) const {
-    if (skips_sort(workers)) return Small::scratch_bytes(table());
-    return 2 * record_bytes() + gradient_bytes() + piece_bytes() + square_bytes() +
-           workers * (kCounterBytes + row_bytes());
+    Arena sorted, unsorted;
+    lay_out(workers, sorted);
+    if (may_skip_sort(workers)) Unsorted(table(), id_count_, unsorted);
+    return greater(sorted.used, unsorted.used);
   }
 
   // A sparse gradient's rows go to the result from `first_slot` on.
   void run(const typename Rule::Step& step, const Team& team, char* scratch,
            int64_t first_slot) const {
-    if (skips_sort(team.size)) return Small::run(call_, lead_, step, scratch, first_slot);
-    const auto take = [&](int64_t bytes) -> void* { return (scratch += bytes) - bytes; };
-    Record* records = static_cast<Record*>(take(record_bytes()));
-    Record* spare = static_cast<Record*>(take(record_bytes()));
-    float* copy = static_cast<float*>(take(gradient_bytes()));
-    Floats* piece_sums = static_cast<Floats*>(take(piece_bytes()));
-    float* squares = static_cast<float*>(take(square_bytes()));
-    uint32_t* counters = static_cast<uint32_t*>(take(team.size * kCounterBytes));
-    char* row_buffers = scratch;
-
+    if (Arena arena{scratch}; may_skip_sort(team.size)) {
+      if (Unsorted(table(), id_count_, arena).try_run(call_, lead_, step, first_slot)) return;
+    }
+    Arena arena{scratch};
+    Scratch parts = lay_out(team.size, arena);
+    Record *&records = parts.records, *&spare = parts.spare;
     list_occurrences(team, records);
     // A skipped id is listed as the row past the last.
     const uint32_t largest_row = table().rows - !call_.batch.skip_bad_ids;
-    radix_sort(records, spare, id_count_, largest_row, team, counters);
+    radix_sort(records, spare, id_count_, largest_row, team, parts.counters);
     const int64_t valid = first_at_least(records, table().rows);
-    const Block<const float> gradients = table_gradient(team, copy);
-    if (!Rule::kPerOccurrence) sum_pieces(team, records, valid, gradients, piece_sums);
-    if constexpr (kSquaresItems) square_items(team, gradients, squares);
+    const Block<const float> gradients = table_gradient(team, parts.gradient_copy);
+    if (!Rule::kPerOccurrence) sum_pieces(team, records, valid, gradients, parts.piece_sums);
+    if constexpr (kSquaresItems) square_items(team, gradients, parts.squares);
 
     team.split(valid, [&](int64_t begin, int64_t end, int64_t worker) {
       // A row belongs to the task in which its first occurrence lies.
@@ -82,34 +80,44 @@ class TableUpdate {
       };
       begin = boundary(begin), end = boundary(end);
       if (begin == end) return;
-      update_rows(step, records, begin, end, gradients, piece_sums, squares,
+      update_rows(step, records, begin, end, gradients, parts.piece_sums, parts.squares,
                   reinterpret_cast<uint32_t*>(spare + begin),
-                  reinterpret_cast<Floats*>(row_buffers + worker * row_bytes()), first_slot);
+                  parts.row_buffers + worker * row_vectors(), first_slot);
     });
   }
 
  private:
-  static constexpr int64_t kCounterBytes = kSortCounters * sizeof(uint32_t);
+  struct Scratch {
+    Record *records, *spare;
+    float* gradient_copy;
+    Floats* piece_sums;
+    float* squares;
+    uint32_t* counters;
+    Floats* row_buffers;
+  };
 
   // A row that is used once has its item's norm, which is then found once for all its ids.
   static constexpr bool kSquaresItems = Config::kSquares && !kScaled;
 
   const Feature& table() const { return call_.batch.features[lead_]; }
-  bool skips_sort(int64_t workers) const {
-    return workers == 1 && Small::suits(table(), id_count_);
+  bool may_skip_sort(int64_t workers) const {
+    return workers == 1 && Unsorted::suits(call_.storage, table(), id_count_, item_count_);
   }
   int64_t padded_dim() const { return round_up(table().dim, kLanes); }
-  int64_t row_bytes() const { return round_up(padded_dim() * sizeof(float), kCacheLine); }
-  int64_t record_bytes() const { return round_up(id_count_ * sizeof(Record), kCacheLine); }
-
-  int64_t piece_bytes() const { return divide_up(id_count_, kPiece) * row_bytes(); }
-
-  int64_t square_bytes() const {
-    return kSquaresItems ? round_up(item_count_ * sizeof(float), kCacheLine) : 0;
+  // Between rows that different threads write.
+  int64_t row_vectors() const {
+    return round_up(table().dim * sizeof(float), kCacheLine) / sizeof(Floats);
   }
+  int64_t copied_floats() const { return copies_gradient_ ? item_count_ * padded_dim() : 0; }
 
-  int64_t gradient_bytes() const {
-    return copies_gradient_ ? round_up(item_count_ * padded_dim() * sizeof(float), kCacheLine) : 0;
+  Scratch lay_out(int64_t workers, Arena& arena) const {
+    return {arena.take<Record>(id_count_),
+            arena.take<Record>(id_count_),
+            arena.take<float>(copied_floats()),
+            arena.take<Floats>(divide_up(id_count_, kPiece) * row_vectors()),
+            arena.take<float>(kSquaresItems ? item_count_ : 0),
+            arena.take<uint32_t>(workers * kSortCounters),
+            arena.take<Floats>(workers * row_vectors())};
   }
 
   int64_t first_at_least(const Record* sorted, int64_t row) const {
@@ -168,12 +176,12 @@ class TableUpdate {
         team, false, [&](int64_t f, int64_t begin, int64_t end, int64_t item_shift, int64_t) {
           const Block<Gradient> block = items_.template block<Gradient>(call_.matrix, f, begin);
           const Floats bound = spread(call_.storage.max_gradient());
-          const int64_t dim = kWidth ? kWidth : table().dim, stride = padded_dim();
+          const int64_t dim = Width::kIsExact ? Width::kMost : table().dim, stride = padded_dim();
           for (int64_t item = begin; item < end; ++item) {
             Gradient* from = items_.row(call_.matrix, f, block, item);
             float* to = copy + (item + item_shift) * stride;
             prefetch(uintptr_t(from) + 8 * block.stride * sizeof(Gradient), dim * sizeof(Gradient));
-            for_each_slice<kWidth>(dim, [&](Slice at) {
+            for_each_slice<Width>(dim, [&](Slice at) {
               const Floats value = load<typename Config::Output>(from + at.column, at.count);
               store<float32>(to + at.column, rule_math::clip(value, bound));
             });
@@ -198,7 +206,7 @@ class TableUpdate {
                                       const Record* prefetch_end,
                                       const Block<const float>& gradients, int64_t dim,
                                       Floats* total) {
-    for_each_tile<kWidth, kMaxVectors>(dim, [&](auto tile) {
+    for_each_tile<Width, kMaxVectors>(dim, [&](auto tile) {
       constexpr int kVectors = decltype(tile)::kVectors, kNear = 3, kFar = 16;
       Floats sums[kVectors] = {};
       const Record* record = begin;
@@ -238,7 +246,7 @@ class TableUpdate {
       const int64_t begin = at - (at - first_at_least(records, row)) % kPiece, end = begin + kPiece;
       if (end >= count || records[end].row != row) return;
       sum_gradients<2>(records + begin, records + end, records + end, gradients, table().dim,
-                       sums + number * (row_bytes() / sizeof(Floats)));
+                       sums + number * row_vectors());
     };
     team.run(count > kPiece ? divide_up(count, kPiece) : 0, sum_piece);
   }
@@ -246,7 +254,7 @@ class TableUpdate {
   // Of the row whose records start at `position`.
   __attribute__((noinline)) const Floats* add_up_pieces(Floats* sums, int64_t position,
                                                         int64_t pieces) const {
-    const int64_t stride = row_bytes() / sizeof(Floats);
+    const int64_t stride = row_vectors();
     sums += divide_up(position, kPiece) * stride;
     for (int64_t piece = 1; piece < pieces; ++piece) {
       for (int64_t v = 0; v < padded_dim() / kLanes; ++v) sums[v] += sums[piece * stride + v];
@@ -261,7 +269,7 @@ class TableUpdate {
       uint32_t* starts, Floats* row_buffer, int64_t first_slot) const {
     // Local copies, which no store to a row can alias.
     const Storage storage = call_.storage;
-    const Feature feature = copy_feature<kWidth>(table());
+    const Feature feature = copy_feature<Width>(table());
     const uint64_t noise_key = Config::kStochasticRounding
                                    ? table_noise_key(*storage.seed, *storage.step, feature.table)
                                    : 0;
@@ -281,9 +289,11 @@ class TableUpdate {
 
     // A small copy of the gradient is still in the cache, so prefetching it would only cost.
     const Record* prefetch_end =
-        copies_gradient_ && gradient_bytes() <= 1 << 18 ? records : records + last;
+        copies_gradient_ && copied_floats() <= 1 << 16 ? records : records + last;
     const int64_t distance = prefetch_distance(feature.dim * sizeof(float));
     JournalWriter<Config> journal(storage, feature, runs);
+    prefetch_first_rows<Config>(storage, feature, lesser(distance, runs),
+                                [&](int64_t run) { return records[starts[run]].row; });
     for (int64_t run = 0; run < runs; ++run) {
       const auto ahead = [&](int64_t by) {
         return RowAddress{storage, feature, records[starts[lesser(run + by, runs - 1)]].row};
@@ -304,15 +314,14 @@ class TableUpdate {
       const Record* from = begin;
       do {
         const Record* to = Rule::kPerOccurrence ? from + 1 : end;
-        Floats in_registers[kWidth ? divide_up(kWidth, kLanes) : 1];
-        Floats* total = kWidth ? in_registers : row_buffer;
+        Floats in_registers[Width::kVectors];
+        Floats* total = Width::kMost ? in_registers : row_buffer;
         const int64_t pieces = uint64_t(to - from - 1) / kPiece;
         sum_gradients<8>(from + pieces * kPiece, to, prefetch_end, gradients, feature.dim, total);
         if (__builtin_expect(pieces, 0)) {
           const Floats* earlier = add_up_pieces(piece_sums, starts[run], pieces);
-          for_each_slice<kWidth>(feature.dim, [&](Slice at) {
-            total[at.column / kLanes] += earlier[at.column / kLanes];
-          });
+          for_each_slice<Width>(feature.dim,
+                                [&](Slice at) { total[at.vector] += earlier[at.vector]; });
         }
         const uint32_t row_key = row_noise_key(noise_key, begin->row, uint32_t(from - begin));
         use_gradient<Config>(call_, step, address, total, row_key, first_slot + starts[run]);

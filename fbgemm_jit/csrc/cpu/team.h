@@ -5,6 +5,8 @@
 
 namespace fj::cpu {
 
+inline int bit_width(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
+
 struct Team {
   static constexpr int64_t kMaxSize = 256;
   // Waking a thread costs about as much as moving this many numbers.

@@ -19,7 +19,7 @@ void refresh_largest(const Call& call) {
     for (int64_t worker = 0; worker < team.size; ++worker) largest[worker] = -kInfinity;
     for_each_row_state(call.batch, storage, Rule::kLargestOf, [&](const float* values, int64_t n) {
       team.split(n, [&](int64_t begin, int64_t end, int64_t worker) {
-        const float found = fold_row<rule_math::Max, 0>(end - begin, [&](Slice at) {
+        const float found = fold_row<rule_math::Max>(end - begin, [&](Slice at) {
           return load<float32>(values + begin + at.column, at.count);
         });
         largest[worker] = rule_math::maximum(largest[worker], found);

@@ -61,7 +61,17 @@ def test_any_width_that_fills_whole_bytes(device, use_isa, format, isa):
 
 @pytest.mark.parametrize(
     ("format", "dim"),
-    [("int2", 8), ("fp8", 16), ("fp16", 32), ("int8", 64), ("int4", 128), ("fp32", 256)],
+    [
+        ("int2", 8),
+        ("fp8", 16),
+        ("fp16", 32),
+        ("int8", 64),
+        ("int4", 128),
+        ("fp32", 256),
+        ("int2", 20),
+        ("int8", 49),
+        ("int4", 250),
+    ],
 )
 def test_widths_that_have_kernels_of_their_own(device, format, dim):
     for alignment in (1, 16):

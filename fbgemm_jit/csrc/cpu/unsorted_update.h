@@ -1,0 +1,167 @@
+// The backward pass for one table, in the batch's order. Each gradient is read once. A row that is
+// used once is updated there and then, and one that recurs gets a sum. The additions come in the
+// same order as after a sort, so the bits are the same.
+#pragma once
+
+#include "cpu/journal.h"
+#include "cpu/repeats.h"
+#include "cpu/rule_row.h"
+
+namespace fj::cpu {
+
+template <class Config>
+class UnsortedUpdate {
+  using Step = typename Config::Rule::Step;
+  using Gradient = const typename Config::Output::Stored;
+  using Use = Repeats::Use;
+  using Width = typename Config::Width;
+  // Whether the rows that are used once can all take their bag's gradient as it is.
+  static constexpr bool kSharesGradient = !kIsScaled<Config> && !Config::Weights::kIsScaled;
+  // The sums and the filter have to stay in a cache.
+  static constexpr int64_t kSumBytes = 4 << 20, kFilterWords = 1 << 17;
+
+ public:
+  static bool suits(const Storage& storage, const Feature& table, int64_t ids, int64_t items) {
+    if (Config::Rule::kPerOccurrence) return false;
+    if (Repeats::is_dense(table.rows, ids)) return table.rows <= most_slots(table, ids);
+    // A short list sorts in the first-level cache, and with an id to a bag no gradient is shared.
+    if (Config::kSparse || (ids <= 4096 && ids < 2 * items)) return false;
+    // In a file or a very large table, sorted rows share the work of translating their addresses.
+    const int64_t bytes = table.rows * table.row_stride * sizeof(typename Config::Weights::Stored);
+    if (bytes > 1 << 29 && ids > bytes >> 18) return false;
+    if (JournalWriter<Config>::journal_of(storage, table)) return false;
+    const int64_t slots_if_uniform = lesser(ids * ids / (2 * table.rows), ids / 2);
+    return slots_if_uniform * vectors(table) * int64_t(sizeof(Floats)) <= kSumBytes / 2 &&
+           Repeats::filter_words(table.rows, ids) <= kFilterWords;
+  }
+
+  UnsortedUpdate(const Feature& table, int64_t ids, Arena& arena)
+      : uses_(table.rows, ids, most_slots(table, ids), arena) {
+    const int64_t slots = most_slots(table, ids), stride = vectors(table);
+    buffers_ = arena.take<Floats>(2 * stride);
+    terms_ = arena.take<uint32_t>(slots);
+    latest_ = arena.take<Floats>(slots * stride);
+    earlier_ = arena.take<Floats>(ids > kPiece ? slots * stride : 0);
+  }
+
+  // `lead` is the table's first feature. Fails, with nothing changed, if too many rows recur.
+  bool try_run(const Call& call, int64_t lead, const Step& step, int64_t first_slot) {
+    if (!uses_.find(call.batch, lead)) return false;
+    run(call, lead, step, first_slot);
+    return true;
+  }
+
+ private:
+  static FJ_INLINE int64_t vectors(const Feature& table) { return Width::vectors(table.dim); }
+  static int64_t most_slots(const Feature& table, int64_t ids) {
+    return lesser(lesser(table.rows, ids), kSumBytes / (vectors(table) * sizeof(Floats)));
+  }
+
+  __attribute__((noinline, cold)) static void end_piece(Floats* latest, Floats* earlier,
+                                                        int64_t vectors, bool is_first) {
+    for (int64_t v = 0; v < vectors; ++v) {
+      earlier[v] = is_first ? latest[v] : earlier[v] + latest[v];
+      latest[v] = Floats{};
+    }
+  }
+
+  __attribute__((flatten, noinline)) void run(const Call& call, int64_t lead, const Step step,
+                                              int64_t first_slot) const {
+    // Local copies, which no store to a row can alias.
+    const Batch batch = call.batch;
+    const Storage storage = call.storage;
+    const Feature table = copy_feature<Width>(batch.features[lead]);
+    const Repeats uses = uses_;
+    Floats *const latest = latest_, *const earlier = earlier_;
+    uint32_t* const terms = terms_;
+
+    const Items<Config::kPooling> items{batch};
+    const int64_t stride = vectors(table), distance = prefetch_distance(table.dim * sizeof(float));
+    const float bound = storage.max_gradient();
+    const uint64_t noise_key = table_noise_key(*storage.seed, *storage.step, table.table);
+    JournalWriter<Config> journal(storage, table, uses.single_count + uses.slot_count);
+    const auto update_row = [&](int64_t row, Floats* total, int64_t near, int64_t far) {
+      if (!Config::kSparse) {
+        // A rule is too long for the processor to reach the next row's loads by itself.
+        prefetch_rule_row<Config, Level::second>({storage, table, far});
+        prefetch_rule_row<Config, Level::first>({storage, table, near});
+      }
+      journal.save({storage, table, row});
+      const uint32_t row_key = row_noise_key(noise_key, uint32_t(row), 0);
+      use_gradient<Config>(call, step, {storage, table, row}, total, row_key, first_slot + row);
+    };
+
+    prefetch_first_rows<Config>(storage, table, lesser(distance, uses.single_count),
+                                [&](int64_t i) { return uses.singles[i].target; });
+    memset(latest, 0, uses.slot_count * stride * sizeof(Floats));
+    memset(terms, 0, uses.slot_count * sizeof(uint32_t));
+    const Use *single = uses.singles, *repeat = uses.repeats;
+    for (int64_t f = lead; f >= 0; f = batch.features[f].next) {
+      const int64_t first = items.first_of(f), end = items.first_of(f + 1);
+      if (first == end) continue;
+      const Block<Gradient> gradients = items.template block<Gradient>(call.matrix, f, first);
+      const int64_t ids = items.first_id(end) - items.first_id(first);
+      const int64_t items_ahead = 2 + distance * (end - first) / greater(ids, end - first);
+      for (int64_t item = first; item < end; ++item) {
+        Gradient* const from = items.row(call.matrix, f, gradients, item);
+        prefetch_row<typename Config::Output, Width>(
+            uintptr_t(from) + items_ahead * gradients.stride * sizeof(Gradient), table.dim);
+        Floats in_registers[2][Width::kVectors];
+        Floats* const gradient = Width::kMost ? in_registers[0] : buffers_;
+        Floats* const total = Width::kMost ? in_registers[1] : buffers_ + stride;
+        for_each_slice<Width>(table.dim, [&](Slice at) {
+          Floats value = load<typename Config::Output>(from + at.column, at.count);
+          if (bound < kInfinity) value = rule_math::clip(value, spread(bound));
+          gradient[at.vector] = kSharesGradient ? value + 0.0f : value;  // as a sum would be
+        });
+        const int64_t stop = items.first_id(item + 1);
+        const float share = items.share(batch.features[f], items.length(item));
+        const auto add = [&](const Use* use, Floats* to, bool is_first) {
+          const float weight = Config::kWeighted ? batch.sample_weights[use->position] : 1;
+          const Floats scale = spread(rule_math::weight_of_clipped(weight, bound) * share);
+          for_each_slice<Width>(table.dim, [&](Slice at) {
+            const int64_t v = at.vector;
+            const Floats sum = is_first ? Floats{} : to[v];
+            to[v] = kIsScaled<Config> ? multiply_add(scale, gradient[v], sum) : sum + gradient[v];
+          });
+        };
+        for (; repeat->position < stop; ++repeat) {
+          prefetch<Level::first>(uintptr_t(latest + repeat[4].target * stride),
+                                 stride * sizeof(Floats));
+          const int64_t at = repeat->target * stride;
+          const uint32_t before = terms[repeat->target]++;
+          if (__builtin_expect(before >= kPiece && before % kPiece == 0, false)) {
+            end_piece(latest + at, earlier + at, stride, before == kPiece);
+          }
+          add(repeat, latest + at, false);
+        }
+        for (; !Config::kSparse && single->position < stop; ++single) {
+          if (!kSharesGradient) add(single, total, true);
+          update_row(single->target, kSharesGradient ? gradient : total, single[2].target,
+                     single[distance].target);
+        }
+      }
+    }
+
+    prefetch_first_rows<Config>(storage, table, lesser(distance, uses.slot_count),
+                                [&](int64_t slot) { return uses.row_of(slot); });
+    for (int64_t slot = 0; slot < uses.slot_count; ++slot) {
+      if (!terms[slot]) continue;
+      Floats* const total = latest + slot * stride;
+      for (int64_t v = 0; terms[slot] > kPiece && v < stride; ++v) {
+        total[v] += earlier[slot * stride + v];
+      }
+      const auto ahead = [&](int64_t by) {
+        return uses.row_of(lesser(slot + by, uses.slot_count - 1));
+      };
+      update_row(uses.row_of(slot), total, ahead(2), ahead(distance));
+    }
+  }
+
+  Repeats uses_;
+  // Each slot has the sum of its latest piece, and of its earlier ones if it has any.
+  Floats *latest_, *earlier_, *buffers_;
+  uint32_t* terms_;
+};
+
+}  // namespace fj::cpu
