@@ -3,19 +3,15 @@
 import ctypes
 import functools
 import statistics
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-import fbgemm_jit as fj
+from benchmarks import native
 from benchmarks.contenders import Ours
 from benchmarks.shapes import Batch, Shape, make_batches
 from benchmarks.timing import Calls, race, speedup
-from fbgemm_jit.jit import target, toolchain
 from fbgemm_jit.runtime.memory import prefer_huge_pages
 from fbgemm_jit.runtime.structs import TEAM
 from fbgemm_jit.runtime.threads import thread_team
@@ -25,7 +21,7 @@ LOPSIDED = (
     Shape("one long bag", 1_000_000, (64,), 1, 16384 * 20),
     Shape("one hot row", 1_000_000, (64,), 16384, 20, zipf=5),
 )
-_DISTANCES = 4, 8, 16, 32, 64
+_DISTANCES = 16, 32, 64, 128
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
@@ -82,7 +78,9 @@ class _Loop:
     def __init__(self, ours: Ours, batch: Batch, grad: Tensor) -> None:
         tables = ours.tables()
         states = [ours.module.table_state(t)["sum"] for t in range(len(tables))]
-        self.move, self.grad = _compiled(tables[0][0].nbytes), grad
+        self.move = native.load("limits", f"-DROW_BYTES={tables[0][0].nbytes}").move
+        self.move.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 6
+        self.grad = grad
         self.rows = _addresses(tables, batch.ids_by_table())
         self.distinct, self.states = (_addresses(of, batch.used_rows()) for of in (tables, states))
 
@@ -100,15 +98,3 @@ class _Loop:
 
 def _addresses(tables: Sequence[Tensor], ids: Sequence[Tensor]) -> Tensor:
     return torch.cat([t.data_ptr() + i * t[0].nbytes for t, i in zip(tables, ids, strict=True)])
-
-
-@functools.cache
-def _compiled(row_bytes: int) -> Callable[..., object]:
-    with tempfile.TemporaryDirectory() as folder:
-        library, source = Path(folder, "limits.so"), Path(__file__).with_suffix(".cpp")
-        flags = *target.host_target().flags, f"-I{fj.__path__[0]}/csrc", f"-DROW_BYTES={row_bytes}"
-        command = [*toolchain.find_compiler(), *flags, "-fPIC", "-shared", source, "-o", library]
-        subprocess.run([*map(str, command)], check=True)
-        function = ctypes.CDLL(str(library)).move
-    function.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 6
-    return function
