@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +16,15 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import plain_address
 
 _COUNTER, _NUMBER = Form((), torch.int64, 1), Form((), torch.float64, 1)
-_address = Tensor.data_ptr
+_address, _dtype, _is_neg = Tensor.data_ptr, operator.attrgetter("dtype"), Tensor.is_neg
 
 
 class _Checked(NamedTuple):
     """Scalars on the CPU that have passed their checks."""
 
     addresses: tuple[int, ...]
+    # Each one's dtype and then its lazy negation, in which a view of the same memory may differ.
+    readings: tuple[object, ...]
     # The memory of each hyperparameter, unless they came as one vector.
     numbers: Sequence[ctypes.c_double]
     # Their storages, so that nothing else can get those addresses.
@@ -36,7 +39,7 @@ class RuleInputs:
         self.states = {key: form for key, form in forms.items() if key.startswith("state_")}
         self._device, self._is_gpu = device, is_gpu
         self._vector = Form((), torch.float64, 1 + len(plan.numbers) + plan.gives_squares)
-        self._checked = _Checked((), (), None)
+        self._checked = _Checked((), (), (), None)
 
     def state_addresses(self, inputs: Inputs) -> list[int]:
         if len(inputs.states) != len(self.states):
@@ -54,10 +57,11 @@ class RuleInputs:
         except (TypeError, RuntimeError):  # one is missing, or has no storage
             return self._check(inputs)
         # Checking them again would add a tenth to a small step.
-        known, numbers, _ = self._checked
-        if addresses != known:
+        known, known_readings, numbers, _ = self._checked
+        readings = *map(_dtype, scalars), *map(_is_neg, scalars)
+        if addresses != known or readings != known_readings:
             result = self._check(inputs)
-            self._remember(addresses, scalars)
+            self._remember(addresses, readings, scalars)
             return result
         if not numbers:
             return addresses[-3:], None
@@ -82,10 +86,13 @@ class RuleInputs:
         step_at = address_of(inputs.step, "step", _COUNTER, device)
         return (numbers_at, step_at, address_of(inputs.seed, "seed", _COUNTER, device)), owner
 
-    def _remember(self, addresses: tuple[int, ...], scalars: Sequence[Tensor]) -> None:
+    def _remember(
+        self, addresses: tuple[int, ...], readings: tuple[object, ...], scalars: Sequence[Tensor]
+    ) -> None:
         given = scalars[:-2]
         if self._is_gpu or not all(t.is_cpu and t.dtype is torch.float64 for t in given):
             return
         if all(map(plain_address, given)):
             numbers = [*map(ctypes.c_double.from_address, addresses[:-2])] if given[1:] else ()
-            self._checked = _Checked(addresses, numbers, [*map(Tensor.untyped_storage, scalars)])
+            owners = [*map(Tensor.untyped_storage, scalars)]
+            self._checked = _Checked(addresses, readings, numbers, owners)

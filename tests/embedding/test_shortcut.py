@@ -74,6 +74,24 @@ def test_memory_that_was_freed_since_the_lookup_is_refused(name):
         output.backward(given["grad"])
 
 
+def test_a_rate_is_read_as_the_view_that_has_replaced_it():
+    tables = stepped()
+    twin = copy.deepcopy(tables)
+    tables.hyperparameter_lr = torch._neg_view(tables.hyperparameter_lr.neg_())
+    for each in (tables, twin):
+        each(new_ids(), OFFSETS).backward(torch.ones(2, 16))
+    assert_same_bits(tables.weights, twin.weights)
+
+
+@pytest.mark.parametrize("name", ["step", "seed"])
+def test_a_counter_that_is_viewed_as_another_dtype_is_refused(name):
+    tables = stepped()
+    counter = getattr(tables, name)
+    counter.data = counter.view(torch.float64)
+    with pytest.raises(fj.InputError, match=f"{name} must be .*int64"):
+        tables(new_ids(), OFFSETS).backward(torch.ones(2, 16))
+
+
 def test_ids_that_changed_since_the_lookup_are_refused():
     tables, ids = stepped(), new_ids()
     twin, first, second = copy.deepcopy(tables), tables(ids, OFFSETS), tables(ids, OFFSETS)
