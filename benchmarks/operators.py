@@ -32,6 +32,7 @@ class Size:
 REALISTIC = Size(features=40, batch=2048, bag=10, sequences=1024, longest=100, dim=64)
 TINY = Size(features=4, batch=8, bag=2, sequences=4, longest=4, dim=8)
 _RANKS = 8
+_REQUESTS = 8
 
 
 def _offsets(lengths: Tensor) -> Tensor:
@@ -138,6 +139,52 @@ def _pack(size: Size) -> Arguments:
     return *_sequences(size)[:2], size.longest
 
 
+def _deal(size: Size) -> Arguments:
+    lengths, ids = _features(size)
+    return lengths.flatten().long(), ids, False, _RANKS  # the wheel wants one dtype
+
+
+def _combine_lengths(size: Size) -> Arguments:
+    lengths, ids = _features(size)
+    parts = list(ids.split(lengths.sum(1).tolist()))
+    return parts, list(lengths), [torch.empty(0) for _ in parts]
+
+
+def _combine_offsets(size: Size) -> Arguments:
+    ids, lengths, weights = _combine_lengths(size)
+    return ids, list(map(_offsets, lengths)), weights, torch.ones(size.features, dtype=torch.bool)
+
+
+def _ad_lengths(size: Size) -> Arguments:
+    first_ads = _offsets(torch.randint(_REQUESTS, (size.batch,)).bincount()).int()
+    return _features(size)[0].flatten(), first_ads, size.batch
+
+
+def _ad_ids(size: Size) -> Arguments:
+    lengths, *batch = _ad_lengths(size)
+    new_offsets = _offsets(fj.ops.reorder_batched_ad_lengths(lengths, *batch)).int()
+    ids = torch.randint(1_000_000, (int(lengths.sum()),))
+    return _offsets(lengths).int(), ids, new_offsets, *batch
+
+
+def _masked_select(size: Size) -> Arguments:
+    lengths, ids = _features(size)
+    return ids, lengths.flatten(), torch.rand(len(ids)) < 0.5
+
+
+def _pruned_lookup(size: Size) -> Arguments:
+    lengths, ids = _features(size)
+    rows = 50 * size.batch
+    entries = torch.randint(-1, rows // 2, (size.features * rows,), dtype=torch.int32)
+    first_entries = rows * torch.arange(size.features + 1)
+    return (ids % rows).int(), _offsets(lengths).int(), entries, first_entries
+
+
+def _select_rows(size: Size) -> Arguments:
+    values = _sequences(size)[0]
+    return values, torch.randint(len(values), (len(values),))
+
+
 CALLS: dict[str, Callable[[Size], Arguments]] = {
     "asynchronous_complete_cumsum": _cumsum,
     "segment_sum_csr": _segment_sums,
@@ -158,6 +205,14 @@ CALLS: dict[str, Callable[[Size], Arguments]] = {
     "permute_pooled_embs_auto_grad": _permute_pooled,
     "regroup_keyed_tensor": _regroup,
     "pack_segments": _pack,
+    "bucketize_sparse_features": _deal,
+    "tbe_input_combine": _combine_offsets,
+    "tbe_input_combine_with_length": _combine_lengths,
+    "reorder_batched_ad_lengths": _ad_lengths,
+    "reorder_batched_ad_indices": _ad_ids,
+    "masked_select_jagged_1d": _masked_select,
+    "pruned_array_lookup": _pruned_lookup,
+    "index_select_dim0": _select_rows,
 }
 
 

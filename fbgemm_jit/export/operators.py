@@ -12,7 +12,7 @@ _PERMUTES = segments._OFFSETS_OF, segments.SELECT_SEGMENTS
 KERNELS: dict[str, tuple[Operation, ...]] = {
     "asynchronous_complete_cumsum": (*_RUNNING_SUMS, sums._CHECK_SUMS),
     "segment_sum_csr": (*sums.DIRECT_SUMS.values(), *sums.GENERAL_SUMS),
-    "offsets_range": (ranges._CHECK_STARTS, ranges._COUNT_UP),
+    "offsets_range": (segments.CHECK_OFFSETS, ranges._COUNT_UP),
     "permute_1D_sparse_data": _PERMUTES,
     "permute_2D_sparse_data": _PERMUTES,
     "permute_2D_sparse_data_input1D": _PERMUTES,

@@ -12,8 +12,9 @@ from torch import Tensor
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Field, Integers, Operation, empty, has_no_data, read_size, run
+from fbgemm_jit.ops.launch import Field, Operation, empty, has_no_data, read_size, run
 from fbgemm_jit.ops.pooled.blocks import upload
+from fbgemm_jit.ops.shortcut import IS_WIDE, address_of
 
 Combined = tuple[Tensor, Tensor, Tensor]
 
@@ -31,7 +32,7 @@ _COMBINE_OFFSETS = Operation("steps", "combine", "CombineOffsets", _MESSAGES)
 
 
 class _Joined:
-    """The three lists, each concatenated. Bags are offsets or lengths, as `name` says."""
+    """The three lists, checked. Bags are offsets or lengths, as `name` says."""
 
     def __init__(
         self, indices: list[Tensor], name: str, bags: list[Tensor], weights: list[Tensor]
@@ -43,16 +44,25 @@ class _Joined:
             message = "{} has {} tensors, but indices_list has {}"
             checks.require(size == self.count, message, other, size, self.count)
         self.device = indices[0].device
-        self.given_indices, self.index_counts = self._join("indices_list", indices)
-        self.bags, self.bag_counts = self._join(name, bags)
-        self.indices = self.given_indices
-        if self.indices.dtype is not torch.int32:
-            self.indices = empty(self.indices, self.indices.shape, torch.int32)
+        # The C++ `Integers` of each tensor, and any copies to which those point.
+        self._words: list[int] = []
+        self._copies: list[Tensor] = []
+        self.index_counts = self._add("indices_list", indices)
+        self.bag_counts = self._add(name, bags)
+        self.indices = empty(indices[0], (sum(self.index_counts),), torch.int32)
         self.weights = self._join_weights(weights)
 
-    def _join(self, name: str, tensors: list[Tensor]) -> tuple[Tensor, list[int]]:
-        vectors = [checks.vector(f"{name}[{f}]", t, self.device) for f, t in enumerate(tensors)]
-        return torch.cat(vectors), [vector.shape[0] for vector in vectors]
+    def _add(self, name: str, tensors: list[Tensor]) -> list[int]:
+        """Checks and notes tensors for the kernel to read, and gives their lengths."""
+        counts, on_cpu = [], self.device.type == "cpu"
+        for f, tensor in enumerate(tensors):
+            address, is_wide = on_cpu and address_of(tensor, 1), IS_WIDE.get(tensor.dtype)
+            if not address or is_wide is None:
+                self._copies.append(copy := checks.vector(f"{name}[{f}]", tensor, self.device))
+                address, is_wide = 0 if has_no_data(copy) else copy.data_ptr(), IS_WIDE[copy.dtype]
+            self._words += address, is_wide
+            counts.append(tensor.numel())
+        return counts
 
     def _join_weights(self, weights: list[Tensor]) -> Tensor:
         absent = [(tensor.numel() == 0) is True for tensor in weights]
@@ -69,16 +79,16 @@ class _Joined:
         return torch.cat(parts)
 
     def fields(self, new_bag_counts: Sequence[int]) -> tuple[Tensor, tuple[Field, ...]]:
-        """Gives the fields of `NarrowIndices`, and a tensor into which they point.
+        """Gives the first fields of either kernel, and a tensor into which they point.
 
         That tensor has to outlive the call.
         """
         counts = self.index_counts, self.bag_counts, new_bag_counts
         starts = [start for part in counts for start in itertools.accumulate(part, initial=0)]
-        table = upload(self.indices, starts)
-        wide = 0 if self.indices is self.given_indices else len(self.indices)
-        parts = (table.data_ptr() + 8 * i * (self.count + 1) for i in range(3))
-        return table, (wide, self.given_indices, self.indices, self.count, *parts)
+        table, count = upload(self.indices, starts + self._words), self.count
+        words = 0, count + 1, 2 * count + 2, 3 * count + 3, 5 * count + 3
+        parts = (table.data_ptr() + 8 * word for word in words)
+        return table, (self.indices.numel(), self.indices, count, *parts)
 
 
 def _check_batch_size(batch_size: int, features: int) -> None:
@@ -92,7 +102,7 @@ def _combine_lengths(joined: _Joined, bag_counts: Sequence[int]) -> Combined:
     lengths = empty(joined.indices, (count,))
     if not has_no_data(lengths):
         _table, indices = joined.fields(bag_counts)
-        run(_COMBINE_LENGTHS, lengths, *indices, count, Integers(joined.bags), lengths)
+        run(_COMBINE_LENGTHS, lengths, *indices, count, lengths)
     return joined.indices, lengths, joined.weights
 
 
@@ -114,18 +124,13 @@ def _combine_offsets(
     if has_no_data(offsets):
         return indices, offsets, weights
     flags = flags.to(joined.device, non_blocking=flags.is_cpu)
-    transfers: tuple[Field, ...] = (0,) * 12
-    if trims:
-        indices, weights = empty(indices, indices.shape), empty(weights, weights.shape)
-        ones = 0x3F800000_3F800000
-        transfers = (
-            *(joined.indices, size, indices, size, 4, 0),
-            *(joined.weights, len(weights), weights, len(weights), 4, ones),
-        )
+    trimmed: tuple[Field, ...] = (0,) * 6
+    if trims and (rows := weights.numel()):
+        weights, ones = empty(weights, (rows,)), 0x3F800000_3F800000
+        trimmed = joined.weights, rows, weights, rows, 4, ones
     used = offsets.new_empty(joined.count + 1, dtype=torch.int64)
-    _table, narrow = joined.fields(bag_counts)
-    given = count, Integers(joined.bags), offsets, flags, trims, used
-    run(_COMBINE_OFFSETS, offsets, *narrow, *given, *transfers)
+    _table, given = joined.fields(bag_counts)
+    run(_COMBINE_OFFSETS, offsets, *given, flags, trims, used, count, offsets, *trimmed)
     return indices, offsets, weights
 
 

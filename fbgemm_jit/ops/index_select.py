@@ -20,7 +20,7 @@ from fbgemm_jit.ops.segments import (
     add_back,
     checked_indices,
     concatenate,
-    copy_segments,
+    select_rows,
 )
 from fbgemm_jit.runtime.backends import backend_of
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
@@ -38,11 +38,10 @@ _LISTS = "input_num_indices", "input_rows", "input_columns"
 def _select(name: str, values: Tensor, indices_name: str, indices: Tensor) -> Tensor:
     values = checks.rows(name, values, values.device)
     indices = checks.vector(indices_name, indices, values.device)
-    count, (rows, *row_shape) = indices.shape[0], values.shape
+    count, rows = indices.shape[0], values.shape[0]
     message = "{} has {} entries, but {} has no rows"
     checks.require((rows > 0) | (count == 0), message, indices_name, count, name)
-    shape = count, *row_shape
-    return copy_segments(values, 1, shape, 1, count, indices=indices, indices_name=indices_name)
+    return select_rows(values, indices, count, indices_name)
 
 
 def _gradient(grad: Tensor, indices: Tensor, input_shape: torch.Size) -> dict[str, Any]:

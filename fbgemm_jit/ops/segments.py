@@ -39,7 +39,8 @@ CLOSED_MESSAGES = (
     "{limit} is {0}, but {offsets} ends with {1}",
 )
 _CHECK_CLOSED_OFFSETS = Operation("map", "ranges", "CheckClosedOffsets", CLOSED_MESSAGES)
-_COPY_SEGMENTS = Operation("steps", "segments", "CopySegments", SHARED_MESSAGES)
+_COPY_SEGMENTS = Operation("steps", "segments", "CopySegments")
+_SELECT_ROWS = Operation("steps", "segments", "SelectRows", SHARED_MESSAGES)
 SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
 
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
@@ -113,18 +114,16 @@ def copy_segments(
     target: Tensor | int,
     count: int,
     *,
-    indices: Tensor | None = None,
     skips: Tensor | None = None,
     fill: float = 0,
-    indices_name: str = "",
 ) -> Tensor:
     """A tensor of `shape`, made of `count` segments of rows like those of `values`.
 
     `source` and `target` are each offsets, or the number of rows in every segment. A source of 0
-    makes each segment all of `values`. Target segment i takes source segment `indices[i]`, or i,
-    less its first `skips[i]` rows. That is cut to fit, and all other rows are `fill`.
+    makes each segment all of `values`. Target segment i takes source segment i, less its first
+    `skips[i]` rows. That is cut to fit, and all other rows are `fill`.
 
-    The indices are checked if they are named. Nothing else is, but any input is safe.
+    Nothing is checked, but any input is safe.
     """
     result = empty(values, shape)
     if has_no_data(result):
@@ -132,19 +131,27 @@ def copy_segments(
     if isinstance(source, Tensor):
         bounds, source_count = (Integers(source), 1), source.numel() - 1
     else:
-        bounds = Integers(None), source
-        source_count = count if indices is None or not source else len(values) // source
+        bounds, source_count = (Integers(None), source), count
     to = (Integers(target), 1) if isinstance(target, Tensor) else (Integers(None), target)
     width = math.prod(values.shape[1:])
     rows = result.numel() // width if width else 0
     run(
         _COPY_SEGMENTS,
         result,
-        *(count, *to, *bounds, source_count, Integers(indices), Integers(skips)),
+        *(count, *to, *bounds, source_count, Integers(None), Integers(skips)),
         *(values, values.shape[0], result, rows, width * values.itemsize),
-        *(fill_pattern(fill, values.dtype), bool(indices_name)),
-        indices=indices_name,
+        fill_pattern(fill, values.dtype),
     )
+    return result
+
+
+def select_rows(values: Tensor, indices: Tensor, count: int, indices_name: str = "") -> Tensor:
+    """Gives the rows of `values` at the first `count` indices, which are checked if named."""
+    result = empty(values, (count, *values.shape[1:]))
+    if not has_no_data(result):
+        rows = values, len(values), result, count, result.nbytes // max(count, 1), 0
+        fields = count, Integers(indices), *rows, bool(indices_name)
+        run(_SELECT_ROWS, result, *fields, indices=indices_name)
     return result
 
 
@@ -207,7 +214,7 @@ def select_quickly(
         items, group = lengths.shape
         new_lengths = lengths.new_empty(count, group)
     words = bags + 2 * count + 2
-    _owner, scratch = shortcut.scratch(lengths, words)
+    _owner, scratch = shortcut.scratch(words)
     plan = count, order, wide_order, items, group, counts, wide_counts, new_lengths.data_ptr(), rows
     total = hint
     if total is None and shortcut.succeeds(SELECT_SEGMENTS, *plan, -1, scratch, 1, *_NOTHING * 2):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops.launch import Operation, cpu_kernel, empty
+from fbgemm_jit.ops.launch import Operation, cpu_kernel
 from fbgemm_jit.runtime import status
 from fbgemm_jit.runtime.backends import CPU, backend_of
-from fbgemm_jit.runtime.memory import HUGE_PAGE, plain_address, prefer_huge_pages
+from fbgemm_jit.runtime.memory import HUGE_PAGE, empty_on_cpu, plain_address, prefer_huge_pages
 from fbgemm_jit.runtime.threads import thread_team
 
 # The second word of `Integers`.
@@ -40,7 +40,7 @@ def head(source: Tensor, offsets: Tensor) -> tuple[int, int, int, int] | None:
     return None
 
 
-def scratch(like: Tensor, words: int) -> tuple[Any, int]:
+def scratch(words: int) -> tuple[Any, int]:
     """Allocates scratch memory, and gives its owner and its address.
 
     Keep the owner until the last call.
@@ -48,7 +48,7 @@ def scratch(like: Tensor, words: int) -> tuple[Any, int]:
     if words <= _SMALL_WORDS:
         array = _SmallScratch()
         return array, ctypes.addressof(array)
-    tensor = empty(like, (words,), torch.int64)
+    tensor = prefer_huge_pages(empty_on_cpu((words,), (1,), torch.int64))
     return tensor, tensor.data_ptr()
 
 

@@ -133,7 +133,7 @@ def test_two_libraries_serve_their_own_models_and_no_other(tmp_path):
     assert found["errors"] == ["", ""]
     for call, outcome in zip([first, second, sums, sums], found["outcomes"], strict=False):
         assert_same_outcome(call, outcome)
-    words = "no open library was exported", "weighted)", "kernel CheckStarts", unserved[0]
+    words = "no open library was exported", "weighted)", "kernel CheckOffsets", unserved[0]
     for part, error in zip(words, found["outcomes"][4:], strict=True):
         assert part in error
 

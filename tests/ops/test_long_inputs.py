@@ -46,3 +46,54 @@ def test_permutations_of_many_bags(dtype, bags):
     for hint in (None, len(expected)):
         found = fj.ops.permute_1D_sparse_data(order, lengths, values, weights, hint)
         assert all(map(torch.equal, found, (chosen, expected, weights[expected])))
+
+
+def test_combining_long_features(dtype):
+    lengths = [torch.randint(1, 4, (count,), dtype=dtype) for count in (200, 1, 97)]
+    offsets = [offsets_of(part, dtype) for part in lengths]
+    # Each has 40 more than it uses, and the second has the other width.
+    ids = [torch.randint(-(2**31), 2**31, (int(part[-1]) + 40,), dtype=dtype) for part in offsets]
+    ids[1] = ids[1].to(torch.int32 if dtype is torch.int64 else torch.int64)
+    weights, closed = [torch.empty(0)] * 3, torch.ones(3, dtype=torch.bool)
+    found = fj.ops.tbe_input_combine(ids, offsets, weights, closed)
+    assert found[0].equal(torch.cat([p[:-40] for p in ids] + [p[-40:] for p in ids]).int())
+    assert found[1].equal(offsets_of(torch.cat(lengths), torch.int32))
+    for position in map(torch.tensor, (1, 32, 33, 96)):
+        damaged = [*offsets[:2], offsets[2].index_fill(0, position, 2**31 - 1)]
+        with raises(f"offsets_list[2][{position}] is {2**31 - 1}"):
+            fj.ops.tbe_input_combine(ids, damaged, weights, closed)
+        for value in (2**31, -(2**31) - 1, -(2**63)):
+            damaged = [*ids[:2], ids[2].long().index_fill(0, position, value)]
+            with raises(f"indices_list[2][{position}] is {value}"):
+                fj.ops.tbe_input_combine_with_length(damaged, lengths, weights)
+
+
+def test_reordering_long_requests(dtype):
+    first_ads, lengths = torch.tensor([0, 70, 70, 103]), torch.randint(2, 5, (2 * 103,))
+    order = torch.cat([torch.arange(206).split([70, 70, 33, 33])[i] for i in (0, 2, 1, 3)])
+    old, new = offsets_of(lengths, dtype), offsets_of(lengths[order], dtype)
+    ids = torch.arange(int(old[-1]))
+    found = fj.ops.reorder_batched_ad_indices(old, ids, new, first_ads, 103)
+    assert found.equal(torch.cat([bags_of(ids, lengths)[i] for i in order]))
+    for bag in (0, 15, 16, 63, 69, 70, 101, 150):
+        damaged = new.index_fill(0, torch.tensor(bag + 1), new[bag + 1] - 1)
+        with raises(f"gives bag {bag} a length of {lengths[order[bag]] - 1}"):
+            fj.ops.reorder_batched_ad_indices(old, ids, damaged, first_ads, 103)
+
+
+def test_pruned_lookups_check_all_of_many_offsets(dtype):
+    ids, offsets = torch.randint(5, (200,), dtype=dtype), 2 * torch.arange(101, dtype=dtype)
+    entries, ends = torch.randperm(5, dtype=dtype), torch.tensor([0, 5])
+    assert fj.ops.pruned_array_lookup(ids, offsets, entries, ends).equal(entries[ids])
+    for position, value in ((2, 1), (32, 201), (33, -1), (96, 189), (100, 199)):
+        damaged = offsets.index_fill(0, torch.tensor(position), value)
+        with raises(f"offsets[{position}] is {value}"):
+            fj.ops.pruned_array_lookup(ids, damaged, entries, ends)
+
+
+def test_inverting_a_long_permutation(dtype):
+    order = torch.randperm(100, dtype=dtype)
+    assert fj.ops.invert_permute(order).equal(order.argsort().to(dtype))
+    for first, second in ((0, 1), (0, 99), (40, 70)):
+        with raises(f"permute[{first}] and permute[{second}] are both"):
+            fj.ops.invert_permute(order.index_fill(0, torch.tensor(second), order[first]))

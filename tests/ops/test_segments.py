@@ -110,12 +110,11 @@ def test_segments_of_any_density_across_a_gpus_tiles(device, width, empty_share)
     assert_same(copy.cpu(), expected)
 
 
-def test_indices_and_skips(device):
+def test_skips(device):
     values = torch.arange(12, device=device)
-    tensors = (torch.tensor(x, device=device) for x in ([0, 2, 5, 6], [3, 0, 3], [1, 1, 3]))
-    target, indices, skips = tensors
-    copy = segments.copy_segments(values, 3, (6,), target, 3, indices=indices, skips=skips, fill=-1)
-    assert copy.tolist() == [10, 11, 1, 2, -1, -1]
+    target, skips = (torch.tensor(x, device=device) for x in ([0, 2, 5, 6], [1, 1, 3]))
+    copy = segments.copy_segments(values, 3, (6,), target, 3, skips=skips, fill=-1)
+    assert copy.tolist() == [1, 2, 4, 5, -1, -1]
     assert segments.copy_segments(values, 0, (6,), target, 3, skips=skips).tolist() == [
         1,
         2,

@@ -10,7 +10,7 @@
 // gives, nothing outside the two tensors is touched.
 #pragma once
 
-#include "common/platform.h"
+#include "common/call.h"
 
 namespace fj {
 
@@ -31,6 +31,15 @@ struct Transfer {
     if (uint64_t(span.first) > uint64_t(source_rows)) return {0, 0};
     return {span.first, greater(span.first, lesser(span.end, source_rows))};
   }
+};
+
+// The layout in which target row i is source row `indices[i]`. The target has `count` rows.
+struct ChosenRows {
+  int64_t count;
+  Integers indices;
+
+  FJ_INLINE int64_t start(int64_t i) const { return i; }
+  FJ_INLINE Span source(int64_t i) const { return {indices[i], INT64_MAX}; }
 };
 
 // Unchecked input may overflow, which for signed integers would be undefined.

@@ -56,6 +56,36 @@ void gather_part(const Layout layout, const Transfer rows, int64_t at, const int
   fill_rows(rows, at, end);
 }
 
+// `kBytes` is the size of a row, or 0 for any.
+template <int kBytes>
+void gather_rows(const Integers indices, const Transfer rows, int64_t at, const int64_t end) {
+  constexpr int64_t kAhead = kBytes ? 32 : 8;
+  const int64_t bytes = kBytes ? kBytes : rows.row_bytes;
+  for (; at < end; ++at) {
+    const uintptr_t later = indices[lesser(at + kAhead, end - 1)];
+    const uintptr_t address = uintptr_t(rows.source) + later * bytes;
+    for (int64_t line = 0; line < lesser(bytes, 512); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + line));
+    }
+    const int64_t row = indices[at];
+    char* const to = rows.target + at * bytes;
+    if (uint64_t(row) >= uint64_t(rows.source_rows)) {
+      fill_rows(rows, at, at + 1);
+    } else if (kBytes) {
+      memcpy(to, rows.source + row * bytes, kBytes);
+    } else {
+      copy_bytes(to, rows.source + row * bytes, bytes,
+                 lesser(end - at, rows.source_rows - row) * bytes);
+    }
+  }
+}
+
+inline void gather_part(const ChosenRows layout, const Transfer rows, int64_t at, int64_t end) {
+  if (rows.row_bytes == 4) return gather_rows<4>(layout.indices, rows, at, end);
+  if (rows.row_bytes == 8) return gather_rows<8>(layout.indices, rows, at, end);
+  gather_rows<0>(layout.indices, rows, at, end);
+}
+
 // Threads share the target's rows, so a long segment holds none back.
 template <class Layout>
 void gather(const Team& all, const Layout& layout, const Transfer& rows) {

@@ -6,7 +6,8 @@
 //     FJ_INLINE Problem operator()(int64_t i) const;  // {} if all is well
 //   };
 //
-// If its work is 0, the CPU takes the items in order, on one thread.
+// If its work is 0, the CPU takes the items in order, on one thread. Where items are too small to
+// take singly, an operation can overload `map_quickly`.
 #pragma once
 
 #include "common/operator.h"
@@ -14,6 +15,13 @@
 #include "ops/then.h"
 
 namespace fj::cpu {
+
+// Does some of the items from `begin`, none of which has a problem, and gives where it stopped.
+// That item is then done singly, and this is called again.
+template <class Operation>
+FJ_INLINE int64_t map_quickly(const Operation&, int64_t begin, int64_t) {
+  return begin;
+}
 
 // Reports the first item's problem, whichever thread met one first.
 template <class Operation>
@@ -27,7 +35,7 @@ Status map(const Request<Team, Operation>& request, Problem& problem) {
   for (int64_t worker = 0; worker < team.size; ++worker) found[worker] = {count, {}};
   team.split(count, [&](int64_t begin, int64_t end, int64_t worker) {
     const Operation operation = request.operation;  // a copy, which no store can alias
-    for (int64_t i = begin; i < end; ++i) {
+    for (int64_t i = begin; i < end && (i = map_quickly(operation, i, end)) < end; ++i) {
       const Problem met = operation(i);
       if (met.check && i < found[worker].item) found[worker] = {i, met};
     }

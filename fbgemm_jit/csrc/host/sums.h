@@ -87,9 +87,8 @@ inline Tensor offsets_range(Tensor& offsets, int64_t range_size) {
   require(range_size >= 0 && range_size <= most, "range_size is {}, but must be from 0 to {}",
           range_size, most);
   const Scratch starts(segments, device);
-  const int64_t block = gpu::serves(device) ? 1 : 1024;
-  const ops::CheckOffsets all{segments, offsets.integers(), range_size, starts.words};
-  run("CheckStarts", device, ops::CheckStarts{divide_up(segments, block), block, all},
+  run("CheckOffsets", device,
+      ops::CheckOffsets{segments, offsets.integers(), range_size, starts.words},
       {{"offsets", "offsets"}});
   Tensor result = offsets.new_empty({range_size});
   const int64_t chunk = gpu::serves(device) ? 4 : 1024;

@@ -39,6 +39,16 @@ struct Bucket {
   uint64_t rank, id;
 };
 
+// Deals all ids out to the ranks in turn.
+struct InTurn {
+  Divisor ranks;
+
+  FJ_INLINE Bucket operator()(uint64_t id, int64_t) const {
+    const Divisor::Result dealt = ranks.divide(id);
+    return {dealt.remainder, dealt.quotient};
+  }
+};
+
 // A feature's rule. Ids below `limit` lie in a range that belongs to one rank. The others are dealt
 // out to the blocks in turn.
 struct BucketRule {
@@ -64,6 +74,13 @@ struct BucketRule {
     const Uint128 scaled = Uint128(dealt.remainder) * boundary(ranks);
     const auto has_begun = [&](int64_t r) { return Uint128(boundary(r)) * blocks.value <= scaled; };
     return {uint64_t(last_where(ranks, has_begun)), dealt.quotient};
+  }
+
+  // Calls use(rule) with the leanest function of an id and `ranks` that equals this rule.
+  template <class Use>
+  FJ_INLINE void simplify(const Use& use) const {
+    if (!limit && !boundaries && blocks_per_rank.value == 1) return use(InTurn{blocks});
+    use(*this);
   }
 
   FJ_INLINE uint64_t boundary(int64_t rank) const { return boundaries[rank]; }

@@ -42,7 +42,7 @@ struct Tiles : BagOffsets {
     return {feature_of(bags.first, {0, features}), feature_of(bags.end - 1, {0, features}) + 1};
   }
 
-  // Calls visit(feature, bags) on the parts of a tile.
+  // Calls visit(feature, bags, rule) on the parts of a tile.
   template <class Visit>
   FJ_INLINE void for_each_feature(int64_t tile, const Visit& visit) const {
     const int64_t batch_size = bag_count / features;
@@ -50,7 +50,8 @@ struct Tiles : BagOffsets {
     Span rest = bags_of(tile);
     for (int64_t t = feature_of(rest.first, {0, features}); rest.first < rest.end; ++t) {
       const int64_t next = t + 1 < features ? greater(start(t + 1), rest.first) : rest.end;
-      visit(t, Span{rest.first, lesser(next, rest.end)});
+      const Span bags{rest.first, lesser(next, rest.end)};
+      rules[t].simplify([&](const auto& rule) { visit(t, bags, rule); });
       rest.first = next;
     }
   }
@@ -67,8 +68,8 @@ struct CountBuckets : Tiles {
     for (int64_t r = 0; r < ranks; ++r) {
       for (int64_t j = own.first; j < own.end; ++j) lengths[r * bag_count + j] = 0;
     }
-    for_each_feature(tile, [&](int64_t t, Span bags) {
-      const BucketRule rule = rules[t];
+    for_each_feature(tile, [&](int64_t, Span bags, const auto& shared) {
+      const auto rule = shared;  // a copy, which no store can alias
       for (int64_t j = bags.first; j < bags.end; ++j) {
         const Span span = bag(j);
         for (int64_t i = span.first; i < span.end; ++i) {
@@ -141,8 +142,8 @@ struct FillBuckets : Tiles, BucketContents<Id> {
     const BucketContents<Id>& c = *this;
     const bool is_plain = !c.positions && !c.places && !c.weight_bytes;
     int64_t* const own_cursors = cursors + tile;
-    for_each_feature(tile, [&](int64_t t, Span bags) {
-      const BucketRule rule = rules[t];
+    for_each_feature(tile, [&](int64_t t, Span bags, const auto& shared) {
+      const auto rule = shared;  // a copy, which no store can alias
       const bool keeps = c.keeps(t);
       for (int64_t j = bags.first; j < bags.end; ++j) {
         const Span span = bag(j);

@@ -4,6 +4,7 @@
 
 #include "common/operator.h"
 #include "common/transfer.h"
+#include "ops/runs.h"
 
 namespace fj::ops {
 
@@ -74,6 +75,22 @@ struct CheckOffsets {
     return {};
   }
 };
+
+inline int64_t map_quickly(const CheckOffsets& check, int64_t begin, int64_t end) {
+  if (!begin) return begin;
+  return pass_runs(check.offsets, begin, end, [check](const auto* given, int64_t i) {
+    auto signs = given[-1];
+    for (int k = 0; k < kRunLength; ++k) {
+      signs |= given[k] | decltype(signs)(uint64_t(given[k]) - uint64_t(given[k - 1]));
+    }
+    if (check.safe) {
+      int64_t copies[kRunLength];
+      for (int k = 0; k < kRunLength; ++k) copies[k] = given[k];
+      memcpy(check.safe + i, copies, sizeof copies);
+    }
+    return signs >= 0 && given[kRunLength - 1] <= check.most;
+  });
+}
 
 // For `map`. They have to be from 0 to below `size`.
 struct CheckIndices {

@@ -94,9 +94,7 @@ struct SelectFromGroup {
       const Member member = members[m];
       const int64_t count = member.rows.target_rows;
       steps.map(CheckMember{count, member});
-      steps.gather(
-          SegmentMoves{count, {{}, 1}, {{}, 1}, member.rows.source_rows, member.indices, {}},
-          member.rows);
+      steps.gather(ChosenRows{count, member.indices}, member.rows);
     }
 #endif
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/hashmap.h"
+#include "ops/checks.h"
 #include "ops/then.h"
 
 #define FJ_RARELY(condition) __builtin_expect(bool(condition), 0)
@@ -60,6 +61,13 @@ struct CheckIdOffsets {
   }
 };
 
+inline int64_t map_quickly(const CheckIdOffsets& check, int64_t begin, int64_t end) {
+  const int64_t first = check.maps.count + 1;
+  if (begin < first) return begin;
+  const CheckOffsets bags{check.bags.count, check.bags.offsets, check.bags.total, nullptr};
+  return first + map_quickly(bags, begin - first, lesser(end - first, bags.count));
+}
+
 // One table's map. With no entries, it keeps every id.
 template <class Entry, bool kHashed>
 struct Map {
@@ -75,6 +83,13 @@ struct Map {
   }
 
   FJ_INLINE Hashmap<Entry> hashmap() const { return {entries, size}; }
+
+  // Of an array. Any id is safe.
+  FJ_INLINE void prefetch([[maybe_unused]] uint64_t id) const {
+#ifndef __CUDACC__
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(entries) + id * sizeof(Entry)));
+#endif
+  }
 
   // Gives the check that fails, or 0.
   template <class Id>
@@ -130,6 +145,8 @@ struct LookUp {
       const Map<Entry, kHashed> map(self.entries, self.maps, t);
       const int64_t stop = kByTable || t + 1 == maps.count ? end : lesser(start_of(t + 1), end);
       do {
+        if (!kHashed && !kByTable)
+          map.prefetch(typed<Id>(self.ids)[lesser(p + 32, self.id_count - 1)]);
         int64_t row;
         if (FJ_RARELY(map.look_up(typed<Id>(self.ids)[p], row))) return p;
         typed<Id>(self.rows)[p] = Id(row);

@@ -22,41 +22,9 @@ struct CheckClosedOffsets : CheckOffsets {
   }
 };
 
-// For `map`. Is `CheckOffsets` on blocks of offsets, which a CPU checks without branches.
-struct CheckStarts {
-  int64_t count, block_size;
-  CheckOffsets all;
-
-  FJ_INLINE int64_t work() const { return all.count; }
-
-  FJ_INLINE Problem operator()(int64_t block) const {
-    int64_t i = block * block_size;
-    const int64_t end = lesser(i + block_size, all.count);
-    Problem first = all(i++);
-    while (end - i >= kRun && (all.offsets.wide ? copy_run<int64_t>(i) : copy_run<int32_t>(i))) {
-      i += kRun;
-    }
-    for (; i < end; ++i) {
-      if (const Problem problem = all(i); problem.check && !first.check) first = problem;
-    }
-    return first;
-  }
-
-  static constexpr int kRun = 16;
-
-  // Tells whether they are sound.
-  template <class Int>
-  FJ_INLINE bool copy_run(int64_t first) const {
-    const Int* given = static_cast<const Int*>(all.offsets.data) + first;
-    int64_t copies[kRun];
-    Int signs = 0;
-    for (int k = 0; k < kRun; ++k) {
-      signs |= given[k] | Int(uint64_t(given[k]) - uint64_t(given[k - 1])), copies[k] = given[k];
-    }
-    memcpy(all.safe + first, copies, sizeof copies);
-    return signs >= 0 && given[kRun - 1] <= all.most;
-  }
-};
+inline int64_t map_quickly(const CheckClosedOffsets& check, int64_t begin, int64_t end) {
+  return map_quickly(static_cast<const CheckOffsets&>(check), begin, lesser(end, check.count - 1));
+}
 
 // For `map`, on chunks of the result. Each segment counts up from its entry of `firsts`, or from 0.
 struct CountUp {
@@ -131,37 +99,38 @@ struct Invert {
     return {kRepeatedIndex, {lesser(i, inverse[j]), greater(i, inverse[j]), j}};
   }
 
-  // A CPU inverts a modest permutation in two plain loops, unless anything is wrong. The inverse
-  // starts as zeros, so with the first index placed last, one zero is left only if none repeats.
-  template <class Int>
-  bool inverts_quickly() const {
-    const Int* from = static_cast<const Int*>(indices.data);
-    Int* to = static_cast<Int*>(const_cast<void*>(inverse.data));
-    const int64_t size = count;  // a copy, which no store can alias
-    for (int64_t i = size - 1; i >= 0; --i) {
-      if (uint64_t(from[i]) >= uint64_t(size)) return false;
-      to[from[i]] = Int(i);
-    }
-    constexpr int kBlock = 16;  // fixed, so that compilers use vectors even at -O2
-    Int zeros[kBlock]{}, total = 0;
-    int64_t at = 0;
-    for (; at + kBlock <= size; at += kBlock) {
-      for (int k = 0; k < kBlock; ++k) zeros[k] += !to[at + k];
-    }
-    for (; at < size; ++at) total += !to[at];
-    for (const Int some : zeros) total += some;
-    return total == 1;
-  }
-
   template <class Steps>
   void operator()(Steps& steps) const {
-#ifndef __CUDACC__
-    const bool is_modest = count < 1 << 20;
-    if (is_modest && (indices.wide ? inverts_quickly<int64_t>() : inverts_quickly<int32_t>()))
-      return;
-#endif
     steps.map(*this);
     steps.map(Invert{count, indices, inverse, true});
+  }
+};
+
+// For `map` on a CPU, as one item. It has a problem with any input that is wrong, and leaves the
+// message to `Invert`. With the first index placed last, one zero is left only if none repeats.
+template <class Int>
+struct InvertDirectly {
+  int64_t count, size;
+  const Int* indices;
+  Int* inverse;
+
+  int64_t work() const { return 0; }
+
+  Problem operator()(int64_t) const {
+    memset(inverse, 0, size * sizeof(Int));
+    for (int64_t i = size - 1; i >= 0; --i) {
+      const uint64_t j = indices[i];
+      if (j >= uint64_t(size)) return {kIndexOutOfRange, {}};
+      inverse[j] = Int(i);
+    }
+    Int zeros[kRunLength]{}, total = 0;
+    int64_t at = 0;
+    for (; at + kRunLength <= size; at += kRunLength) {
+      for (int k = 0; k < kRunLength; ++k) zeros[k] += !inverse[at + k];
+    }
+    for (; at < size; ++at) total += !inverse[at];
+    for (const Int some : zeros) total += some;
+    return {total == 1 ? 0 : int64_t(kRepeatedIndex), {}};
   }
 };
 

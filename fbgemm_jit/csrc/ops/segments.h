@@ -34,13 +34,23 @@ struct SegmentMoves {
 struct CopySegments {
   SegmentMoves segments;
   Transfer rows;
+
+  template <class Steps>
+  void operator()(Steps& steps) const {
+    steps.gather(segments, rows);
+  }
+};
+
+struct SelectRows {
+  ChosenRows chosen;
+  Transfer rows;
   int64_t checks_indices;
 
   template <class Steps>
   void operator()(Steps& steps) const {
-    const SegmentMoves& s = segments;
-    if (checks_indices) steps.map(CheckIndices{s.count, s.indices, s.source_count, nullptr});
-    steps.gather(segments, rows);
+    const ChosenRows& c = chosen;
+    if (checks_indices) steps.map(CheckIndices{c.count, c.indices, rows.source_rows, nullptr});
+    steps.gather(chosen, rows);
   }
 };
 
@@ -210,7 +220,7 @@ struct SelectSegments {
     }
     if (plans && count && group > 1) {
       const char* source = static_cast<const char*>(lengths.data);
-      steps.gather(SegmentMoves{count, {{}, 1}, {{}, 1}, items, indices, {}},
+      steps.gather(ChosenRows{count, indices},
                    {source, items, new_lengths, count, group * (lengths.wide ? 8 : 4), 0});
     }
     steps.gather(chosen, values);

@@ -79,4 +79,27 @@ struct CopySlices {
   }
 };
 
+// Lists the rows that a mask keeps, and counts those before each row.
+struct PlanMasked {
+  int64_t count;
+  const uint8_t* mask;
+  int64_t *kept_before, *rows;
+
+  FJ_INLINE int64_t term(int64_t i) const { return mask[i] != 0; }
+
+  // The other rows are listed from the end, since a branch on the mask is often mispredicted.
+  FJ_INLINE Problem put(int64_t i, int64_t before, int64_t term) const {
+    kept_before[i] = before;
+    rows[before + ((count - 1 - i) & (term - 1))] = i;
+    return {};
+  }
+
+  FJ_INLINE Problem finish(int64_t total) const { return kept_before[count] = total, Problem{}; }
+
+  template <class Steps>
+  void operator()(Steps& steps) const {
+    steps.scan(*this);
+  }
+};
+
 }  // namespace fj::ops

@@ -8,7 +8,14 @@ from torch import Tensor
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
-from fbgemm_jit.ops.segments import SHARED_MESSAGES, add_back, copy_segments, offsets_of, transfer
+from fbgemm_jit.ops.segments import (
+    SHARED_MESSAGES,
+    add_back,
+    copy_segments,
+    offsets_of,
+    select_rows,
+    transfer,
+)
 
 _MESSAGES = (
     *SHARED_MESSAGES,
@@ -17,6 +24,7 @@ _MESSAGES = (
     "tgt_start[{0}] is {1}, but cannot be negative",
 )
 _PLAN = Operation("steps", "slices", "PlanSlices", _MESSAGES)
+_PLAN_MASKED = Operation("steps", "slices", "PlanMasked")
 _COPY = Operation("steps", "slices", "CopySlices", _MESSAGES)
 
 
@@ -117,9 +125,9 @@ def masked_select(
     if check_length:
         checks.check_length("mask", mask, values.shape[0], "one for each of values")
     offsets = offsets_of("lengths", lengths, ("the length of mask", mask.shape[0]))
-    places = offsets_of("mask", mask.int())
-    new_offsets = places.index_select(0, offsets)
-    shape = read_size(new_offsets), *values.shape[1:]
-    # Each row is a segment, with room in the result for one row or for none.
-    kept = copy_segments(values, 1, shape, places, mask.shape[0])
+    count = mask.shape[0]
+    kept_before, rows = empty(offsets, (count + 1,)), empty(offsets, (count,))
+    run(_PLAN_MASKED, rows, count, mask, kept_before, rows)
+    new_offsets = kept_before.index_select(0, offsets)
+    kept = select_rows(values, rows, read_size(new_offsets))
     return kept, new_offsets.diff().to(lengths.dtype)

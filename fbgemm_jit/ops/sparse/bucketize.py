@@ -113,7 +113,7 @@ def _bucketize_quickly(
     new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
     positions = empty(indices, (count,)) if with_positions else None
     places = empty(indices, (count,)) if with_places else None
-    _owner, scratch = shortcut.scratch(lengths, _scratch_words(features, bags, ranks, _CPU_TILE))
+    _owner, scratch = shortcut.scratch(_scratch_words(features, bags, ranks, _CPU_TILE))
     succeeds = shortcut.succeeds(
         operation,
         *(features, ranks, sizes, wide_sizes, 0, 0, 0, 0, bags, count, _CPU_TILE),

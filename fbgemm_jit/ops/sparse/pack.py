@@ -42,7 +42,7 @@ def _pack_quickly(t_in: Tensor, lengths: Tensor, max_length: int) -> Tensor | No
         return None
     count = lengths.numel()
     packed = empty(t_in, (count, max_length, *shape[1:]))
-    _owner, offsets = shortcut.scratch(lengths, count + 1)
+    _owner, offsets = shortcut.scratch(count + 1)
     rows = source, shape[0], packed.data_ptr(), count * max_length, t_in.nbytes // shape[0], 0
     words = count, counts, is_wide, offsets, max_length, *rows
     return packed if shortcut.succeeds(_PACK, *words) else None

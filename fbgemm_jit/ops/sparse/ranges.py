@@ -5,22 +5,26 @@ import math
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
 from fbgemm_jit.ops.schema import FirstWritten, SymInt, Written
 from fbgemm_jit.ops.segments import CLOSED_MESSAGES, checked_offsets, closed_offsets, offsets_of
 from fbgemm_jit.runtime.backends import backend_of
+from fbgemm_jit.runtime.memory import empty_on_cpu
 
 _MESSAGES = (
     *CLOSED_MESSAGES,
     "permute[{0}] and permute[{1}] are both {2}, but a permutation has no repeats",
     "output_offset gives segment {0} a length of {1}, but its source, segment {2}, has only {3}",
 )
-_CHECK_STARTS = Operation("map", "ranges", "CheckStarts", _MESSAGES)
 _COUNT_UP = Operation("map", "ranges", "CountUp")
 _FIND_FIRSTS = Operation("map", "ranges", "FindFirsts", _MESSAGES)
 _INVERT = Operation("steps", "ranges", "Invert", _MESSAGES)
+_INVERT_DIRECTLY = {
+    torch.int32: Operation("map", "ranges", "InvertDirectly<int32_t>"),
+    torch.int64: Operation("map", "ranges", "InvertDirectly<int64_t>"),
+}
 
 
 def _count_up(like: Tensor, size: int, starts: Tensor, firsts: Tensor | None = None) -> Tensor:
@@ -39,11 +43,7 @@ def offsets_range(offsets: Tensor, range_size: SymInt) -> Tensor:
     most = torch.iinfo(offsets.dtype).max
     fits = (range_size >= 0) & (range_size <= most)
     checks.require(fits, "range_size is {}, but must be from 0 to {}", range_size, most)
-    starts, count = torch.empty_like(offsets, dtype=torch.int64), offsets.shape[0]
-    block = 1 if backend_of(offsets).is_gpu else 1024
-    fields = (count + block - 1) // block, block, count, Integers(offsets), range_size, starts
-    run(_CHECK_STARTS, starts, *fields, offsets="offsets")
-    return _count_up(offsets, range_size, starts)
+    return _count_up(offsets, range_size, checked_offsets("offsets", offsets, range_size))
 
 
 @operator("lengths_range")
@@ -74,9 +74,22 @@ def lengths_range_out(
     return output.copy_(result)
 
 
+def _invert_quickly(permute: Tensor) -> Tensor | None:
+    """Inverts a usual permutation on the CPU that is too short to need threads, or gives None."""
+    direct = shortcut.takes(permute) and _INVERT_DIRECTLY.get(permute.dtype)
+    if not (direct and (indices := shortcut.address_of(permute, 1))):
+        return None
+    if not 0 < (size := permute.numel()) < 2**20:
+        return None
+    inverse = empty_on_cpu((size,), (1,), permute.dtype)
+    return shortcut.attempt(direct, inverse, 1, size, indices)
+
+
 @operator("invert_permute")
 def invert_permute(permute: Tensor) -> Tensor:
     """Gives the permutation that undoes `permute`."""
+    if (inverse := _invert_quickly(permute)) is not None:
+        return inverse
     permute = checks.dense("permute", permute, permute.device, None, checks.INTEGERS)
     inverse = torch.zeros_like(permute)
     fields = permute.numel(), Integers(permute), Integers(inverse), 0

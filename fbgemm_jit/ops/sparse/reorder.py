@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import as_elements, checked_offsets, closed_offsets, concatenate
+from fbgemm_jit.runtime.memory import empty_on_cpu, prefer_huge_pages
 
 _MESSAGES = ("{offsets} gives bag {0} a length of {1}, but its source has {2}",)
 _REORDER = Operation("steps", "reorder_ads", "ReorderAds", _MESSAGES)
+_CHECK_AND_REORDER = Operation("steps", "reorder_ads", "CheckAndReorderAds")
 
 
 class _Batch(NamedTuple):
@@ -99,6 +101,29 @@ def _reorder_bags(
     return _move(batch, features, values, result, (sources, targets), new_name)
 
 
+def _reorder_quickly(
+    values: Tensor, batch_offsets: Tensor, ads: int, *offsets: Tensor
+) -> Tensor | None:
+    """Regroups a usual vector on the CPU, or gives None. It takes old and new offsets, or none."""
+    if not ((head := shortcut.head(values, batch_offsets)) and values.ndim == 1 and ads > 0):
+        return None
+    source, requests, *first_ads = head
+    rows = bags = values.numel()
+    bounds: tuple[int, ...] = 0, 0, 1, 0, 0, 1
+    if offsets:
+        old, new = (shortcut.head(values, each) for each in offsets)
+        if not (old and new and old[1] == new[1] and old[3] == new[3]):
+            return None
+        bags, bounds = old[1], (*old[2:], 1, *new[2:], 1)
+    if bags % ads or min(bags, requests) < 1:
+        return None
+    result = prefer_huge_pages(empty_on_cpu((rows,), (1,), values.dtype))
+    _owner, scratch = shortcut.scratch(requests + 1)
+    batch = *first_ads, bags // ads, requests, ads, scratch, 0
+    moved = source, rows, result.data_ptr(), rows, values.itemsize, 0
+    return result if shortcut.succeeds(_CHECK_AND_REORDER, *batch, *bounds, *moved) else None
+
+
 @operator("reorder_batched_ad_lengths")
 def reorder_lengths(
     cat_ad_lengths: Tensor,
@@ -108,6 +133,10 @@ def reorder_lengths(
     max_batch_size: SymInt = 0,
 ) -> Tensor:
     """Regroups one number for each bag of several requests by feature, padding each if asked."""
+    if shortcut.takes(cat_ad_lengths) and not broadcast_lengths and max_batch_size <= 0:
+        result = _reorder_quickly(cat_ad_lengths, batch_offsets, num_ads_in_batch)
+        if result is not None:
+            return result
     device = cat_ad_lengths.device
     lengths = checks.dense("cat_ad_lengths", cat_ad_lengths, device).view(-1)
     batch = _batch(batch_offsets, device, num_ads_in_batch, broadcast_lengths, max_batch_size)
@@ -131,6 +160,11 @@ def reorder_indices(
     num_indices_after_broadcast: SymInt = -1,
 ) -> Tensor:
     """Regroups several requests' bags by feature, copying a request's bag to each ad if asked."""
+    if not broadcast_indices:
+        both = cat_ad_offsets, reordered_cat_ad_offsets
+        result = _reorder_quickly(cat_ad_indices, batch_offsets, num_ads_in_batch, *both)
+        if result is not None:
+            return result
     device, name = cat_ad_indices.device, "cat_ad_offsets"
     values = checks.rows("cat_ad_indices", cat_ad_indices, device)
     if values.dim() > 1:
