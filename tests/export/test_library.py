@@ -47,7 +47,7 @@ class Scriptable(Model):
 
 def lookups(*others):
     return sorted(
-        f"lookup(weights=nbit<8>, output=float32, pooling=sum, ids={ids}) for {BEST}"
+        f"lookup(weights=nbit<8>, output=float32, pooling=sum, max_width=16, ids={ids}) for {BEST}"
         for ids in ("int32", "int64")
     ) + [f"{each} for {BEST}" for each in others]
 

@@ -1,7 +1,6 @@
 """Finds a batch's ids for each table in a file, and copies the rows that they name."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Container, Mapping, Sequence
 
@@ -14,8 +13,6 @@ from fbgemm_jit.embedding.store.trained_file import TrainedFile
 
 # For some features: the table, and where the ids start and end.
 Spans = Sequence[tuple[int, int, int]]
-# A call's plan has other features than its store's if it joins several lookups.
-_plan_of = functools.lru_cache(1024)(Plan.from_text)
 
 
 def find_spans(inputs: Inputs, tables: Container[int]) -> Spans:
@@ -23,7 +20,8 @@ def find_spans(inputs: Inputs, tables: Container[int]) -> Spans:
 
     The batch's shapes must be checked.
     """
-    features = _plan_of(inputs.plan).features
+    # A call's plan has other features than its store's if it joins several lookups.
+    features = Plan.from_text(inputs.plan).features
     offsets, sizes = inputs.offsets, inputs.batch_sizes
     if not sizes and (size := (offsets.numel() - 1) // len(features)):
         starts = offsets[::size].tolist()
@@ -44,7 +42,7 @@ def copy_rows(
     inputs: Inputs, files: Mapping[int, TrainedFile], keys: Sequence[str]
 ) -> tuple[Tensor, dict[int, list[Tensor]]]:
     """Gives a batch's ids anew, and for each file the copies of its rows which they name."""
-    plan, indices, copies = _plan_of(inputs.plan), inputs.indices.clone(), {}
+    plan, indices, copies = Plan.from_text(inputs.plan), inputs.indices.clone(), {}
     parts = by_table(indices, find_spans(inputs, files))
     for t, file in files.items():
         ids = torch.cat([indices[:0], *parts[t]]).long()
