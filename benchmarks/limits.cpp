@@ -7,6 +7,9 @@
 using namespace fj;
 using namespace fj::cpu;
 
+// Such a row is fetched sooner line by line, between the loads of another.
+constexpr bool kIsLong = ROW_BYTES > 16 * kCacheLine;
+
 // Each row comes with its share of a matrix, which is taken in order: the output is written, and
 // the gradient read. An update stores the row and its state again, as they were.
 template <bool kUpdates>
@@ -17,7 +20,7 @@ void touch(const uintptr_t* rows, const uintptr_t* states, int64_t count, int64_
   int64_t next = begin * share >> 16;
   for (int64_t i = begin; i < end; ++i) {
     const int64_t far = lesser(i + ahead, count - 1);
-    prefetch<Level::second>(rows[far], ROW_BYTES);
+    if (!kIsLong) prefetch<Level::second>(rows[far], ROW_BYTES);
     if (ROW_BYTES % kCacheLine) prefetch<Level::second>(rows[far] + ROW_BYTES - 1, 1);
     if (kUpdates) {
       prefetch<Level::second>(states[far], 1);
@@ -29,6 +32,7 @@ void touch(const uintptr_t* rows, const uintptr_t* states, int64_t count, int64_
     for (int64_t at = 0; at < ROW_BYTES + (ROW_BYTES % kCacheLine ? kCacheLine - 4 : 0);
          at += kCacheLine) {
       volatile uint32_t& word = *reinterpret_cast<uint32_t*>(rows[i] + lesser(at, ROW_BYTES - 4));
+      if (kIsLong) prefetch<Level::second>(rows[far] + lesser(at, ROW_BYTES - 4), 1);
       const uint32_t value = word;
       if (kUpdates) word = value;
     }

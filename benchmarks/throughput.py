@@ -1,6 +1,5 @@
 """Forward and training-step speed on the CPU, beside FBGEMM's wheels and `nn.EmbeddingBag`."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,7 +45,8 @@ def compare(
                 with torch.set_grad_enabled(not name.endswith("forward")):
                     seconds = race(calls)
                 found = {p: speedup(seconds["ours"], seconds[p]) for p in peers if p in seconds}
-                found["fastest"] = min(found.values(), default=math.nan)
+                if found:
+                    found["fastest"] = min(found.values())
                 for peer, ratio in found.items():
                     ratios[name, threads][peer].append(ratio)
                 milliseconds = f"{1e3 * statistics.median(seconds['ours']):.3f}"

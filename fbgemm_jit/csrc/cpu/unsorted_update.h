@@ -126,7 +126,7 @@ class UnsortedUpdate {
           });
         };
         for (; repeat->position < stop; ++repeat) {
-          prefetch<Level::first>(uintptr_t(latest + repeat[4].target * stride),
+          prefetch<Level::first>(uintptr_t(latest + repeat[16].target * stride),
                                  stride * sizeof(Floats));
           const int64_t at = repeat->target * stride;
           const uint32_t before = terms[repeat->target]++;
