@@ -18,11 +18,12 @@ class Repeats {
   // Each list ends with this many uses of target 0 that lie past every id.
   static constexpr int64_t kTail = kMaxPrefetchDistance + 1;
 
-  Use *singles, *repeats;
+  Use *singles = nullptr, *repeats = nullptr;
   int64_t single_count = 0, slot_count = 0;
 
-  // Where rows recur this often, each is given a slot unseen.
+  // Where rows recur this often, each is its own slot, and there are no lists.
   static bool is_dense(int64_t rows, int64_t ids) { return ids >= 2 * rows; }
+  FJ_INLINE bool is_dense() const { return is_dense(rows_, ids_); }
 
   // The filter has a bit for each row, or else 16 to 32 for each id.
   static int64_t filter_words(int64_t rows, int64_t ids) {
@@ -31,9 +32,9 @@ class Repeats {
 
   Repeats(int64_t rows, int64_t ids, int64_t most_slots, Arena& arena)
       : rows_(rows), ids_(ids), most_slots_(most_slots) {
-    singles = arena.take<Use>(is_dense(rows, ids) ? kTail : ids + kTail);
+    if (is_dense()) return;
+    singles = arena.take<Use>(ids + kTail);
     repeats = arena.take<Use>(ids + kTail);
-    if (is_dense(rows, ids)) return;
     filter_ = arena.take<Word>(filter_words(rows, ids));
     entries_ = arena.take<Entry>(int64_t(1) << entry_bits(most_slots));
     slot_rows_ = arena.take<uint32_t>(most_slots);
@@ -41,17 +42,19 @@ class Repeats {
 
   // Lists the valid ids of the table whose first feature is `lead`. Fails if slots run out.
   bool find(const Batch& batch, int64_t lead) {
-    int64_t count = list(batch, lead, filter_ ? singles : repeats);
-    if (filter_) count = separate(count);
-    if (filter_ && !assign_slots(count)) return false;
-    if (!filter_) slot_count = rows_;
+    if (is_dense()) {
+      slot_count = rows_;
+      return true;
+    }
+    const int64_t count = separate(list(batch, lead, singles));
+    if (!assign_slots(count)) return false;
     for (int64_t i = 0; i < kTail; ++i) {
       singles[single_count + i] = repeats[count + i] = {0, UINT32_MAX};
     }
     return true;
   }
 
-  FJ_INLINE int64_t row_of(int64_t slot) const { return filter_ ? slot_rows_[slot] : slot; }
+  FJ_INLINE int64_t row_of(int64_t slot) const { return is_dense() ? slot : slot_rows_[slot]; }
 
  private:
   struct Word {
@@ -147,8 +150,8 @@ class Repeats {
 
   int64_t rows_, ids_, most_slots_;
   Word* filter_ = nullptr;
-  Entry* entries_;
-  uint32_t* slot_rows_;
+  Entry* entries_ = nullptr;
+  uint32_t* slot_rows_ = nullptr;
 };
 
 }  // namespace fj::cpu

@@ -116,8 +116,8 @@ class UnsortedUpdate {
         });
         const int64_t stop = items.first_id(item + 1);
         const float share = items.share(batch.features[f], items.length(item));
-        const auto add = [&](const Use* use, Floats* to, bool is_first) {
-          const float weight = Config::kWeighted ? batch.sample_weights[use->position] : 1;
+        const auto add = [&](int64_t position, Floats* to, bool is_first) {
+          const float weight = Config::kWeighted ? batch.sample_weights[position] : 1;
           const Floats scale = spread(rule_math::weight_of_clipped(weight, bound) * share);
           for_each_slice<Width>(table.dim, [&](Slice at) {
             const int64_t v = at.vector;
@@ -125,18 +125,28 @@ class UnsortedUpdate {
             to[v] = kIsScaled<Config> ? multiply_add(scale, gradient[v], sum) : sum + gradient[v];
           });
         };
-        for (; repeat->position < stop; ++repeat) {
-          prefetch<Level::first>(uintptr_t(latest + repeat[16].target * stride),
-                                 stride * sizeof(Floats));
-          const int64_t at = repeat->target * stride;
-          const uint32_t before = terms[repeat->target]++;
+        const auto add_to_slot = [&](int64_t position, int64_t slot, uint64_t later_slot) {
+          const int64_t bytes = stride * sizeof(Floats), at = slot * stride;
+          prefetch<Level::first>(uintptr_t(latest) + later_slot * bytes, bytes);
+          const uint32_t before = terms[slot]++;
           if (__builtin_expect(before >= kPiece && before % kPiece == 0, false)) {
             end_piece(latest + at, earlier + at, stride, before == kPiece);
           }
-          add(repeat, latest + at, false);
+          add(position, latest + at, false);
+        };
+        if (uses.is_dense()) {
+          for (int64_t p = items.first_id(item); p < stop; ++p) {
+            const uint64_t row = batch.ids[p],
+                           later = batch.ids[lesser(p + 16, batch.id_count - 1)];
+            if (row < uint64_t(table.rows)) add_to_slot(p, row, later);
+          }
+          continue;
+        }
+        for (; repeat->position < stop; ++repeat) {
+          add_to_slot(repeat->position, repeat->target, repeat[16].target);
         }
         for (; !Config::kSparse && single->position < stop; ++single) {
-          if (!kSharesGradient) add(single, total, true);
+          if (!kSharesGradient) add(single->position, total, true);
           update_row(single->target, kSharesGradient ? gradient : total, single[2].target,
                      single[distance].target);
         }
