@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import statistics
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ def run(shapes: Sequence[Shape]) -> None:
             seconds = race(sides)
             time, ratio = 1e3 * statistics.median(seconds["fused"]), speedup(*seconds.values())
             print(f"| {shape.name} | {name} | {time:.3f} | {ratio:.2f} |", flush=True)
+            sides.clear()
+        gc.collect()  # frees the tables before the next are made
 
 
 def contenders(shape: Shape) -> dict[str, dict[str, Calls]]:
