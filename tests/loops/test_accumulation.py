@@ -303,11 +303,16 @@ def test_many_micro_batches_sum_as_few_do(device):
     assert_trains_as_twin(loop, pair(device), steps=1)
 
 
-def live_bytes():
+def live_storages():
     gc.collect()
     tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
     plain = (x for x in tensors if x.layout is torch.strided and x.device.type == "cpu")
-    return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in plain}.values())
+    return {x.untyped_storage()._cdata: x.untyped_storage() for x in plain}
+
+
+def bytes_since(before):
+    """Counts only new memory, so what an earlier test left may be freed meanwhile."""
+    return sum(storage.nbytes() for key, storage in live_storages().items() if key not in before)
 
 
 @pytest.mark.parametrize(
@@ -320,11 +325,11 @@ def live_bytes():
 def test_pending_memory(size, bags, count, most):
     model = make("cpu", tables=[fj.Table(size, 8)])
     optimizer = sgd(model.parameters())
-    before = live_bytes()
+    before = live_storages()
     for _ in range(count):
         model(*calls("cpu", 1, [size], bags)[0]).backward()
     clip(model)
-    pending = live_bytes() - before
+    pending = bytes_since(before)
     assert 0 < pending < most
     optimizer.step()
-    assert live_bytes() - before < pending
+    assert bytes_since(before) < pending
