@@ -64,7 +64,7 @@ def test_the_wheel_is_pure_python_with_the_stated_license_and_dependencies(wheel
     assert metadata["License-Expression"] == "BSD-3-Clause"
     assert "Redistribution and use" in (info / "licenses" / "LICENSE").read_text()
     required = {line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line}
-    assert required == {"torch>=2.4", "filelock>=3.20.4", "jinja2", "ninja", "platformdirs"}
+    assert required == {"torch>=2.4", "filelock>=3.30", "jinja2", "ninja", "platformdirs"}
 
 
 def test_the_wheel_carries_every_file_of_the_package_and_nothing_else(tree, unpacked):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -34,8 +35,6 @@ def acquire(path: Path, timeout: float) -> contextlib.ExitStack:
 
 
 def _try(path: Path) -> contextlib.ExitStack:
-    import fcntl  # here, since Windows has none
-
     trust.make_folder(path.parent)
     with contextlib.ExitStack() as held:
         try:
@@ -45,11 +44,11 @@ def _try(path: Path) -> contextlib.ExitStack:
         _open_files.add(file)
         held.callback(_close, file)
         trust.share(path)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
+        if not _lock(file):
+            # A refusal can look like another's hold, but nobody holds a file that has no name.
+            with tempfile.TemporaryFile(dir=path.parent) as probe:
+                if _lock(probe.fileno()):
+                    raise BlockingIOError
             _remove(path)
             return held
         # A holder removes the file, so that pruning leaves nothing. The last one just may have.
@@ -57,6 +56,16 @@ def _try(path: Path) -> contextlib.ExitStack:
             raise FileNotFoundError(errno.ENOENT, "the lock was replaced", str(path))
         held.callback(_remove, path)
         return held.pop_all()
+
+
+def _lock(file: int) -> bool:
+    """Tries once to lock an open file. `FileLock` would remake a pruned folder by the umask."""
+    import filelock  # here, to keep the package quick to import
+
+    try:
+        return filelock.lock_descriptor(file, blocking=False)
+    except OSError:
+        return False
 
 
 def _remove(path: Path) -> None:
