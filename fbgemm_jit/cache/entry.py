@@ -133,6 +133,7 @@ class Entry:
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[Path]:
+        """Yields a new folder beside the entry, and deletes it afterwards unless it was renamed."""
         trust.make_folder(self.folder.parent)
         draft = self._new_draft_name()
         draft.mkdir(0o755)
@@ -151,10 +152,12 @@ class Entry:
 
 
 def _opener(path: str, flags: int) -> int:
+    """Opens the log without following a link."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o644)
 
 
 def _read(path: Path) -> bytes:
+    """Gives a file's bytes, or none if it cannot be read. A shortage of the machine is raised."""
     try:
         return path.read_bytes()
     except OSError as error:

@@ -60,6 +60,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _describe(entry: Entry, parts: list[Path], torch: str, architecture: str) -> Item:
+    """Makes the `Item` of an entry, from its folder, log, lock and drafts."""
     files = [Path(top, name) for part in parts for top, _, names in os.walk(part) for name in names]
     size, used = 0, 0.0
     for path in (*parts, *files):

@@ -80,6 +80,7 @@ def describe_files(store: Store) -> dict[str, Any]:
 
 
 def _unknown_files(store: Store, count: int) -> dict[str, Any]:
+    """Gives entries of -1 that stand for those of `describe_files`."""
     if store.files:
         return {STEPS_KEY: [-1] * count, FILES_KEY: [[-1] * 3] * count}
     return {FILES_KEY: [[-1]] * count} if store.served_files else {}
@@ -175,6 +176,7 @@ def takes_fp8_exponent(store: Store, exponent: list[int]) -> bool:
 
 
 def _fp8_files(store: Store) -> list[int]:
+    """Lists the fp8 tables that are served from files."""
     return [t for t in store.served_files if store.plan.tables[t].format == "fp8"]
 
 
@@ -226,7 +228,7 @@ def checked_alignment(alignment: int) -> int:
 def read(
     store: Store, module: nn.Module, entries: loading.Entries, prefix: str, assign: bool
 ) -> Callable[[], None]:
-    """Checks a checkpoint's tables, as `StoredModule._read_checkpoint` describes."""
+    """Checks a checkpoint's tables, and gives the function that finishes loading them."""
     plan, ours, weights = store.plan, describe(store), store.weights(module)
     needed = [key for key in (*store.names.device, *ours) if not is_optional(key)]
     if plan.is_quantized and (missing := [prefix + key for key in needed if key not in entries]):

@@ -175,6 +175,7 @@ def _checked_feature_sizes(sizes: Sequence[int], bags: int, plan: Plan) -> Seque
 
 
 def _wrong_count(sizes: Sequence[int], plan: Plan) -> InputError:
+    """Makes the error for a `batch_sizes` of the wrong length."""
     return InputError(
         f"batch_sizes has {len(sizes)} entries, but there are {len(plan.features)} features"
     )
@@ -193,6 +194,7 @@ def in_float32(per_sample_weights: Tensor) -> Tensor:
 
 
 def _as_sizes(batch_sizes: Any) -> list[int]:
+    """Turns `batch_sizes` into a list of integers, or refuses it."""
     sizes = batch_sizes.tolist() if hasattr(batch_sizes, "tolist") else batch_sizes
     if isinstance(sizes, (list, tuple)):  # older torch.compile cannot trace a union
         sizes = [s if isinstance(s, (int, torch.SymInt)) else integer_or_none(s) for s in sizes]

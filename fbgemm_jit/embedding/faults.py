@@ -71,6 +71,7 @@ def describe(status: int, fault: Iterable[int], layout: Layout) -> Exception:
 
 
 def _refusal_of_keys(status: int, count: int, plan: Plan, table: int) -> Exception:
+    """Makes the exception for a status with which a keyed table's kernel has refused a batch."""
     owner, options = plan.describe_table(table), plan.tables[table].keys
     most = options and options.max_rows
     if status == _TOO_MANY_KEYS and most:

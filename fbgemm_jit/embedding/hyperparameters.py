@@ -96,6 +96,7 @@ class Hyperparameters(Mapping[str, float]):
         return "max_gradient", *(plan.rule.hyperparameters if plan.rule else ())
 
     def _key(self, name: str) -> str:
+        """Gives the name of a hyperparameter's buffer."""
         return PREFIX + name if self._table is None else f"{PREFIX}{self._table}_{name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,6 +122,7 @@ class _Group(dict[str, Any]):
         self.hyperparameters = hyperparameters
 
     def _current(self) -> dict[str, Any]:
+        """Gives the group's entries, with the numbers that the module has now."""
         entries = dict(super().items()) | _group_entries(self.hyperparameters)
         module: Any = self.hyperparameters._module
         is_first = self.hyperparameters._table == _steering(module)[0]._table

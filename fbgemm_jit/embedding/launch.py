@@ -107,6 +107,7 @@ def with_frequencies(store: Store, inputs: Inputs) -> Inputs:
 def _look_up(
     launcher: Launcher, store: Store, inputs: Inputs, winners: Tensor | None = None
 ) -> Tensor:
+    """Allocates a lookup's output and fills it, by the general path."""
     shape = checked_shape(inputs, launcher.layout)
     output = prefer_huge_pages(inputs.weights.new_empty(*shape, dtype=launcher.output_dtype))
     launcher.run(store, "lookup", inputs, output, winners)

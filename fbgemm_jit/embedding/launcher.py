@@ -40,6 +40,7 @@ class Bases(NamedTuple):
 
 
 def launcher_for(store: Store, inputs: Inputs) -> "Launcher":
+    """Gives the launcher for a call's plan, dtype and device, and keeps it for later calls."""
     weights = inputs.weights
     key = inputs.plan, weights.dtype, weights.device
     return store.prepared.get(key) or store.prepared.setdefault(key, Launcher(store, inputs))  # type: ignore[no-any-return]
@@ -167,6 +168,7 @@ class Launcher:
         return Pass(self.layout, format, self.backend, self.device, *share)
 
     def _update_passes(self, store: Store) -> Sequence[Pass | GroupPasses]:
+        """Gives the passes of an update, which leave the tables that are now frozen alone."""
         frozen, groups = store.plan.frozen, self.plan.rule_groups
         if (found := self._updates.get(frozen)) is not None:
             return found
@@ -246,6 +248,7 @@ class Launcher:
         return last[1]
 
     def _list_tables(self, bases: Bases) -> Tensor:
+        """Makes the array of `TABLE_ADDRESSES`, on the device."""
         layout, in_files = self.layout, iter(bases.files)
         on_device = dict(zip(["weights", *self._states], bases.on_device, strict=False))
         in_host = dict(zip(layout.forms["host"], bases.in_host, strict=True))

@@ -148,6 +148,7 @@ def before_any_cast(
 
 
 def _cast(number: float, dtype: torch.dtype) -> float:
+    """Rounds a number to a dtype."""
     return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 

@@ -47,6 +47,8 @@ def clipped_gradient(
 
 
 def _note(scale: Tensor, _: object) -> None:
+    """Records a loss's scale for as long as the backward pass that is running lasts."""
+
     def entry() -> Any:
         return scale
 

@@ -407,6 +407,7 @@ class TableBatchedEmbedding(NativeModule):
         self._number_vectors = {key: getattr(self, key).data.view(1) for key in self._number_keys}
 
     def _inputs_for_update(self, indices: Tensor, offsets: Tensor) -> Inputs:
+        """Gives the `Inputs` of a waiting gradient's batch, with the tensors as they are now."""
         return self._inputs(indices, offsets, None, None, None)
 
     def _max_gradient(self) -> float:
@@ -471,6 +472,7 @@ def _checked_update(update: object, plan: Plan) -> str:
 
 
 def _seed(seed: int | None) -> int:
+    """Checks a seed, or with None draws one from torch's generator."""
     if seed is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
     return _natural("seed", seed)

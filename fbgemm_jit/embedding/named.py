@@ -91,6 +91,7 @@ def look_up(
 
 
 def _as_it_is(keyed: Any, features: int) -> Batch:
+    """Gives a KeyedJaggedTensor's own tensors as a flat batch, with no copy."""
     offsets = keyed.offsets()
     heights = [(offsets.numel() - 1) // features] * features
     return Batch(keyed.values(), offsets, keyed.weights_or_none(), None, heights)

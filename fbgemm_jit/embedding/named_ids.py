@@ -189,6 +189,7 @@ def nested_like(ids: Any, rows: Tensor) -> Tensor:
 
 
 def _as_nested(lengths: Any, layout: torch.layout, rows: Tensor) -> Tensor:
+    """Cuts a matrix into bags of these lengths, and gives them as a nested tensor."""
     return torch.nested.as_nested_tensor(list(rows.split(lengths.tolist())), layout=layout)
 
 
@@ -250,6 +251,7 @@ def _count_bags(name: str, ids: Ids) -> int:
 
 
 def _offsets(features: Sequence[Ids], heights: Sequence[int]) -> Tensor:
+    """Gives the offsets of all features' bags in their joined ids."""
     device = features[0].values.device
     pieces, start = [torch.zeros(1, dtype=torch.int64, device=device)], 0
     for each, bags in zip(features, heights, strict=True):

@@ -48,6 +48,7 @@ class NativeModule(StoredModule):
     def _allocate(
         self, tables: Sequence[Any], plan: Plan, options: Options, dtype: torch.dtype, device: Any
     ) -> None:
+        """Makes the module's store, and its tensors as buffers."""
         # Loaders make a model on the meta device first, where a file's table has no use.
         is_pointless = device is None and plan.has_files and torch.empty(0).is_meta
         device = torch.empty(0, device="cpu" if is_pointless else device).device
@@ -200,6 +201,7 @@ class NativeModule(StoredModule):
         lengths: Tensor | None,
         batch_sizes: Sequence[int] | None,
     ) -> Inputs:
+        """Gathers a flat batch and the module's present tensors into the `Inputs` of a call."""
         # Not through attributes: nn.Module's __getattr__ would add a third to a small call. Nor as
         # `self._buffers`, whose sizes torch.compile would fix in its graph.
         store, buffers = self._store, self.__dict__["_buffers"]
@@ -263,6 +265,8 @@ class NativeModule(StoredModule):
             store.cache_tensors = None
 
     def _check_keys(self, state_dict: Mapping[str, Any], *_: object) -> None:
+        """Refuses a checkpoint that lacks a key of the module's, or has others."""
+
         def counted(keys: Any) -> list[str]:
             own = (key for key in map(str, keys) if "." not in key and key != "_extra_state")
             return [key for key in own if not checkpoint.is_optional(key)]
@@ -277,6 +281,7 @@ class NativeModule(StoredModule):
             )
 
     def _check_rows_are_named(self, state_dict: Mapping[str, Any], *_: object) -> None:
+        """Refuses a partial checkpoint that has rows, but does not say which table each is of."""
         store = self._store
         keys = store.layout(self.weights.dtype).parts
         has_rows = any(key in state_dict or checkpoint.HOST + key in state_dict for key in keys)

@@ -96,6 +96,7 @@ def _define(
 
 
 def _serve(store: Store, inputs: Inputs) -> Tensor:
+    """Runs the serving operator, whose lists may come as None."""
     refuse_tangents("a lookup", inputs.per_sample_weights)
     if inputs.states is None:
         lists = "states", "hyperparameters", "host", "cache", "files"
@@ -104,7 +105,10 @@ def _serve(store: Store, inputs: Inputs) -> Tensor:
 
 
 def _look_up_to_train(store: Store, inputs: Inputs, copies_step: bool) -> tuple[Tensor, Any]:
-    """Gives a note for the backward too: the winners of max pooling, or else perhaps the step."""
+    """Looks up a batch, and gives the output and a note for the backward pass.
+
+    The note is the winners of max pooling, or else a copy of the step if it `copies_step`.
+    """
     if store.updater and torch._C._current_graph_task_id() >= 0:
         # A checkpoint recomputes this, and may then run a backward pass within the one that is on.
         store.updater.join_pass()
@@ -124,6 +128,7 @@ def _look_up_keys(
 
 
 def _look_up_in_graph(store: Store, _: Tensor | None, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Runs the training operator's lookup, and gives the output and the backward's note."""
     if (plan := launcher_for(store, inputs).plan).has_max_norm:
         # A compiled backward saves the rows in any case, and would refuse them after a write.
         inputs = inputs._replace(weights=inputs.weights.data)
@@ -147,6 +152,7 @@ def _loss_scale(store: Store) -> Tensor | None:
 def _sample_gradient(
     store: Store, grad: Tensor, lookup_step: Tensor, inputs: Inputs, pin: Pin | None = None
 ) -> Tensor:
+    """Gives the gradient of `per_sample_weights`, after turning any keys into their rows."""
     if not store.keyed:
         return _sample_gradient_of_rows(store, grad, lookup_step, inputs)
     with store.keyed.turn():
@@ -240,6 +246,8 @@ _weight_gradient_op = _define(
 
 
 class _Lookup(torch.autograd.Function):
+    """Records any lookup for autograd."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -324,6 +332,7 @@ def _try_usual_lookup(store: Store, inputs: Inputs) -> tuple[Tensor, Inputs, Sto
 
 
 def _backward(ctx: Any, grad: Tensor) -> Any:
+    """Runs the backward pass of `_Lookup`: the gradients that are wanted, and the update."""
     saved, store, pin = ctx.saved_tensors, ctx.store, ctx.pin
     if pin and not retains_graph():
         ctx.pin = None

@@ -104,6 +104,7 @@ class Pass:
     def kernel(
         self, kind: Kind, ids: torch.dtype, weighted: bool, training: bool, pack: int = 0
     ) -> jit.Kernel:
+        """Gives the kernel for this kind of call, which it loads at its first use."""
         key = kind, ids, weighted, training, pack
         if key not in self.kernels:
             need = TableNeed(self._plan, self._usage(kind, ids, weighted, training), pack)
@@ -173,7 +174,7 @@ class Pass:
         return features
 
     def _feature_starts(self, inputs: Inputs) -> Tensor:
-        """The array of `FeatureStart`, on the host."""
+        """Gives the array of `FeatureStart`, on the host."""
         sizes, last = list(inputs.batch_sizes or ()), self._last_starts
         if last is None or last[0] != sizes:
             last = self._last_starts = sizes, list_starts(sizes, self.layout.plan.feature_dims)
@@ -261,6 +262,7 @@ class CudaPass(Pass):
         self.run(call)
 
     def _launch_update(self, ids: int, launch: Callable[..., None]) -> None:
+        """Has `launch` list each id's row, sorts those, and has it update them in that order."""
         new = functools.partial(torch.empty, dtype=torch.int64, device=self._device)
         # One key past the last row stands for skipped ids.
         plan, wide = self._plan, self.layout.total_rows >= 2**31
@@ -277,7 +279,7 @@ class CudaPass(Pass):
         launch(is_sorted=1, keys=[keys.data_ptr(), wide], **both, **addresses)
 
     def _pack_size(self, inputs: Inputs, usage: Usage) -> int:
-        """The columns that a thread moves at once. Every row has to start on such a boundary."""
+        """Gives how many columns a thread moves at once. Each row must start on such a boundary."""
         rule, in_packs = self._plan.rule, [inputs.weights]
         if usage.kind == "update" and rule:
             states = zip(inputs.states, rule.states, strict=True)
@@ -341,6 +343,7 @@ def _list_features(
 
 
 def _lookup_options(plan: Plan, position: int, is_remapped: bool) -> dict[str, int]:
+    """Gives the fields of `FEATURE` that a table's `LOOKUP_OPTIONS` decide."""
     table = plan.tables[position]
     padding = REMAPPED_PADDING if is_remapped else table.padding_idx
     # To a table that is only read, and not pooled, its padding is an id like any other.

@@ -32,7 +32,7 @@ class _Checked(NamedTuple):
 
 
 class RuleInputs:
-    """Reads the calls of one layout on one device."""
+    """Finds the rule's tensors in the calls of one layout on one device."""
 
     def __init__(self, layout: Layout, device: torch.device, is_gpu: bool) -> None:
         forms, plan = layout.forms["device"], layout.plan
@@ -69,6 +69,7 @@ class RuleInputs:
         return (owner.buffer_info()[0], addresses[-2], addresses[-1]), owner
 
     def _check(self, inputs: Inputs) -> tuple[tuple[int, ...], object]:
+        """Checks the scalars, and gives what `scalar_addresses` does."""
         device, given = self._device, inputs.hyperparameters
         owner: Any
         if (
@@ -89,6 +90,7 @@ class RuleInputs:
     def _remember(
         self, addresses: tuple[int, ...], readings: tuple[object, ...], scalars: Sequence[Tensor]
     ) -> None:
+        """Notes checked scalars on the CPU, so that later calls with them skip the checks."""
         given = scalars[:-2]
         if self._is_gpu or not all(t.is_cpu and t.dtype is torch.float64 for t in given):
             return

@@ -158,6 +158,8 @@ class ModuleCheckpoint:
         return has_same_rule, tensors, shared
 
     def _has_rule(self, source: int, prefix: str, group: RuleGroup) -> bool:
+        """Whether a saved table was trained by the rule of `group`, and its states are usable."""
+
         def keys(among: Iterable[str], prefix: str, *starts: str) -> dict[str, str]:
             split = ((split_key(key), key) for key in among if key.startswith(starts))
             return {plain: key for (its_prefix, plain), key in split if its_prefix == prefix}
@@ -185,6 +187,7 @@ class ModuleCheckpoint:
         return int(step)
 
     def _check_file(self, source: int, target: int) -> None:
+        """Refuses a table whose file is not the one that the checkpoint was saved with."""
         in_files = [t for t, table in enumerate(self._tables) if table.path]
         count, place = len(in_files), in_files.index(source)
         steps, identities = (
@@ -195,12 +198,14 @@ class ModuleCheckpoint:
         self._store.files.check_saved([target], steps, identities)
 
     def _integers(self, key: str, shape: tuple[int, ...]) -> Any:
+        """Gives an int64 entry of this shape as plain numbers, or refuses it."""
         tensor = _tensor(self._entries, key)
         if tensor.shape != shape or tensor.dtype is not torch.int64:
             raise InputError(f"the checkpoint's {key} must be torch.int64 of shape {list(shape)}")
         return tensor.tolist()
 
     def _flat(self, layout: Layout, region: Any, key: str) -> Tensor:
+        """Gives a key's flat tensor in one region, after checking it against the layout."""
         name, form = checkpoint.HOST * (region == "host") + key, layout.forms[region][key]
         tensor = _tensor(self._entries, name)
         if tensor.shape != form.shape or (key == "weights" and tensor.dtype != form.dtype):
@@ -212,6 +217,7 @@ class ModuleCheckpoint:
 
 
 def _tensor(entries: dict[str, Any], key: str) -> Tensor:
+    """Gives an entry that must be a tensor with contents."""
     tensor = entries.get(key)
     if not isinstance(tensor, Tensor):
         raise InputError(f"the checkpoint has no tensor {key}")

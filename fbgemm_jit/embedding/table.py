@@ -109,6 +109,7 @@ def lookup_options(source: Any, rows: int, owner: str) -> dict[str, Any]:
 
 
 def _as_number(value: Any) -> float:
+    """Gives a real number as a float, and anything else as NaN, which fails any comparison."""
     return float(value) if isinstance(value, numbers.Real) else math.nan
 
 
@@ -183,7 +184,7 @@ def checked_integer(given: Any, role: str, least: int, most: int, may_be_none: b
 
 
 def integer_or_none(value: Any) -> int | None:
-    """Accepts NumPy's and torch's integers as well as Python's."""
+    """Gives an integer of Python's, NumPy's or torch's as an `int`, and anything else as None."""
     try:
         return None if isinstance(value, bool) else operator.index(value)
     except TypeError:

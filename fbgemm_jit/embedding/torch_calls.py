@@ -62,6 +62,7 @@ def _read_nested_bags(
 
 
 def _even_offsets(like: Tensor, bags: int, length: int) -> Tensor:
+    """Gives the offsets of bags that all have the same length."""
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         is_known = not torch.compiler.is_compiling() and type(length) is int
         if is_known and length:

@@ -55,6 +55,8 @@ class Usage(NamedTuple):
 
 
 class _TableKernel(jit.Variant):
+    """The base of the kernels that take a batch of some tables."""
+
     def assertions(self, backend: str) -> str:
         return "".join(
             each.assertions() for each in (CALLS[backend], FEATURE, TABLE_ADDRESSES, JOURNAL)
@@ -63,6 +65,8 @@ class _TableKernel(jit.Variant):
 
 @dataclasses.dataclass(frozen=True)
 class _Embedding(_TableKernel):
+    """The base of the kernels that read or write rows."""
+
     template = "embedding"
     optimizer: str = dataclasses.field(compare=False)
     rule: str = dataclasses.field(repr=False)
@@ -128,6 +132,8 @@ class Renorm(_Embedding):
 
 
 class _EachId(_TableKernel):
+    """The base of the kernels that run one of `csrc/common`'s algorithms on each id."""
+
     template = "each_id"
     algorithm: ClassVar[str]
 
@@ -253,7 +259,7 @@ def _cpu_width(dims: set[int]) -> tuple[int, int]:
 
 
 def element_bits(plan: Plan, format: str) -> int:
-    """How wide a kernel takes the elements of a quantized row to be."""
+    """Gives how wide a kernel takes the elements of a quantized row to be."""
     return 8 if plan.output == "stored" else FORMATS[format].bits
 
 
@@ -277,13 +283,14 @@ def columns_read(plan: Plan, format: str) -> list[int]:
 
 
 def _row_alignment(plan: Plan, format: str) -> int:
+    """Gives the bytes that the start of every row in this format is a multiple of."""
     # Tables that are not aligned start wherever the rows of the others end.
     before = [t for t in plan.tables if t.format == format or plan.table_alignment == 1]
     return math.gcd(*(plan.row_stride(table, torch.uint8) for table in before))
 
 
 def widest_pack(plan: Plan, usage: Usage) -> int:
-    """The columns that a CUDA thread may move at once, if the tensors are aligned."""
+    """Gives how many columns a CUDA thread may move at once, if the tensors are aligned."""
     if not usage.format:
         # The backward pass keeps several fp32 values for each column, so its packs stay at four.
         widest = 8 if usage.kind == "lookup" and usage.dtype != torch.float32 else 4
@@ -299,7 +306,7 @@ def widest_pack(plan: Plan, usage: Usage) -> int:
 
 
 def _type_names(plan: Plan, dtype: torch.dtype, format: str) -> tuple[str, str]:
-    """The C++ types of the rows and of the output."""
+    """Names the C++ types of the rows and of the output."""
     if plan.output == "stored":
         return _BYTES, _BYTES
     output = DTYPE_NAMES[plan.kernel_output(dtype)]

@@ -58,6 +58,7 @@ def _placed(plan: Plan, tensors: list[Tensor], in_host: int) -> tuple[list[Tenso
 
 
 def _lookup(anchor: Tensor | None, weights: Tensor, states: list[Tensor], *rest: Any) -> Any:
+    """Serves release 0.1's operator `embedding_lookup` by today's."""
     (numbers, step, seed), batch, (text, training) = rest[:3], rest[3:7], rest[7:]
     plan = Plan.from_text(text)
     slots = plan.rule.states if plan.rule else ()
@@ -68,6 +69,7 @@ def _lookup(anchor: Tensor | None, weights: Tensor, states: list[Tensor], *rest:
 
 
 def _quantized_lookup(weights: Tensor, remapping: Tensor, *rest: Any) -> Any:
+    """Serves release 0.1's operator `quantized_embedding_lookup` by today's."""
     batch, text, tensors = rest[:4], rest[4], rest[5] if rest[5:] else None
     placed = _placed(Plan.from_text(text), tensors or [], 1)
     tables: Any = text, weights, weights, False, [], [], None, None, remapping

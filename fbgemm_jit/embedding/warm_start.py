@@ -174,10 +174,12 @@ def _write(module: NativeModule, tables: dict[int, SavedTable], with_states: set
 
 
 def _keyed(store: Store, position: int, saved: SavedTable, with_states: bool) -> KeyedRows:
+    """Builds a keyed table from a saved one's keys and rows, and perhaps its states."""
     parts = {split_key(k)[1]: v for k, v in saved.parts.items() if with_states or k == "weights"}
     owner = f"{store.plan.describe_table(position)} in the checkpoint"
     return tables_of(store).loaded(position, parts | {"keys": saved.keys}, owner, is_whole=False)
 
 
 def _storage(tensor: Tensor) -> int:
+    """Gives the address of a tensor's storage."""
     return tensor.untyped_storage().data_ptr()

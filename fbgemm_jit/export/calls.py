@@ -47,6 +47,7 @@ def calls_of(model: object, example_inputs: object) -> list[OperatorCall]:
 
 
 def _bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OperatorCall:
+    """Makes an `OperatorCall`, with each argument under its name and the defaults filled in."""
     defaults = {argument.name: argument.default_value for argument in schema.arguments}
     return OperatorCall(
         schema.name, {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
@@ -69,6 +70,7 @@ def _in_a_run(model: nn.Module, example_inputs: object) -> list[OperatorCall]:
 
 
 def _in_program(program: torch.export.ExportedProgram) -> Iterator[OperatorCall]:
+    """Finds the operator calls of an exported program."""
     held = {**program.state_dict, **program.constants}
     inputs = [
         held.get(spec.target or "", getattr(spec.arg, "value", COMPUTED))

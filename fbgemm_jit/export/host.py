@@ -37,6 +37,8 @@ class HostCode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Host(jit.Variant):
+    """The variant that builds the host code."""
+
     template = kernel = "host"
     release: str = dataclasses.field(repr=False)
 
@@ -53,6 +55,8 @@ class _Host(jit.Variant):
 
 @dataclasses.dataclass(frozen=True)
 class _Shell(jit.Variant):
+    """The variant that builds the shell around a library's contents."""
+
     template = kernel = "library"
 
     def headers(self, backend: str) -> list[str]:
@@ -101,6 +105,7 @@ def write_library(contents: bytes, path: Path) -> None:
 
 
 def _target(flags: tuple[str, ...], linking: tuple[str, ...]) -> target.Target:
+    """Gives a target for C++ that runs on any CPU and may throw, with these further flags."""
     plain = target.cpu_target("generic")
     flags = *plain.flags, "-fexceptions", "-frtti", *flags
     return dataclasses.replace(plain, flags=flags, link_flags=(*linking, "-ldl"))

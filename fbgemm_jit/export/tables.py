@@ -152,6 +152,7 @@ def _describe_places(layout: Layout) -> dict[str, object]:
 
 
 def _describe_pass(layout: Layout, format: str | None, weightings: Sequence[bool]) -> Lookup:
+    """Works out the constants and kernels of one format's pass, or with None of the remapping."""
     plan, run = layout.plan, Pass(layout, format, CPU, torch.device("cpu"))
     remapped = layout.forms["device"]["remapping"].dtype if plan.is_remapped else None
     names, needs = [], list[Need]()

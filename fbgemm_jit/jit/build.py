@@ -67,6 +67,8 @@ def build(source: Source, target: Target, folder: Path, log: Log) -> None:
 
 
 class _Tools(NamedTuple):
+    """The programs and flags of one back end's builds, and what to suggest if they fail."""
+
     source_name: str
     # By the names of torch's ninja variables, and of `load`'s arguments.
     programs: dict[str, list[str]]
@@ -116,7 +118,7 @@ def _host_compiler(target: Target) -> list[str]:
 
 
 def _private_cpp_extension() -> Any:
-    """A copy of torch's module for one build, cut down to what a torch-free kernel needs.
+    """Loads a copy of torch's module for one build, cut down to what a torch-free kernel needs.
 
     The shared module remembers a failed build as done, and can be steered only through the
     environment, which other threads see. A child process would spend seconds importing torch.

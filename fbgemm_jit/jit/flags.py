@@ -30,15 +30,17 @@ _REFUSALS = {
 
 
 def for_host() -> list[str]:
+    """Gives the user's checked flags for the host's compiler."""
     return _of(settings.HOST_FLAGS)
 
 
 def for_nvcc() -> list[str]:
+    """Gives the user's checked flags for nvcc."""
     return _of(settings.NVCC_FLAGS)
 
 
 def compiler() -> str:
-    """The text of `CXX`, whose flags follow its programs."""
+    """Gives the text of `CXX`, after checking the flags that follow its programs."""
     try:
         words = settings.compiler_command()
     except InputError:  # it may be an odd path that only the building machine has
@@ -48,10 +50,12 @@ def compiler() -> str:
 
 
 def _of(variables: Sequence[str]) -> list[str]:
+    """Gives the checked flags of these environment variables."""
     return [flag for name in variables for flag in _checked(name, settings.words(name))]
 
 
 def _checked(variable: str, flags: list[str]) -> list[str]:
+    """Gives a variable's flags, or refuses one that would make a cached kernel wrong."""
     for before, flag in itertools.pairwise(["", *flags]):
         if _HARMLESS.match(flag) or (_HARMLESS.fullmatch(before) and not flag.startswith("@")):
             continue

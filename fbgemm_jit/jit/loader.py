@@ -174,6 +174,7 @@ class Job:
                 self._build(entry)
 
     def _lock(self, entry: Entry) -> contextlib.AbstractContextManager[object]:
+        """Takes an entry's lock, and waits for it if need be. After too long it goes on without."""
         with contextlib.suppress(TimeoutError):
             return entry.lock(0)
         waiting = self.announce(f"waiting for another build of {self.label}")

@@ -83,7 +83,7 @@ def find_toolkit(architecture: str) -> Toolkit:
 
 
 def driver_release() -> tuple[int, int] | None:
-    """The latest CUDA that the driver knows, if there is a driver. Asking does not start it."""
+    """Gives the latest CUDA that the driver knows, if there is one. Asking does not start it."""
     version = ctypes.c_int()
     with contextlib.suppress(OSError, AttributeError):
         if ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) == 0:
@@ -92,6 +92,7 @@ def driver_release() -> tuple[int, int] | None:
 
 
 def _candidates() -> Iterator[Path]:
+    """Lists the places where an nvcc may be, the preferred one first."""
     # nvcc finds its own headers and libraries, so a wrapper script serves as well as the program.
     home = settings.cuda_home()
     if home is not None:

@@ -58,6 +58,7 @@ class Target:
 
 
 def host_target() -> Target:
+    """Gives the target for this CPU's best instruction set, or for that of `FBGEMM_JIT_ISA`."""
     available = _available_isas()
     isa = settings.isa() or available[-1]
     if isa not in available:
@@ -81,7 +82,7 @@ def named_target(name: str) -> Target:
 
 
 def cpu_family() -> list[str]:
-    """The instruction sets that CPUs like this one may have, from the slowest to the fastest."""
+    """Lists the instruction sets that CPUs like this one may have, from slowest to fastest."""
     return ["generic", "neon"] if _is_arm() else ["generic", "avx2", "avx512"]
 
 

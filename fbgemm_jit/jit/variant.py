@@ -22,13 +22,14 @@ class Variant:
         return [f"{backend}/{self.kernel}.h"]
 
     def assertions(self, backend: str) -> str:
-        """C++ that checks the kernel's structs against what Python packs, for the template."""
+        """Gives C++ for the template, which checks the kernel's structs against Python's."""
         return ""
 
     def variables(self) -> dict[str, object]:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
 
     def label(self) -> str:
+        """Names the variant for people, by its kernel and the fields that are set."""
         shown = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         words = [name if v is True else f"{name}={v}" for name, v in shown.items() if v]
         return printable(f"{self.kernel}({', '.join(words)})")

@@ -97,6 +97,7 @@ class Ledger:
         self.position, self.marks, self.tables = self.position or position, marks, tables
 
     def _start(self, module: Any) -> list[int]:
+        """Reads the tables for the first served module, and gives its position."""
         self._look(module)
         self.marks = [new_mark()]
         self.position = [new_mark(), 0, *self.marks]
@@ -114,12 +115,14 @@ class Ledger:
         return [*self.position[:2], self.marks[-1]]
 
     def _look(self, module: Any) -> None:
+        """Brings the entries of all tables up to date with their rows."""
         for t in range(len(module.tables)):
             changes.look(module, t, self.tables)
 
 
 @contextlib.contextmanager
 def _looking(module: Any) -> Iterator[None]:
+    """Keeps the tables still while their rows are read."""
     module._position(0)  # which catches up with tensors that have been replaced
     checked_address(module.weights, "the tables' weights")
     store = module._store

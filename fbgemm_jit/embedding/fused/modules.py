@@ -203,6 +203,7 @@ class FusedEmbeddingBag(Fused, nn.EmbeddingBag):
 # A symbolic trace records these calls, since its proxies have no shapes to branch on.
 @torch.fx.wrap
 def _embed(module: FusedEmbedding, input: Tensor) -> Tensor:
+    """Makes the call of a fused `nn.Embedding`, by our kernels if they can serve it."""
     is_strided_nest = (
         isinstance(input, Tensor) and input.is_nested and input.layout is torch.strided
     )
@@ -215,6 +216,7 @@ def _embed(module: FusedEmbedding, input: Tensor) -> Tensor:
 def _pool(
     module: FusedEmbeddingBag, input: Tensor, offsets: Tensor | None, factors: Tensor | None
 ) -> Tensor:
+    """Makes the call of a fused `nn.EmbeddingBag`, by our kernels if they can serve it."""
     if not module._is_fused_now():
         return nn.EmbeddingBag.forward(module, input, offsets, factors)
     if factors is not None and module.mode != "sum":
@@ -235,6 +237,7 @@ def fused_class(plain: type[nn.Module]) -> type[Fused]:
 
 
 def _new(plain: Any) -> nn.Module:
+    """Makes an empty fused module for unpickling, given its original class."""
     return object.__new__(fused_class(plain))
 
 

@@ -57,6 +57,7 @@ class FusedTable(TableBatchedEmbedding):
 
     @property
     def _live_users(self) -> list[nn.Module]:
+        """The modules that still read this table."""
         users = (reference() for reference in self._users)
         return [user for user in users if user is not None and vars(user).get("tables") is self]
 
@@ -160,4 +161,5 @@ def check_dtype(dtype: torch.dtype, owner: str) -> None:
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
+    """Gives what must be equal if two tensors are the same memory, read in the same way."""
     return tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape, tensor.is_contiguous()

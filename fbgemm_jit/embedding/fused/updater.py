@@ -113,6 +113,7 @@ def _clear_the_way(owner: "weakref.ref[WeightUpdater]", grad: Tensor | None) -> 
 
 
 def _take_direct_gradient(owner: "weakref.ref[WeightUpdater]", weight: Tensor) -> None:
+    """Turns the dense gradient that other operators have given a weight into one more use."""
     gradient = weight.grad
     if (updater := owner()) and gradient is not None and not isinstance(gradient, RowGradient):
         ids = torch.arange(len(gradient), device=gradient.device)

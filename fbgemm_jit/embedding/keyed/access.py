@@ -125,17 +125,20 @@ class KeyedAccess:
         return values if scale is None else values / scale.where(scale != 0, 1)
 
     def _rows(self, keys: Tensor | None) -> Tensor:
+        """Gives each key's row or -1, or with None the rows of all keys."""
         if keys is not None:
             return key_index.find(self._table.index, self._checked(keys))
         return self._table.vector("status")[: self._table.progress.used].nonzero()[:, 0]
 
     def _present_rows(self, keys: Tensor | None) -> Tensor:
+        """Gives `_rows`, and refuses a key that has none."""
         rows = self._rows(keys)
         if keys is not None and len(absent := (rows < 0).nonzero()):
             raise InputError(f"{self._owner} has no row for the key {int(keys[int(absent[0])])}")
         return rows
 
     def _checked(self, keys: Tensor) -> Tensor:
+        """Checks keys, and gives them as int64 on the table's device."""
         return checked_vector(as_signed(keys), "keys").to(self._table.device, torch.int64)
 
     def _check_values(self, keys: Tensor, values: Tensor) -> None:

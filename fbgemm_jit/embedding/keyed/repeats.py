@@ -63,5 +63,6 @@ def _outermost_function() -> BackwardCFunction | None:
 
 
 def _let_go(pins: list[Pin], *_: object) -> None:
+    """Drops the pins that a backward's hook holds, unless that pass may run again."""
     if not retains_graph():
         pins.clear()

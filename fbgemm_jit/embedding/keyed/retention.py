@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class _Probe(torch.autograd.Function):
+    """Does nothing but leave a node in a graph, for `_ask_a_probe`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         return tensor.clone()

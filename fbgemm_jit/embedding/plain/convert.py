@@ -47,6 +47,7 @@ def to_torch(model: nn.Module) -> Any:
 
 
 def _from_quantized(module: QuantizedEmbedding | QuantizedEmbeddingBag) -> nn.Module:
+    """Makes the module of torch's that a quantized one stands for, with its decoded rows."""
     if isinstance(module, QuantizedEmbedding):
         return nn.Embedding.from_pretrained(module.weight, padding_idx=module.padding_idx)  # type: ignore[no-any-return]
     options = {

@@ -84,6 +84,7 @@ class TorchTables(nn.Module):
         return values.float() if differentiable else values.detach().to(torch.float32, copy=True)
 
     def _serve(self, request: named.Request) -> Tensor:
+        """Looks up one feature of a call by name."""
         return self._look_up(self._names.index(request.group.names[0]), *request.batch[:3])
 
     def _look_up_flat(
@@ -139,6 +140,7 @@ class TorchTables(nn.Module):
 
 
 def _count_ids(ids: Tensor, offsets: Tensor, padding: int | None) -> Tensor:
+    """Counts the ids of each bag, without the padding."""
     if padding is not None:
         offsets = functional.pad((ids != padding).cumsum(0), (1, 0))[offsets]
     return offsets[1:] - offsets[:-1]

@@ -202,6 +202,7 @@ def _convert(
 
 
 def _magnitudes(source: Source, position: int, mask: Tensor | None) -> Magnitudes:
+    """Measures the rows of a table that a mask keeps."""
     seen = Magnitudes()
     for _, values in kept_rows(source, position, mask):
         seen.add(peaks_of(values))
@@ -211,6 +212,7 @@ def _magnitudes(source: Source, position: int, mask: Tensor | None) -> Magnitude
 def _encoded(
     source: Source, plan: Plan, position: int, mask: Tensor | None, device: torch.device
 ) -> Iterator[Tensor]:
+    """Gives a table's kept rows in its format, a chunk at a time, and then checks their range."""
     seen = Magnitudes()
     for ids, values in kept_rows(source, position, mask):
         yield encode(plan, position, values.to(device), ids, seen)

@@ -56,6 +56,7 @@ def _prepare(
 
 
 def _ascending(delta: Mapping[str, Tensor], name: str) -> Tensor:
+    """Gives a delta's ids or keys, which must be in ascending order."""
     if not keyed.is_ascending(ids := chain.integers(delta, name)):
         raise InputError(f"the delta's {name} is not in ascending order, so it is damaged")
     return ids

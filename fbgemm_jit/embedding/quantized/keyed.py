@@ -99,6 +99,7 @@ def is_ascending(keys: Tensor) -> bool:
 
 
 def _in_memory(plan: Plan) -> list[int]:
+    """Lists the keyed tables that are not in files."""
     return [t for t, table in enumerate(plan.tables) if table.keys and not table.path]
 
 
@@ -108,6 +109,7 @@ def _stride(module: Any, table: int) -> int:
 
 
 def _show(module: Any, table: int, tensors: KeyedRows) -> None:
+    """Makes a table's tensors the module's buffers, which no checkpoint has."""
     named = {buffer_name(field, table): each for field, each in tensors._asdict().items()}
     for each in tensors:
         # As `maybe_mark_dynamic` does, which is slow to import. Growing then recompiles nothing.

@@ -259,7 +259,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
             )
 
     def _plan_of_rows(self) -> Plan:
-        """The plan, with the fp8 bias that the rows have. The store's own only chooses kernels."""
+        """Gives the plan with the fp8 bias that the rows have. The store's only chooses kernels."""
         store = self._store
         if not (store.plan.has_fp8 and is_plain(self.fp8_exponent)):
             return store.plan
@@ -324,6 +324,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         version1.upgrade(self, QuantizedTable)
 
     def _keyed_table(self, table: int | str) -> int:
+        """Gives a table's position, and refuses a table that is not keyed."""
         checked_address(self.weights, "the tables' weights")
         position, plan = self._position(table), self._store.plan
         if not plan.tables[position].keys:
@@ -331,6 +332,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
         return position
 
     def _writable_table(self, table: int | str) -> int:
+        """Gives a table's position, and refuses a table that is served from a file."""
         checked_address(self.weights, "the tables' weights")
         position, plan = self._position(table), self._store.plan
         if path := plan.tables[position].path:

@@ -75,6 +75,7 @@ def check_magnitudes(plan: Plan, table: int, seen: Magnitudes) -> None:
 def _parts(
     plan: Plan, table: int, rows: Tensor
 ) -> tuple[codecs.NBit | codecs.Minifloat, Tensor, Tensor | None]:
+    """Gives a table's codec, and views of its rows' codes and of their scaling, if any."""
     spec = plan.tables[table]
     _, bits, head, _ = FORMATS[spec.format]
     codes = rows[:, head : spec.row_bytes]

@@ -64,6 +64,7 @@ def read_source(path: str, module: nn.Module) -> Source:
 
 
 def _read_tables(path: str, module: TableBatchedEmbedding) -> Source:
+    """Makes the `Source` of a table-batched module."""
     module._follow_loader()
     store, plan = module._store, module._store.plan
     options = {
@@ -85,6 +86,7 @@ def _read_tables(path: str, module: TableBatchedEmbedding) -> Source:
 
 
 def _read_torchs(path: str, bag: nn.Module) -> Source:
+    """Makes the `Source` of an `nn.Embedding` or `nn.EmbeddingBag`, fused or not."""
     weight = hooks.current_weight(bag)
     table = table_of(bag, weight)
     is_fused = isinstance(bag, _FUSED_KINDS) and bag._is_fused_now()

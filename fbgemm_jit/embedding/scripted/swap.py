@@ -29,6 +29,7 @@ def prepare(module: Module) -> Module:
 
 @functools.cache
 def _wrap_torch() -> None:
+    """Has TorchScript swap native modules from now on. It acts only once."""
     recursive: Any = torch.jit._recursive
     recursive.create_script_module = _swapping(recursive.create_script_module)
 

@@ -72,13 +72,14 @@ class BufferedFile(TrainedFile):
         )
 
     def mark(self, blocks: Tensor) -> None:
+        """Notes blocks that an update may change, and that must be written back."""
         if len(blocks):
             self._marked.append(blocks)
             self._marked_count += len(blocks)
             self._is_marked[blocks] = True
 
     def most_held(self, more: int) -> int:
-        """The bytes of the pages of the sign, the marked blocks, and this many more."""
+        """Bounds the bytes held: the pages of the sign, the marked blocks and `more` blocks."""
         total = 1
         for size in self._row_bytes.values():
             block = size << self._shift
@@ -103,6 +104,7 @@ class BufferedFile(TrainedFile):
                 self.file.write(key, offset, self._private.bytes[start : start + size])
 
     def drop_marked(self) -> None:
+        """Gives back the journal's room and the held pages, once they have been written back."""
         self.journal.trim()
         self._drop_pages()
 
@@ -199,11 +201,13 @@ class Buffer:
             self._holds = False
 
     def _make_room(self) -> None:
+        """Writes back and drops all that is held."""
         for table in self.files.values() if self._holds else ():
             table.check_is_intact()
         self.write_back(drops=True)
 
     def _catch_up(self) -> None:
+        """Marks the blocks of the small batches that were admitted unmarked."""
         self._mark(self._unmarked, math.inf)
         self._unmarked.clear()
 

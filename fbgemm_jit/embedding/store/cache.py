@@ -208,6 +208,7 @@ class Cache:
         return {"hit_rate": hits / max(totals["requests"], 1), **totals}
 
     def _discard(self) -> None:
+        """Empties the cache, and writes nothing back."""
         _, entries, tags, priorities, *_ = self.tensors
         with torch.inference_mode():
             entries.data.zero_()
@@ -216,11 +217,12 @@ class Cache:
         self.prefetched, self._holds = 0, _NOTHING
 
     def _load(self, batch: Inputs) -> None:
+        """Loads the rows of a batch's ids into the cache."""
         if len(self.tensors.entries) and batch.indices.numel():
             self.load_rows(self.number_rows(batch))
 
     def _mover(self, moves: Tensor) -> tuple[Field, ...]:
-        """Gives the fields of `MoveRows`."""
+        """Gives the kernel's fields of `MoveRows`, which copies rows between tables and slots."""
         slot_bytes, tables = _slot_bytes(self._layout), self._uploaded()[1]
         lanes = backend_of(moves).lanes(min(max(slot_bytes // ALIGNMENT, 2), 32))
         places = tables, len(tables), self._rows, self.tensors.slots, slot_bytes

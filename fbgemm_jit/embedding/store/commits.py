@@ -65,6 +65,7 @@ class Committer:
         self.amend(file, (step, hash((mark, now.mark)) % _NUMBERS + 1, origin))
 
     def fresh_marks(self, file: JournaledFile, step: int) -> tuple[int, int, int]:
+        """Gives the step, mark and origin that a file is to have at `step`."""
         place = self._places[file]
         origin = file.progress.now.origin or hash((self.seed, place)) % _NUMBERS + 1
         return step, hash((self.seed, place, step)) % _NUMBERS + 1, origin
@@ -121,6 +122,7 @@ def _parted(outcomes: dict[JournaledFile, Progress]) -> list[JournaledFile]:
 
 
 def _describe_damage(outcomes: dict[JournaledFile, Progress]) -> str | None:
+    """Says why these files cannot be brought to one whole step, or gives None if they can."""
     for file in outcomes:
         if file.progress.may_have_lost_pages():
             return (

@@ -47,4 +47,5 @@ class Constants:
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Gives a value that changes when torch writes to a tensor, or it is replaced."""
     return tensor.data_ptr(), write_count(tensor)

@@ -130,6 +130,7 @@ class TrainedFiles:
                 committer.amend(file, committer.fresh_marks(file, step))
 
     def view(self, table: int, key: str) -> Tensor:
+        """Gives a file's rows or state as a matrix that may be written to."""
         with self._lock:
             now, file = self.tables[table].progress.now, self.ordinary[table]
             if self._is_writer() and not now.mark:  # it is about to differ from a new one
@@ -272,6 +273,7 @@ class TrainedFiles:
             table.flush(is_idle=not self._is_busy())
 
     def _forget(self) -> None:
+        """Drops the files and their addresses, so that any further use is refused."""
         self._tables, self._one_on_each_disk, self._buffer = {}, {}, None
         self.keyed, self.ordinary = {}, {}
         if drop_keyed_tables := self.when_closed():
@@ -301,6 +303,7 @@ class TrainedFiles:
                 self._due = None
 
     def _note_touched(self, inputs: Inputs) -> None:
+        """Marks a batch's rows in the files whose updates are watched for deltas."""
         marks = {t: file.touched for t, file in self.ordinary.items() if file.touched is not None}
         for t, start, end in file_batches.find_spans(inputs, marks) if marks else ():
             marks[t][inputs.indices[start:end].long().clamp(0, len(marks[t]) - 1)] = True
@@ -321,6 +324,7 @@ class TrainedFiles:
         self._addresses_in_files = tuple(t.addresses_in_file for t in self._tables.values())
 
     def _spans(self, inputs: Inputs, without: Collection[int] = ()) -> Spans:
+        """Gives where a batch has the ids of each table in a file, but for those `without`."""
         tables = self._tables.keys() - without if without else self._tables
         return file_batches.find_spans(inputs, tables)
 
@@ -331,6 +335,7 @@ def closed() -> InputError:
 
 
 def _check_all_kept(tables: Iterable[JournaledFile]) -> None:
+    """Raises if any of these files was deleted, replaced or overwritten while open."""
     for table in tables:
         table.file.check_is_not_replaced()
         table.check_is_intact()

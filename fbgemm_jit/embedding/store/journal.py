@@ -33,6 +33,7 @@ class Journal:
         self._use(None)
 
     def begin(self, commit: int) -> None:
+        """Has kernels tag their records with this commit."""
         self._words[_TAG] = _tag_of(commit)
 
     def has_room(self, rows: int) -> bool:
@@ -43,6 +44,7 @@ class Journal:
         self._use(self._file.map_journal(-(-rows * self._size // mmap.PAGESIZE) * mmap.PAGESIZE))
 
     def claim(self) -> None:
+        """Takes the disk's room for the mapped records, or raises."""
         if self._mapping:
             self._file.claim_in(self._mapping, 0, self._mapped_bytes)
 
@@ -77,9 +79,11 @@ class Journal:
         self.trim()
 
     def _parts_of(self, records: Tensor) -> list[Tensor]:
+        """Gives views of the records' weights, and of each state."""
         return [*records[:, : sum(self.row_bytes)].split(list(self.row_bytes), 1)]
 
     def _use(self, mapping: FileMapping | None) -> None:
+        """Has kernels save their records in this mapping, or with None in none."""
         size = len(mapping.bytes) if mapping else 0
         # In this order, an interruption leaves kernels nothing but mapped memory.
         self._words[JOURNAL.position("capacity")] = self._mapped_bytes = 0

@@ -208,6 +208,7 @@ class JournaledFile(abc.ABC):
             )
 
     def begin_changes(self) -> None:
+        """Checks the file and marks it as changed, unless this process is not its writer."""
         if self.is_writer():
             self.check_is_intact()
             self.progress.mark_changed()

@@ -43,6 +43,7 @@ def copy(index: Tensor, other: Tensor) -> None:
 
 
 def _use(action: int, index: Tensor, keys: Tensor, rows: Tensor | None) -> Tensor:
+    """Runs the index's kernel with one action, and gives the rows, or with none the keys."""
     keys = keys.long().resolve_neg().contiguous()
     launch.run(USE, index, len(keys), action, index, len(index), keys, rows)
     return keys if rows is None else rows

@@ -246,4 +246,5 @@ class KeyedTables:
 
 
 def _copy(source: KeyedRows, name: str, target: Tensor) -> None:
+    """Copies one of a table's columns, its counts or its words into `target`."""
     target.copy_(source.column(name)[: len(target)] if name in source.forms else vars(source)[name])

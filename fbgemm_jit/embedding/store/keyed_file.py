@@ -149,6 +149,7 @@ class KeyedFile(JournaledFile):
             self.journal.trim()
 
     def reserve(self, rows: int) -> None:
+        """Grows the file until it has room for so many rows."""
         self.begin_changes()
         self._segments.reserve(rows)
 
@@ -261,11 +262,13 @@ class KeyedFile(JournaledFile):
         self.table = table
 
     def _rows_not_indexed(self) -> Tensor:
+        """Gives the rows whose key the index finds at another row, as if it were there twice."""
         keys = self.table.vector("keys")
         twins = (rows[self._find(keys[rows]) != rows] for rows in self.table.live_rows())
         return torch.cat([keys[:0], *twins])
 
 
 def _first_of_each(values: Tensor) -> Tensor:
+    """Drops all but the first occurrence of each value, and keeps their order."""
     ordered, places = values.sort(stable=True)
     return values[places[ordered.diff(prepend=ordered[:1] - 1) != 0].sort().values]

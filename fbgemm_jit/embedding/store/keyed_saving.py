@@ -109,6 +109,7 @@ def load(
 
 
 def _rows_beside(free: Tensor, count: int, owner: str) -> Tensor:
+    """Gives the rows of `count` keys: in order, those that are not `free`."""
     is_live = torch.ones(count + len(free), dtype=torch.bool, device="cpu")
     is_live[free[(free >= 0) & (free < len(is_live))]] = False
     if len(rows := is_live.nonzero()[:, 0]) != count:

@@ -75,5 +75,6 @@ def unpack(saved: dict[str, Any], module: nn.Module) -> Store:
 
 
 def _packed(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives a keyed table's entries with 8-bit rows as bytes, which plain pickle can load."""
     rows = entries["weights"]
     return entries | {"weights": rows.view(torch.uint8) if rows.itemsize == 1 else rows}

@@ -364,7 +364,7 @@ class Plan:
         return Minifloat(bits, bias, Minifloat.limit(bits, bias))
 
     def row_stride(self, table: TablePlan, dtype: torch.dtype) -> int:
-        """The distance between a table's rows, in elements of their tensor."""
+        """Gives the distance between a table's rows, in elements of their tensor."""
         if table.format:
             return table.row_bytes + -table.row_bytes % self.row_alignment
         return table.dim + SCALING_BYTES * (dtype is torch.uint8)
@@ -387,7 +387,7 @@ class Plan:
             raise InputError(f"rows of {dtype} can have no gradient; give them a fused optimizer")
 
     def kernel_output(self, dtype: torch.dtype) -> torch.dtype:
-        """What the kernel writes, for rows of `dtype`. 8-bit output is encoded afterwards."""
+        """Gives the dtype that a kernel writes for such rows. 8-bit output is encoded later."""
         self.check_row_dtype(dtype, "the tables' weights")
         name = self.output or DTYPE_NAMES.get(dtype, "float32")
         found: torch.dtype = getattr(torch, {"stored": "uint8", "uint8": "float32"}.get(name, name))

@@ -87,10 +87,12 @@ class ProgressSlots:
         self._prepare(Progress._make((*fields, now.revision + 1, now.boot)), has_room)
 
     def publish(self, has_room: bool = False) -> None:
+        """Puts the prepared slot in force, by writing one byte."""
         self._file.write_header(PROGRESS_AT, _CHOICES[self._next[1]], has_room)
         self._written = self._next
 
     def is_marked_changed(self) -> bool:
+        """Whether the header says that this boot of the system may hold changes to the file."""
         return self._written[0].boot == this_boot() and self._file.version > 1
 
     def may_have_lost_pages(self) -> bool:
@@ -119,12 +121,13 @@ class ProgressSlots:
 
 
 def first_slots() -> bytes:
-    """What a new file has at `PROGRESS_AT`."""
+    """Gives the bytes that a new file has at `PROGRESS_AT`."""
     return _CHOICES[_FIRST].ljust(_FIRST - PROGRESS_AT, b"\0") + _pack(Progress())
 
 
 @functools.cache
 def this_boot() -> bytes:
+    """Gives the id that the system has until it restarts."""
     if sys.platform == "linux":
         text = Path("/proc/sys/kernel/random/boot_id").read_text()
     else:
@@ -135,6 +138,7 @@ def this_boot() -> bytes:
 
 
 def _other(at: int) -> int:
+    """Gives the place of the slot that is not at `at`."""
     return _SECOND if at == _FIRST else _FIRST
 
 
@@ -144,5 +148,6 @@ def _pack(progress: Progress) -> bytes:
 
 
 def _unpack(data: bytes) -> Progress | None:
+    """Reads a slot, or gives None if its checksum is wrong."""
     progress = Progress(*_FIELDS.unpack_from(data))
     return progress if _pack(progress) == data else None

@@ -62,4 +62,5 @@ def first_outside(values: Tensor, start: int, end: int) -> int | None:
 
 
 def _span(tensor: Tensor) -> Tensor:
+    """Gives the offsets that make a whole tensor one segment."""
     return torch.tensor([0, len(tensor)], device=tensor.device)

@@ -20,6 +20,7 @@ _GROWTH_BYTES, _LEAST_GROWTH = 256 * _ENTRY.size, 8
 
 
 def first_sections(row_bytes: Mapping[str, int]) -> dict[str, int]:
+    """Gives the size of each section that a new file has for its columns and their growth."""
     return {"growth": _GROWTH_BYTES} | {name: FIRST_ROWS * size for name, size in row_bytes.items()}
 
 
@@ -84,16 +85,18 @@ class Segments:
         self._map()
 
     def _follow_list(self, rows: int) -> None:
+        """Takes on a new segment if the file's list has it, which an interruption may prevent."""
         entry = self._file.read("growth", (len(self._sizes) - 1) * _ENTRY.size, _ENTRY.size)
         if _ENTRY.unpack(entry)[0] == rows:
             self._file.segment_bytes, self._sizes = self._bytes_added(rows), [*self._sizes, rows]
 
     def _bytes_added(self, rows: int) -> int:
-        """The size of all segments, if the file has so many rows."""
+        """Gives the size of all segments, if the file has so many rows."""
         sizes = self._row_bytes.values()
         return sum(padded(rows * size) - padded(FIRST_ROWS * size) for size in sizes)
 
     def _map(self) -> None:
+        """Extends each column's mapping over the segments that it lacks."""
         file, wanted = self._file, {n: padded(self.rows * b) for n, b in self._row_bytes.items()}
         if all(n in self.mappings and len(self.mappings[n].bytes) == wanted[n] for n in wanted):
             return

@@ -59,6 +59,7 @@ class ServedFile:
         return checksum
 
     def check_saved(self, checksum: int) -> None:
+        """Refuses a checkpoint that was saved with a file of other rows."""
         if checksum != self.checksum:
             raise InputError(
                 f"this was saved with other rows than those of {self._file.path!r}; open the right "
@@ -128,6 +129,7 @@ def checked_target(path: str) -> str:
 
 
 def _index_of(keys: Tensor | None) -> Iterator[Tensor]:
+    """Builds the index of these keys, and gives it a chunk at a time."""
     assert keys is not None
     shape = key_index.buckets_for(len(keys)), key_index.WORDS
     buckets = torch.zeros(shape, dtype=torch.int64, device="cpu")

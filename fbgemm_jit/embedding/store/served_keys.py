@@ -188,6 +188,7 @@ class Addresses:
             raise InputError("the call lacks some of the tables that are keyed or in files")
 
     def _matrix(self, tensor: Tensor, name: str, dtype: torch.dtype, width: int) -> int:
+        """Gives the address of a tensor that must be an aligned matrix of this dtype and width."""
         height = tensor.shape[0] if tensor.ndim == 2 else 0
         address = address_of(tensor, name, (None, dtype, max(height, 1) * width), self._device)
         if address % ALIGNMENT or not height:

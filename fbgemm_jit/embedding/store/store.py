@@ -106,7 +106,7 @@ class Store:
         return self.prepared[key]  # type: ignore[no-any-return]
 
     def mailbox(self, device: torch.device, for_operators: bool = False) -> Mailbox:
-        """The record in which a GPU leaves the first fault of this module's own kernels.
+        """Gives the record in which a GPU leaves the first fault of this module's own kernels.
 
         The operators that it calls number their faults otherwise, so they have a second one.
         """
@@ -120,7 +120,7 @@ class Store:
         return tensor_of(module, self.names.device["weights"])
 
     def placed(self, module: nn.Module) -> tuple[Sequence[Tensor], ...]:
-        """The last fields of `Inputs`: the host's tensors, the cache's, and those of files."""
+        """Gives the last fields of `Inputs`: the host's tensors, the cache's and the files'."""
         if not torch.compiler.is_compiling():
             self._follow_cache(module)
         host = [tensor_of(module, name) for name in self.names.host.values()]

@@ -36,6 +36,7 @@ Write = Callable[[str, int, bytes | memoryview], None]
 
 
 def padded(size: int) -> int:
+    """Rounds a size up to the alignment of sections."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -112,13 +113,14 @@ class TableFile:
             raise
 
     def expect(self, **fields: object) -> None:
+        """Refuses a file whose description differs in any of these fields."""
         for name, value in fields.items():
             found = self.description.get(name)
             if found != value:
                 raise InputError(f"the table in {self.path!r} has {name}={found!r}, not {value!r}")
 
     def expect_name(self, name: str | None, others: Container[str]) -> None:
-        """A table may be renamed, but not given the file of another of its module's tables."""
+        """Refuses the file of another of the module's tables. A table may be renamed."""
         if (found := self.description.get("name")) != name and found in others:
             raise InputError(
                 f"{self.path!r} is the file of table {found!r}; are the tables' paths swapped?"
@@ -217,6 +219,7 @@ class TableFile:
         self.claim_in(self._mapping, self.start_of(section) + offset, size)
 
     def claim_in(self, mapping: FileMapping, start: int, size: int) -> None:
+        """Does what `claim` does, for bytes of any mapping of the file."""
         try:
             if sys.platform == "linux":
                 mapping.advise(_MADV_POPULATE_WRITE, start, size)
@@ -226,7 +229,10 @@ class TableFile:
                 raise OSError(number, os.strerror(number), self.path) from None
 
     def forget_unused_pages(self) -> None:
-        """Linux caches what is read in order as huge pages, and one write gives each its room."""
+        """Has Linux drop the file's cached pages that are not in use.
+
+        It caches what is read in order as huge pages, and one write takes the disk's room for one.
+        """
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -234,7 +240,7 @@ class TableFile:
         return not os.fstat(self.descriptor).st_nlink
 
     def check_is_not_replaced(self) -> None:
-        """A file may be moved while it is open, as long as no other takes its place."""
+        """Raises if the open file was deleted, or another has its path. It may have moved."""
         if self.is_deleted():
             raise InputError(
                 f"{self.path!r} was deleted or replaced while open, so its rows cannot be kept"
@@ -251,7 +257,8 @@ class TableFile:
             return os.pread(self.descriptor, size, offset)
 
     def write_header(self, offset: int, data: bytes, has_room: bool = False) -> None:
-        """A store is quicker than a call, but on a full disk it could be a signal."""
+        """Writes bytes of the header, through the mapping only if the disk `has_room`."""
+        # A store is quicker than a call, but on a full disk it could be a signal.
         if has_room:
             self.header[offset : offset + len(data)] = data
         else:
@@ -352,6 +359,7 @@ def _write(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 @contextlib.contextmanager
 def _naming(path: str) -> Iterator[None]:
+    """Puts the file's path into any `OSError` of the block."""
     try:
         yield
     except OSError as error:

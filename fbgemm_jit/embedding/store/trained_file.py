@@ -118,6 +118,7 @@ class TrainedFile(JournaledFile):
         self.touched = None if is_lent else torch.zeros(self.rows, dtype=torch.bool, device="cpu")
 
     def fill(self, ids: Tensor) -> None:
+        """Gives these rows their first values, unless they have them."""
         if self._missing:
             self._fill_blocks(self._blocks_of(ids))
 
@@ -189,6 +190,7 @@ class TrainedFile(JournaledFile):
         }
 
     def _forget_reads(self) -> None:
+        """Drops the pages that reading has cached, before the first write to an unfilled block."""
         if self._may_have_been_read and self._missing:
             self.file.forget_unused_pages()
         self._may_have_been_read = False
@@ -197,6 +199,7 @@ class TrainedFile(JournaledFile):
         return self._filled[blocks >> 3] >> (blocks & 7) & 1 == 0
 
     def _valid(self, ids: Tensor) -> Tensor:
+        """Gives the ids that are within the table, as int64."""
         ids = ids.long()
         least, most = map(int, ids.aminmax()) if len(ids) else (0, 0)
         return ids[(ids >= 0) & (ids < self.rows)] if least < 0 or most >= self.rows else ids
@@ -209,6 +212,7 @@ class TrainedFile(JournaledFile):
         return ids[ids < self.rows]
 
     def _fill_blocks(self, blocks: Tensor) -> None:
+        """Writes the first values of those blocks that lack them, and marks them as filled."""
         with self._lock:
             blocks = blocks[self._are_unfilled(blocks)].unique()
             if len(blocks):
@@ -243,6 +247,7 @@ class TrainedFile(JournaledFile):
                 self._write_new(key, offset, bytes(size))
 
     def _write_new(self, section: str, offset: int, data: bytes | memoryview) -> None:
+        """Writes the first values of some rows. A subclass may have more places to put them."""
         self.file.write(section, offset, data)
 
     def _spans(self, blocks: Tensor, joins: bool = False) -> Iterator[tuple[str, int, int]]:

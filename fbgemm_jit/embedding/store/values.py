@@ -35,6 +35,7 @@ def write_first_rows(
 
 
 def _scramble(words: Tensor) -> Tensor:
+    """Mixes the bits of int64 words in place, as SplitMix64 does."""
     for shift, factor in _ROUNDS:
         words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)
         if factor != 1:

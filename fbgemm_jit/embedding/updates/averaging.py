@@ -34,6 +34,7 @@ def _trained_tables(model: nn.Module) -> list[Any]:
 
 
 def _row_names(module: Any) -> list[str]:
+    """Names the module's tensors of rows: that on the device, and any in the host's memory."""
     names = module._store.names
     return [group["weights"] for group in (names.device, names.host) if group]
 
@@ -69,6 +70,7 @@ def _owe_nothing(average: Any) -> None:
 
 
 def _with_scales(module: Any, rows: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Divides all tables in `rows` into parts, and gives each with its factors of decay."""
     store = module._store
     for t, part in enumerate(store.layout(store.weights(module).dtype).parts["weights"]):
         table = part.of(rows[getattr(store.names, part.region)["weights"]])

@@ -16,6 +16,7 @@ def is_asked_for(parameter: Tensor) -> bool:
 
 
 def _reaches(parameter: Tensor) -> bool | None:
+    """Whether the running pass will reach a parameter. None if `autograd.grad` asks for it."""
     try:
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(parameter).node

@@ -76,6 +76,7 @@ class RowGradient(Tensor):
 @functools.lru_cache(1024)
 @torch.inference_mode(False)
 def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Gives a tensor of NaN in this form, which takes the memory of one element at most."""
     return torch.full([min(shape.numel(), 1)], torch.nan, dtype=dtype, device=device).expand(shape)
 
 
@@ -238,6 +239,7 @@ def _matrix(gradient: RowGradient) -> Tensor:
 
 
 def _writes(name: str) -> bool:
+    """Whether the tensor method of this name works in place."""
     if name.endswith("__"):
         return name == "__setitem__" or (name[2] == "i" and hasattr(Tensor, f"__{name[3:]}"))
     return name.endswith("_")

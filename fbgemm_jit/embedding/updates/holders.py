@@ -147,10 +147,12 @@ def _drop_row_states(optimizer: Optimizer, updater: Updater) -> None:
 
 
 def _is_for_rows(state: object, weight: torch.Tensor) -> bool:
+    """Whether an optimizer's state has an entry for each row of a weight."""
     return isinstance(state, torch.Tensor) and state.dim() > 0 and len(state) == len(weight)
 
 
 def _is_wrapper(optimizer: Optimizer) -> bool:
+    """Whether an optimizer has another inside it."""
     return any(isinstance(each, Optimizer) for each in vars(optimizer).values())
 
 
@@ -214,6 +216,7 @@ def _class_names(kind: type) -> frozenset[str]:
 
 
 def _several_evaluations(optimizer: Optimizer) -> InputError:
+    """Makes the error for an optimizer that calls its closure more than once."""
     return InputError(
         f"{type(optimizer).__name__} evaluates the loss several times in a step, which fused "
         "tables cannot follow; make them with optimizer=None, or freeze them"

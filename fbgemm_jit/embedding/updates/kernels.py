@@ -126,6 +126,7 @@ def derived_plan(
 
 
 def _inputs_without_rows(store: Store, use: Use, norms: bool = False) -> Inputs:
+    """Gives the inputs with which a kernel sums a use by row, or finds the sums' `norms`."""
     text, like = plan_for(store, use, sums=not norms, norms=norms).text, use.grad
     no_rows, zero = like.new_empty(0, dtype=torch.float32), like.new_zeros((), dtype=torch.int64)
     # No bound, and for the norm a factor.

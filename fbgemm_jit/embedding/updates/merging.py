@@ -48,6 +48,7 @@ def _blocks(use: Use, plan: Plan) -> Sequence[Tensor]:
 
 
 def _end_to_end(blocks: Sequence[Tensor]) -> Tensor:
+    """Copies matrices into one vector, which is float32 if their dtypes differ."""
     sizes, dtypes = [block.numel() for block in blocks], {block.dtype for block in blocks}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     result = prefer_huge_pages(blocks[0].new_empty(sum(sizes), dtype=dtype))

@@ -127,6 +127,7 @@ def prepare_for_backward(original: Callable[..., None], reducer: Any, outputs: A
 
 @_disable_dynamo
 def _after_forward(ddp: Any, _: object, output: object) -> None:
+    """Hooks a DDP's output, so that this rank joins the exchange of its backward pass."""
     if ranks := _by_reducer.get(ddp.reducer):
         _join_passes(ranks, _find_tensors(output))
 
@@ -166,4 +167,5 @@ def _buffer_names(model: nn.Module, updaters: Iterable[Any]) -> list[str]:
 
 
 def _has_buffers(ddp: Any, updater: Any) -> bool:
+    """Whether a DDP still broadcasts some buffer of an updater's module."""
     return not ddp.parameters_to_ignore.issuperset(_buffer_names(ddp.module, [updater]))

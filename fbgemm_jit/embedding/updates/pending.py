@@ -146,6 +146,7 @@ class Pending:
 
     @property
     def _is_per_occurrence(self) -> bool:
+        """Whether some rule takes each use of a row by itself, so that sums would be wrong."""
         return any(group.rule.per_occurrence for group in self.store.plan.rule_groups)
 
     def _as_one(self, uses: list[Use], how: Callable[[list[Use], Plan], Use] = join) -> Use:
@@ -161,6 +162,7 @@ class Pending:
         return concatenate([*summed, *(kernels.sum_by_row(store, u) for u in joined)], store.plan)
 
     def _keep(self, uses: list[Use]) -> None:
+        """Replaces the uses by these."""
         self.uses, self._distinct, self._nbytes = uses, None, sum(use.nbytes for use in uses)
 
     def _keep_distinct(self) -> None:

@@ -94,6 +94,7 @@ def _pack(use: Use | None, plan: Plan, like: Tensor, ranks: int) -> tuple[Tensor
 
 
 def _unpack(data: Tensor, header: list[int]) -> Use:
+    """Makes a use from the bytes and the header of `_pack`."""
     lengths, (is_summed, width, *sizes) = header[:4], header[4:]
     ids, offsets, weights, grad = data[: sum(lengths)].split(lengths)
     grad = grad.view(torch.float32)

@@ -135,6 +135,7 @@ class Updater:
         return running or _Pass(self.ranks.updaters if self.ranks else [self], self.ranks)
 
     def loss_scale(self) -> Tensor | None:
+        """Gives a GradScaler's scale for the running pass, unless each lookup updates at once."""
         is_late = self.mode != "backward" and torch._C._current_graph_task_id() >= 0
         return self.join_pass().scale if is_late else None
 
@@ -253,6 +254,7 @@ class Updater:
             )
 
     def refuse_sharding(self) -> None:
+        """Raises if FSDP would leave the gradient of these tables out of its average."""
         anchor, ranks = self.anchor, self.ranks
         is_trained = self.mode != "backward" and anchor is not None and anchor.requires_grad
         if is_trained and not (ranks and ranks.averages(anchor)):
@@ -277,6 +279,7 @@ class Updater:
         )
 
     def _count_pass(self, counts: bool, cause: str) -> None:
+        """Counts a backward pass, and raises if tables have waited too many for `cause`."""
         self._passes += counts
         is_auto = self.settings["update"] == "auto"
         if is_auto and self._passes > MOST_PASSES_BEFORE_A_STEP and not self.was_stepped:
@@ -288,6 +291,8 @@ class Updater:
 
 
 class _Lookup(NamedTuple):
+    """A use that a backward pass has noted, until that pass ends."""
+
     use: Use
     # Whether the use's tensors are copies.
     is_own: bool
@@ -309,6 +314,7 @@ class _Pass:
         self._queue(follows_ddp=ranks is None)
 
     def _queue(self, follows_ddp: bool) -> None:
+        """Has autograd call `_finish` at the end of the pass."""
         # A compiled function may have called `backward`. Importing the compiler takes a second.
         finish = _finish_untraced if "torch._dynamo" in sys.modules else _Pass._finish
         # Only autograd has this, so it ends with the pass. A traceback may keep `self` for longer.
@@ -320,6 +326,7 @@ class _Pass:
             updater._pass = reference
 
     def _finish(self, follows_ddp: bool) -> None:
+        """Has each updater end the pass, once DDP's reducer has done so."""
         if not follows_ddp:  # whose own callback was queued after this one
             return self._queue(follows_ddp=True)
         with torch.no_grad():
@@ -342,6 +349,7 @@ def _keep_pending(key: int, grad: Tensor | None) -> None:
 
 
 def _not_in_graph() -> InputError:
+    """Makes the error for a CUDA graph that has a backward pass without its update."""
     return InputError(
         "a CUDA graph has the backward pass of fused tables but not their update, so its replays "
         f"would not train them; capture the whole step, {_WAIVER}"

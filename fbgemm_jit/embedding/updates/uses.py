@@ -94,6 +94,7 @@ def owned(use: Use, store: Store) -> Use:
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Copies a tensor. Only a large one is cast to `dtype`, which is to save memory."""
     if tensor.nbytes < 1 << 14:  # where the calls cost more than the bytes
         return (tensor.detach() if tensor.requires_grad else tensor).clone()
     return prefer_huge_pages(tensor.new_empty(tensor.shape, dtype=dtype)).copy_(tensor.detach())
@@ -180,4 +181,5 @@ def sample_weights(uses: Sequence[Use]) -> Tensor | None:
 
 
 def _by_feature(by_use: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Joins each use's part for each feature into one vector, by feature and then by use."""
     return torch.cat([part.flatten() for parts in zip(*by_use, strict=True) for part in parts])
