@@ -15,12 +15,7 @@ from fbgemm_jit.embedding.store import TablePlan
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
 from fbgemm_jit.embedding.store.keyed_rows import LINE_BYTES
 from fbgemm_jit.embedding.store.table_plan import REMAPPED_PADDING, Keying
-from fbgemm_jit.embedding.table import (
-    MAX_DIM,
-    Table,
-    absolute_path,
-    checked_integer,
-)
+from fbgemm_jit.embedding.table import MAX_DIM, Table, absolute_path, checked_integer
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import Optimizer
 

@@ -19,7 +19,7 @@ from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 from fbgemm_jit.runtime.backends import backend_of
 from fbgemm_jit.runtime.dispatch import may_skip_dispatcher
-from fbgemm_jit.runtime.memory import checked_address, prefer_huge_pages
+from fbgemm_jit.runtime.memory import checked_address, count_write, prefer_huge_pages
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -92,8 +92,8 @@ def _renorm_for_lookup(launcher: Launcher, store: Store, inputs: Inputs) -> None
     checked_shape(inputs, launcher.layout)
     renorm(store, inputs)
     # Autograd has to know, as in torch. A checkpoint's second lookup finds nothing to change.
-    if torch._C._current_graph_task_id() < 0 and not inputs.weights.is_inference():
-        torch.autograd.graph.increment_version(inputs.weights)
+    if torch._C._current_graph_task_id() < 0:
+        count_write(inputs.weights)
 
 
 def with_frequencies(store: Store, inputs: Inputs) -> Inputs:

@@ -37,7 +37,7 @@ from fbgemm_jit.embedding.store.magnitudes import check_cast
 from fbgemm_jit.embedding.store.options import CachePolicy, HostMemory
 from fbgemm_jit.embedding.store.plan import Pooling
 from fbgemm_jit.embedding.store.values import write_first_rows
-from fbgemm_jit.embedding.table import Table, integer_or_none, plan_fields, store_options
+from fbgemm_jit.embedding.table import Table, checked_integer, plan_fields, store_options
 from fbgemm_jit.embedding.torch_calls import look_up_each
 from fbgemm_jit.embedding.updates import Settings, Updater, checked_mode, install_hooks
 from fbgemm_jit.embedding.warm_start import Sources, WarmStart, warm_start
@@ -130,7 +130,7 @@ class TableBatchedEmbedding(NativeModule):
             is_held=False,
             follows_schedule=bool(follow_schedule),
         )
-        budget = _natural("file_buffer_bytes", file_buffer_bytes)
+        budget = checked_integer(file_buffer_bytes, "file_buffer_bytes", 0, 2**63 - 1)
         options = store_options(cache_rows, cache_policy, host_memory, file_buffer_bytes=budget)
         self._initial_seed = _seed(seed)
         self._allocate(tables, plan, options, dtype, device)
@@ -475,11 +475,4 @@ def _seed(seed: int | None) -> int:
     """Checks a seed, or with None draws one from torch's generator."""
     if seed is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
-    return _natural("seed", seed)
-
-
-def _natural(name: str, given: int) -> int:
-    value = integer_or_none(given)
-    if value is None or not 0 <= value < 2**63:
-        raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {given!r}")
-    return value
+    return checked_integer(seed, "seed", 0, 2**63 - 1)  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from fbgemm_jit.compat.inference.plans import Plans, read_tables
 from fbgemm_jit.embedding.passes import Pass
 from fbgemm_jit.embedding.store import Layout, Plan, Store
 from fbgemm_jit.embedding.store.plan import Sizes, read_text
+from fbgemm_jit.embedding.store.served_keys import list_files
 from fbgemm_jit.embedding.variants import TableNeed, columns_read
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.export.calls import COMPUTED, COMPUTED_OR_NONE
@@ -130,25 +131,21 @@ def _describe(plan: Plan, sizes: Sizes | None, text: str, handle: Tensor, sample
 
 
 def _describe_places(layout: Layout) -> dict[str, object]:
-    """Tells where each table's rows are found.
-
-    The order of a call's `files` is that of embedding/store/served_keys.py.
-    """
+    """Tells where each table's rows are found, in the flat tensor or among a call's `files`."""
     tables, parts = layout.plan.tables, layout.parts["weights"]
-    files = [("rows", t) for t, table in enumerate(tables) if table.path or table.keys]
-    files += [("index", t) for t, table in enumerate(tables) if table.keys]
-    positions = {file: position for position, file in enumerate(files)}
+    positions = {file: position for position, file in enumerate(list_files(layout.plan))}
     places = [
         {
             "first": part.first,
             "bytes": part.rows * part.stride,
             "stride": part.stride,
             "padding_key": (table.keys and table.keys.padding_idx) or 0,
-            **{f"{kind}_at": positions.get((kind, t), -1) for kind in ("rows", "index")},
+            "rows_at": positions.get(("rows", t), -1),
+            "index_at": positions.get(("buckets", t), -1),
         }
         for t, (table, part) in enumerate(zip(tables, parts, strict=True))
     ]
-    return {"places": places, "file_count": len(files)}
+    return {"places": places, "file_count": len(positions)}
 
 
 def _describe_pass(layout: Layout, format: str | None, weightings: Sequence[bool]) -> Lookup:

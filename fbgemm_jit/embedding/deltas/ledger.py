@@ -12,7 +12,7 @@ from fbgemm_jit.embedding import row_values
 from fbgemm_jit.embedding.deltas import changes
 from fbgemm_jit.embedding.deltas.chain import new_mark, vector
 from fbgemm_jit.embedding.deltas.changes import Seen
-from fbgemm_jit.embedding.store import key_index, row_chunks
+from fbgemm_jit.embedding.store import float_chunks, key_index
 from fbgemm_jit.embedding.store.tensors import is_plain
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.memory import checked_address
@@ -151,6 +151,6 @@ def _read(module: Any, table: int, ids: Tensor) -> Tensor:
     is_exact = stored.itemsize == 2 and spec.max_norm is None and not row_values.is_scaled(module)
     dtype = stored if is_exact else torch.float32
     rows = torch.empty(len(ids), spec.dim, dtype=dtype, device="cpu")
-    for chunk in row_chunks(len(ids), 4 * spec.dim + 32):
+    for chunk in float_chunks(len(ids), spec.dim):
         rows[chunk] = row_values.within_max_norm(row_values.read(module, table, ids[chunk]), spec)
     return rows

@@ -13,6 +13,7 @@ from fbgemm_jit.embedding.keyed.search import Absent, Stamp, find_rows, tables_o
 from fbgemm_jit.embedding.store import Store, encode_rows, files, key_index, row_chunks
 from fbgemm_jit.embedding.store.keyed_rows import KeyedRows
 from fbgemm_jit.embedding.store.magnitudes import peaks_of
+from fbgemm_jit.embedding.store.remapping import last_of_each
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.optim import evaluate
 from fbgemm_jit.runtime.backends import backend_of
@@ -87,7 +88,7 @@ class KeyedAccess:
         if in_use.is_shared(store):
             refuse_while_waiting(store, "update_rows")
         with self._keyed.turn():
-            rows, chosen = _last_of_each(self._add(keys))
+            rows, chosen = last_of_each(self._add(keys))
             table = self._table
             with self._keyed.rewriting(self._position, rows):
                 for chunk in row_chunks(len(rows), 4 * table.dim):
@@ -172,10 +173,3 @@ def refuse_while_waiting(store: Store, action: str) -> None:
             f"a gradient is waiting for the rows of keyed tables; call {action} after the step, or "
             "after zero_grad()"
         )
-
-
-def _last_of_each(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives the distinct rows, and the position of each one's last occurrence."""
-    ordered, positions = rows.sort(stable=True)
-    is_last = ordered.diff(append=ordered[-1:] + 1) != 0
-    return ordered[is_last], positions[is_last]

@@ -13,6 +13,7 @@ from fbgemm_jit.embedding.quantized import hooks
 from fbgemm_jit.embedding.quantized.bag import QuantizedEmbedding, QuantizedEmbeddingBag
 from fbgemm_jit.embedding.store import StoredModule
 from fbgemm_jit.embedding.table import LOOKUP_OPTIONS
+from fbgemm_jit.embedding.torch_modules import choose_modules
 from fbgemm_jit.errors import InputError
 
 
@@ -22,12 +23,10 @@ def to_torch(model: nn.Module) -> Any:
     `model` may itself be a fused, table-batched or quantized module, and stays as it is. The copy
     has the rows as lookups read them, and none of a fused optimizer's states.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be an nn.Module, not {type(model).__name__}")
     # What the memo holds, deepcopy takes for already copied.
     memo: dict[int, Any] = {}
     replaced, inner = list[tuple[nn.Module, nn.Module]](), set()
-    for path, module in model.named_modules():
+    for path, module in choose_modules(model, None, (nn.Module,)).items():
         owner = f"module {path!r}" if path else "the module"
         if isinstance(module, Fused):
             memo[id(module.tables)] = None

@@ -15,7 +15,7 @@ from fbgemm_jit.embedding.feature import Features
 from fbgemm_jit.embedding.native import NativeModule
 from fbgemm_jit.embedding.quantized import deltas, keyed, rows, writes
 from fbgemm_jit.embedding.quantized.table import QuantizedTable
-from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, row_chunks, served_file
+from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, float_chunks, row_chunks, served_file
 from fbgemm_jit.embedding.store.loading import check_entries
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes
 from fbgemm_jit.embedding.store.options import CachePolicy, HostMemory
@@ -132,7 +132,7 @@ class QuantizedTableBatchedEmbedding(NativeModule):
                 return rows.decode(plan, position, stored)
             ids = torch.arange(store.sizes[position][0], device=device) if ids is None else ids
             values = stored.new_zeros(len(ids), spec.dim, dtype=torch.float32)
-            for chunk in rows.float_chunks(0 if values.is_meta else len(ids), spec.dim):
+            for chunk in float_chunks(0 if values.is_meta else len(ids), spec.dim):
                 part = ids[chunk].to(device, torch.int64)
                 found = writes.rows_of(self, position, part).to(stored.device)
                 # A lookup also takes a damaged entry for a pruned id.

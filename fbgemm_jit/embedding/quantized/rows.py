@@ -1,23 +1,15 @@
 """Turns values into a quantized table's rows, and back."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, magnitudes, row_chunks
+from fbgemm_jit.embedding.store import DTYPE_NAMES, Plan, magnitudes
 from fbgemm_jit.embedding.store.formats import FORMATS
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops import codecs
 
 _FLOATS = {name: entry.dtype for name, entry in FORMATS.items() if entry.dtype}
-
-
-def float_chunks(rows: int, dim: int) -> Iterator[slice]:
-    """Divides a table into parts that are small enough to hold as floats."""
-    # A narrow row takes less room than its id and its range do.
-    return row_chunks(rows, 4 * dim + 32)
 
 
 def encode(plan: Plan, table: int, values: Tensor, ids: Tensor, seen: Magnitudes) -> Tensor:

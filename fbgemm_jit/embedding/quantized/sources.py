@@ -13,8 +13,7 @@ from fbgemm_jit.embedding.fused.modules import FusedEmbedding, FusedEmbeddingBag
 from fbgemm_jit.embedding.keyed_table import KeyedTable
 from fbgemm_jit.embedding.module import TableBatchedEmbedding
 from fbgemm_jit.embedding.quantized import hooks
-from fbgemm_jit.embedding.quantized.rows import float_chunks
-from fbgemm_jit.embedding.store import DTYPE_NAMES
+from fbgemm_jit.embedding.store import DTYPE_NAMES, float_chunks
 from fbgemm_jit.embedding.torch_modules import pooling_of, table_of
 from fbgemm_jit.errors import InputError
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.embedding.quantized import keyed, rows
-from fbgemm_jit.embedding.store import PRUNED, Plan
+from fbgemm_jit.embedding.store import PRUNED, Plan, float_chunks
 from fbgemm_jit.embedding.store.magnitudes import Magnitudes, peaks_of
-from fbgemm_jit.embedding.store.remapping import find_rows
+from fbgemm_jit.embedding.store.remapping import find_rows, last_of_each
 from fbgemm_jit.errors import InputError
 
 # The buffer that says which of a trainer's deltas the rows are up to. Zeros follow no trainer.
@@ -47,13 +47,14 @@ def prepare(
 ) -> Write:
     """Encodes the floats or the bytes of valid int64 ids, and adds the floats to `seen`."""
     targets = ids if plan.tables[table].keys else rows_of(module, table, ids)
-    chosen = _last_of_each(targets, skips_pruned=not plan.tables[table].keys)
-    if chosen is not None:
+    if len(targets) and not (keyed.is_ascending(targets) and targets[0] != PRUNED):
+        distinct, chosen = last_of_each(targets)
+        chosen = chosen if plan.tables[table].keys else chosen[distinct != PRUNED]
         ids, targets, values = ids[chosen], targets[chosen], values[chosen.to(values.device)]
     size, device = plan.tables[table].row_bytes, stored_rows(module, table).device
     # A copy even of bytes, which may be rows of this table.
     encoded = torch.empty(len(ids), size, dtype=torch.uint8, device=device)
-    for chunk in rows.float_chunks(len(ids), plan.tables[table].dim):
+    for chunk in float_chunks(len(ids), plan.tables[table].dim):
         part = values[chunk].to(ids.device)
         is_encoded = not part.is_floating_point()
         encoded[chunk] = part if is_encoded else rows.encode(plan, table, part, ids[chunk], seen)
@@ -78,7 +79,7 @@ def check_magnitudes(
         counts.zero_()[keyed.of(module, table).entries()[1]] = True
     for ids in without:
         counts[rows_of(module, table, ids).to(stored.device)] = False
-    for chunk in rows.float_chunks(len(stored), plan.tables[table].dim):
+    for chunk in float_chunks(len(stored), plan.tables[table].dim):
         seen.add(peaks_of(rows.decode(plan, table, stored[chunk]))[counts[chunk]])
         if seen.typical >= least:
             return
@@ -113,12 +114,3 @@ def commit(
                 roomy[table].write(targets, values)
             if position is not None:  # last, so that a delta that is interrupted can be repeated
                 module._buffers[POSITION].copy_(position)
-
-
-def _last_of_each(targets: Tensor, skips_pruned: bool) -> Tensor | None:
-    """Gives the position of each target's last occurrence, or None if that is every position."""
-    if not len(targets) or (keyed.is_ascending(targets) and targets[0] != PRUNED):
-        return None
-    ordered, positions = targets.sort(stable=True)
-    is_last = ordered.diff(append=ordered[-1:] + 1) != 0
-    return positions[is_last & (ordered != PRUNED) if skips_pruned else is_last]

@@ -14,6 +14,7 @@ from torch import nn
 
 from fbgemm_jit.embedding.scripted.tables import scriptable
 from fbgemm_jit.embedding.store import Store
+from fbgemm_jit.embedding.updates import wrap_method
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -31,37 +32,34 @@ def prepare(module: Module) -> Module:
 def _wrap_torch() -> None:
     """Has TorchScript swap native modules from now on. It acts only once."""
     recursive: Any = torch.jit._recursive
-    recursive.create_script_module = _swapping(recursive.create_script_module)
+    wrap_method(recursive, "create_script_module", _create_swapped)
 
 
 def _is_native(module: nn.Module | None) -> bool:
     return getattr(type(module), "__prepare_scriptable__", None) is prepare
 
 
-def _swapping(create: Callable[..., Any]) -> Callable[..., Any]:
+def _create_swapped(
+    create: Callable[..., Any], model: nn.Module, *args: Any, **options: Any
+) -> Any:
     """Wraps how TorchScript compiles a model, to give it the scriptable modules meanwhile."""
-
-    @functools.wraps(create)
-    def create_script_module(model: nn.Module, *args: Any, **options: Any) -> Any:
-        natives: list[Any] = [module for module in model.modules() if _is_native(module)]
-        if not natives or options.get("is_tracing"):
-            return create(model, *args, **options)
-        twins = {module: scriptable(module, is_root=module is model) for module in natives}
-        with contextlib.ExitStack() as swapped:
-            for children in [parent._modules for parent in model.modules()]:
-                for name, child in children.items():
-                    if _is_native(child):
-                        swapped.callback(children.__setitem__, name, child)
-                        children[name] = twins[child]
-            scripted = create(twins.get(model, model), *args, **options)
-        # They decide when updates are made, and so have to live as long.
-        vars(scripted)["_native_modules"] = natives
-        if any(module._store.plan.serves_keys for module in natives):
-            for method in ("save", "save_to_buffer"):
-                vars(scripted)[method] = functools.partial(_save, scripted._c, method)
-        return scripted
-
-    return create_script_module
+    natives: list[Any] = [module for module in model.modules() if _is_native(module)]
+    if not natives or options.get("is_tracing"):
+        return create(model, *args, **options)
+    twins = {module: scriptable(module, is_root=module is model) for module in natives}
+    with contextlib.ExitStack() as swapped:
+        for children in [parent._modules for parent in model.modules()]:
+            for name, child in children.items():
+                if _is_native(child):
+                    swapped.callback(children.__setitem__, name, child)
+                    children[name] = twins[child]
+        scripted = create(twins.get(model, model), *args, **options)
+    # They decide when updates are made, and so have to live as long.
+    vars(scripted)["_native_modules"] = natives
+    if any(module._store.plan.serves_keys for module in natives):
+        for method in ("save", "save_to_buffer"):
+            vars(scripted)[method] = functools.partial(_save, scripted._c, method)
+    return scripted
 
 
 def _save(script: Any, method: str, *args: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from fbgemm_jit.embedding.store.batch_sizes import feature_sizes
 from fbgemm_jit.embedding.store.cache import Cache, CacheTensors
 from fbgemm_jit.embedding.store.formats import DTYPE_NAMES
 from fbgemm_jit.embedding.store.inputs import NOT_PLACED, Inputs, make_inputs
-from fbgemm_jit.embedding.store.layout import Layout, row_chunks
+from fbgemm_jit.embedding.store.layout import Layout, float_chunks, row_chunks
 from fbgemm_jit.embedding.store.module import StoredModule
 from fbgemm_jit.embedding.store.options import Names, Options
 from fbgemm_jit.embedding.store.plan import Plan
@@ -32,6 +32,7 @@ __all__ = [
     "decode_rows",
     "encode_rows",
     "feature_sizes",
+    "float_chunks",
     "make_inputs",
     "row_chunks",
     "tensor_of",

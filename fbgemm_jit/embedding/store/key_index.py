@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.ops import launch
+from fbgemm_jit.runtime.structs import Struct
 
+STRUCT = Struct("KeyIndex", "buckets bucket_count")
 WORDS = 8
 # Four of a bucket's five slots.
 KEYS_PER_BUCKET = 4

@@ -10,7 +10,7 @@ from torch import Tensor
 from fbgemm_jit.embedding.store import key_index
 from fbgemm_jit.embedding.store.formats import ROW_DTYPE_NAMES
 from fbgemm_jit.embedding.store.key_index import MAX_KEYS
-from fbgemm_jit.embedding.store.layout import row_chunks
+from fbgemm_jit.embedding.store.layout import float_chunks
 from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.table_plan import Keying
 from fbgemm_jit.optim.rule import MAX_STATES
@@ -25,7 +25,7 @@ TABLE = Struct(
     "progress index limit capacity keys status ticks steps oldest free_rows counts count_lines "
     "weights row_bytes states state_bytes dim format lowest highest has_padding padding "
     "max_rows min_count max_idle_steps use_bits is_frozen",
-    index=Struct("KeyIndex", "buckets bucket_count"),
+    index=key_index.STRUCT,
     states=MAX_STATES,
     state_bytes=MAX_STATES,
 )
@@ -152,7 +152,7 @@ class KeyedRows:
 
         They come in chunks whose rows are small enough to copy.
         """
-        for chunk in row_chunks(self.progress.used, 4 * self.dim + 32):
+        for chunk in float_chunks(self.progress.used, self.dim):
             if len(rows := self.vector("status")[chunk].nonzero()[:, 0]):
                 yield rows + chunk.start
 

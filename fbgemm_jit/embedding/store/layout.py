@@ -181,3 +181,9 @@ def row_chunks(rows: int, row_bytes: int) -> Iterator[slice]:
     """Divides a table into parts that are small enough to copy."""
     step = max(_CHUNK_BYTES // row_bytes, 1)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def float_chunks(rows: int, dim: int) -> Iterator[slice]:
+    """Divides a table into parts that are small enough to hold as floats."""
+    # A narrow row takes less room than its id and its range do.
+    return row_chunks(rows, 4 * dim + 32)

@@ -9,15 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fbgemm_jit.embedding.store.formats import (
-    DTYPE_NAMES,
-    ROW_DTYPE_NAMES,
-    SCALING_BYTES,
-)
-from fbgemm_jit.embedding.store.table_plan import (
-    Keying,
-    TablePlan,
-)
+from fbgemm_jit.embedding.store.formats import DTYPE_NAMES, ROW_DTYPE_NAMES, SCALING_BYTES
+from fbgemm_jit.embedding.store.table_plan import Keying, TablePlan
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.ops.codecs import Minifloat
 from fbgemm_jit.optim.rule import GRADIENT_SCALE, Rule, StateSlot

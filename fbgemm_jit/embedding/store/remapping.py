@@ -61,6 +61,13 @@ def first_outside(values: Tensor, start: int, end: int) -> int | None:
     return int(((values < start) | (values.long() >= end)).nonzero()[0])
 
 
+def last_of_each(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the distinct rows, and the position of each one's last occurrence."""
+    ordered, positions = rows.sort(stable=True)
+    is_last = ordered.diff(append=ordered[-1:] + 1) != 0
+    return ordered[is_last], positions[is_last]
+
+
 def _span(tensor: Tensor) -> Tensor:
     """Gives the offsets that make a whole tensor one segment."""
     return torch.tensor([0, len(tensor)], device=tensor.device)

@@ -17,6 +17,7 @@ from fbgemm_jit.embedding.store.inputs import Inputs
 from fbgemm_jit.embedding.store.journaled_file import FileAddresses
 from fbgemm_jit.embedding.store.layout import Layout, row_chunks
 from fbgemm_jit.embedding.store.options import ALIGNMENT
+from fbgemm_jit.embedding.store.plan import Plan
 from fbgemm_jit.embedding.store.tensors import address_of
 from fbgemm_jit.errors import InputError
 from fbgemm_jit.runtime.backends import backend_of
@@ -27,13 +28,18 @@ from fbgemm_jit.runtime.structs import Struct
 MAX_KEYS = 2**31
 # A GPU reads row 0 for an unknown key, and torch.compile fixes a size of 0 or 1 in its graph.
 LEAST_ROWS = 8
-SERVED_KEYS = Struct(
-    "ServedKeys", "index rows padding is_in_file", index=Struct("KeyIndex", "buckets bucket_count")
-)
+SERVED_KEYS = Struct("ServedKeys", "index rows padding is_in_file", index=key_index.STRUCT)
 
 
 def buffer_name(field: str, table: int) -> str:
     return f"keyed_{field}_{table}"
+
+
+def list_files(plan: Plan) -> list[tuple[str, int]]:
+    """Says what each tensor of `Inputs.files` is: "rows" or "buckets", and of which table."""
+    tables = list(enumerate(plan.tables)) if plan.is_quantized else []
+    rows = [("rows", t) for t, table in tables if table.path or table.keys]
+    return rows + [("buckets", t) for t, table in tables if table.keys]
 
 
 class KeyedRows(NamedTuple):
@@ -141,7 +147,7 @@ class Addresses:
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device, tables = layout, device, layout.plan.tables
-        self._with_rows = [t for t, table in enumerate(tables) if table.path or table.keys]
+        self._with_rows = [t for field, t in list_files(layout.plan) if field == "rows"]
         self._keyed = [(i, t) for i, t in enumerate(self._with_rows) if tables[t].keys]
         self._last: tuple[list[int], Tensor] | None = None
 

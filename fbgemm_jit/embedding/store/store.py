@@ -19,7 +19,7 @@ from fbgemm_jit.embedding.store.layout import Layout
 from fbgemm_jit.embedding.store.options import Names, Options
 from fbgemm_jit.embedding.store.plan import Plan, Sizes, read_text
 from fbgemm_jit.embedding.store.served_file import ServedFile
-from fbgemm_jit.embedding.store.served_keys import Successors, buffer_name
+from fbgemm_jit.embedding.store.served_keys import Successors, buffer_name, list_files
 from fbgemm_jit.embedding.store.tensors import is_plain, made_usable, set_tensor, tensor_of
 from fbgemm_jit.embedding.store.version import Version
 from fbgemm_jit.errors import InputError
@@ -91,11 +91,8 @@ class Store:
         self.plan, self.text, self.is_placed = plan, plan.text, plan.is_placed
         # Here, since torch.compile cannot trace the first use of a cached property.
         self.groups, self.positions, self.has_keys = plan.groups, plan.positions, plan.has_keys
-        served = list(enumerate(plan.tables)) if plan.is_quantized else []
-        own = [("rows", t) for t, table in served if table.path or table.keys]
-        own += [("buckets", t) for t, table in served if table.keys]
         # For each tensor of `Inputs.files`: its table, and its name in a file or in the module.
-        self._served = [(t, field, buffer_name(field, t)) for field, t in own]
+        self._served = [(t, field, buffer_name(field, t)) for field, t in list_files(plan)]
 
     def layout(self, dtype: torch.dtype, text: str | None = None) -> Layout:
         """Lays out rows of this dtype, by the store's plan or by that of a call."""

@@ -13,9 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel.distributed import _find_tensors
 
 from fbgemm_jit.embedding.updates.ranks import Ranks
-from fbgemm_jit.embedding.updates.same_start import (
-    start_alike,
-)
+from fbgemm_jit.embedding.updates.same_start import start_alike
 from fbgemm_jit.embedding.updates.updater import Updater, updaters_by_anchor
 from fbgemm_jit.errors import InputError
 
