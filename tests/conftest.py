@@ -117,6 +117,11 @@ def set_threads():
 
 
 @pytest.fixture
+def forks(set_threads):
+    set_threads(1)  # OpenMP's threads do not survive a fork
+
+
+@pytest.fixture
 def small_disk(tmp_path):
     """A folder, and the start of a command that sees a disk of 1 MiB there."""
     folder = tmp_path / "disk"

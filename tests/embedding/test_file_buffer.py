@@ -19,8 +19,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fbgemm_jit as fj
+from tests.embedding.file_support import at_line, batches, digest, in_child, make, one
 from tests.embedding.support import assert_same_bits, raises, train
-from tests.embedding.test_files import at_line, batches, digest, in_child, make, one
 from tests.embedding.test_placement import contents
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux buffers")
@@ -157,7 +157,7 @@ def test_what_outlasts_the_process(tmp_path, set_threads, ending):
 
 ENDS_IN_AN_ERROR = """
 import sys, torch
-from tests.embedding.test_files import one
+from tests.embedding.file_support import one
 tables = one(sys.argv[1], seed=1, file_buffer_bytes=1 << 30)
 tables(torch.tensor([7]), lengths=torch.tensor([1])).sum().backward()
 raise RuntimeError

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from tests.embedding.file_support import batches, digest, one
 from tests.embedding.support import ADAGRAD, assert_same_bits, raises, train, unchanged
-from tests.embedding.test_files import batches, digest, one
 from tests.embedding.test_placement import contents
 
 STEPS = batches(3, [5000, 5000], 20)

@@ -20,8 +20,8 @@ from fbgemm_jit.embedding.store import commits, progress
 from fbgemm_jit.embedding.store.journal import Journal
 from fbgemm_jit.embedding.store.table_file import PROGRESS_AT
 from tests.batches import random_batch
+from tests.embedding.file_support import FIXTURE, at_line, batches, digest, in_child, make, one
 from tests.embedding.support import ADAGRAD, assert_same_bits, raises, train
-from tests.embedding.test_files import FIXTURE, at_line, batches, digest, in_child, make, one
 
 AMPLE = 1 << 30
 # The second is small enough to be summed with no sort, and the last gets few ids.

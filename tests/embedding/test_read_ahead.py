@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import fbgemm_jit as fj
+from tests.embedding.file_support import one
 from tests.embedding.support import assert_same_bits, raises
-from tests.embedding.test_files import one
 from tests.keyed.support import keyed, see
 
 pytestmark = pytest.mark.skipif(

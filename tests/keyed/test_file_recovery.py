@@ -17,8 +17,8 @@ import fbgemm_jit as fj
 from fbgemm_jit.embedding.keyed import access, in_use
 from fbgemm_jit.embedding.store import files, keyed_file, segments
 from fbgemm_jit.embedding.store.keyed_file import KeyedFile
+from tests.embedding.file_support import at_line, in_child
 from tests.embedding.support import assert_same_bits, raises
-from tests.embedding.test_files import at_line, in_child
 from tests.keyed.support import DIM, by_key, first_values, held, keyed, see, step, values
 from tests.keyed.test_files import SPECS, assert_alike, batch, mixed, train
 

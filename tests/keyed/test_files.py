@@ -19,8 +19,8 @@ import torch
 
 import fbgemm_jit as fj
 from fbgemm_jit.runtime import mapping
+from tests.embedding.file_support import digest, in_child
 from tests.embedding.support import ADAGRAD, assert_same_bits, make, raises
-from tests.embedding.test_files import digest, in_child
 from tests.keyed.support import DIM, held, keyed, look_up, random_keys, see, step, values
 
 SPECS = (
@@ -64,11 +64,6 @@ def contents(tables):
 
 def assert_alike(first, second):
     assert_same_bits(contents(first), contents(second))
-
-
-@pytest.fixture
-def forks(set_threads):
-    set_threads(1)  # OpenMP's threads do not survive a fork
 
 
 @pytest.mark.parametrize(
