@@ -96,6 +96,7 @@ def build_each(
 
 
 def _run(job: Job) -> str:
+    """Builds one kernel unless it is there, and gives the outcome in words."""
     start = time.monotonic()
     with job.explaining():
         job.provide(may_build=True)

@@ -75,6 +75,7 @@ def _needs_at_a_step(layout: Layout) -> Iterator[Need]:
 
 
 def _needs(layout: Layout) -> Iterator[Need]:
+    """Lists the kernels of a layout's lookups and immediate updates, for any kind of call."""
     plan = layout.plan
     weightings = (False, True) if plan.sums_bags else (False,)
     for ids, weighted, training in itertools.product(_IDS, weightings, (False, True)):

@@ -75,6 +75,7 @@ class Minifloat(Codec):
 
     @staticmethod
     def biases(exponent_bits: int) -> range:
+        """Gives the biases that an exponent of so many bits may have."""
         if not 1 <= exponent_bits <= 7:
             raise InputError(f"FP8 needs 1 to 7 exponent bits, but has {exponent_bits}")
         # The kernel needs every code, and the number that it rounds subnormals by, to be normal.
@@ -161,11 +162,13 @@ def convert(
 def operation(
     primitive: str, struct: str, dtype: torch.dtype, layout: str, messages: tuple[str, ...] = ()
 ) -> Operation:
+    """Names the kernel that encodes or decodes rows of this dtype, by this codec and layout."""
     rows = f"Rows<ops::{struct}, {str(dtype).removeprefix('torch.')}, ops::{layout}>"
     return Operation(primitive, "block_codecs", rows, messages)
 
 
 def _rows_to_fill(on_gpu: bool) -> int:
+    """Gives how many rows it takes to keep the whole device busy."""
     return _ROWS_TO_FILL_A_GPU if on_gpu else torch.get_num_threads()
 
 

@@ -89,10 +89,11 @@ def operator(
 
 
 def no_result(*_: object) -> None:
-    """The fake kernel of an operator that gives nothing."""
+    """Does nothing, as the fake kernel of an operator that has no result."""
 
 
 def _within(namespace: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a function the operators of this namespace, if it has a parameter `ops`."""
     if "ops" not in function.__annotations__:
         return function
     return functools.partial(function, ops=getattr(torch.ops, namespace))

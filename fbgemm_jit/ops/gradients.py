@@ -61,7 +61,7 @@ def autograd_kernel(
 
 
 def no_second_derivative(grad: Any) -> dict[str, Any]:
-    """The gradient of a backward operator, which torch would otherwise take to be zero."""
+    """Refuses the gradient of a backward operator, which torch would take to be zero."""
     raise NotImplementedError("this operator of fbgemm_jit has no second derivative")
 
 
@@ -115,6 +115,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 def _kept(parameter: inspect.Parameter, known: dict[str, Any]) -> Any:
+    """Gives what a gradient's parameter names: an argument, the result, or an attribute of one."""
     if parameter.name in known or parameter.default is not parameter.empty:
         return known.get(parameter.name, parameter.default)
     name, _, attribute = parameter.name.rpartition("_")

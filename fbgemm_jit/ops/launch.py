@@ -131,7 +131,7 @@ def run(operation: Operation, result: Tensor, /, *fields: Field, **names: str) -
 
 
 def read_size(offsets: Tensor) -> int:
-    """The last of these contiguous integers, which a kernel has checked. The host waits for it."""
+    """Reads the last of these contiguous integers, which a kernel has checked. The host waits."""
     if has_no_data(offsets):
         size: Any = torch.library.get_ctx().new_dynamic_size()
         return size  # type: ignore[no-any-return]

@@ -55,7 +55,7 @@ def offsets_of(
     exact: bool = False,
     dtype: torch.dtype = torch.int64,
 ) -> Tensor:
-    """0, and then the running sums of all `lengths`.
+    """Gives 0, and then the running sums of all `lengths`.
 
     `limit` is the name and value of a size that the sum may not pass, or if `exact` has to equal.
     """
@@ -117,7 +117,7 @@ def copy_segments(
     skips: Tensor | None = None,
     fill: float = 0,
 ) -> Tensor:
-    """A tensor of `shape`, made of `count` segments of rows like those of `values`.
+    """Makes a tensor of `shape` from `count` segments of rows like those of `values`.
 
     `source` and `target` are each offsets, or the number of rows in every segment. A source of 0
     makes each segment all of `values`. Target segment i takes source segment i, less its first
@@ -195,7 +195,7 @@ def select_quickly(
     weights: Tensor | None,
     hint: int | None,
 ) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The shortcut of `select_segments`, for unchecked tensors. `lengths` must have `dims` axes."""
+    """Does `select_segments` in less Python, or gives None. `lengths` must have `dims` axes."""
     if not (shortcut.takes(values) and 0 < (value_dims := values.ndim) <= 2):
         return None
     order, counts = shortcut.address_of(indices, 1), shortcut.address_of(lengths, dims)
@@ -234,7 +234,7 @@ def select_quickly(
 
 
 def add_back(grad: Tensor, sources: Tensor, rows: int) -> Tensor:
-    """The gradient of any copy of rows. `sources` is the same copy made of `arange(rows)`."""
+    """Gives the gradient of a copy of rows. `sources` is the same copy made of `arange(rows)`."""
     terms = grad.to(torch.promote_types(grad.dtype, torch.float32))
     return terms.new_zeros(rows, *grad.shape[1:]).index_add_(0, sources, terms).to(grad.dtype)
 
@@ -259,7 +259,7 @@ def checked_hint(name: str, hint: int | None, source_rows: int) -> int:
 
 
 def transfer(source: Tensor | None, target: Tensor | None) -> tuple[Field, ...]:
-    """The fields of a C++ `Transfer` that fills with 0."""
+    """Gives the fields of a C++ `Transfer` that fills with 0."""
     if source is None or target is None or not target.numel():
         return _NOTHING
     rows = target.shape[0]
@@ -273,6 +273,7 @@ def fill_pattern(fill: float, dtype: torch.dtype) -> int:
 
 @functools.lru_cache(maxsize=64, typed=True)
 def _pattern(fill: float, dtype: torch.dtype) -> int:
+    """Gives a 64-bit word that is filled with copies of a padding value, or refuses the value."""
     if dtype.is_complex:
         raise InputError(f"the padding value is {fill}, but for {dtype} must be 0")
     if not dtype.is_floating_point and dtype is not torch.bool:

@@ -33,7 +33,7 @@ def address_of(tensor: Tensor, dims: int) -> int:
 
 
 def head(source: Tensor, offsets: Tensor) -> tuple[int, int, int, int] | None:
-    """The fields that many structs start with: a source, the number of segments, their offsets."""
+    """Gives a struct's usual first fields: a source, the number of segments, their offsets."""
     bounds, is_wide = address_of(offsets, 1), IS_WIDE.get(offsets.dtype)
     if bounds and is_wide is not None and takes(source) and (start := plain_address(source)):
         return start, offsets.numel() - 1, bounds, is_wide

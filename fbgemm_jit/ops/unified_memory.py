@@ -72,14 +72,14 @@ def is_uvm_tensor(t: Tensor) -> bool:
 
 @operator("uvm_to_cpu", _fake_alias)
 def uvm_to_cpu(t: Tensor) -> Tensor:
-    """A CPU tensor that shares a UVM tensor's memory, given without waiting for the GPU."""
+    """Gives a CPU tensor that shares a UVM tensor's memory, without waiting for the GPU."""
     _check_uvm("t", t)
     return host_memory.as_cpu(t)
 
 
 @operator("uvm_to_cpu_clone", _fake_clone)
 def uvm_to_cpu_clone(t: Tensor) -> Tensor:
-    """A copy of a UVM tensor in ordinary memory, made once its GPU has finished."""
+    """Copies a UVM tensor to ordinary memory, once its GPU has finished."""
     on_host = uvm_to_cpu(t)
     CUDA.wait(t.device)
     return on_host.clone(memory_format=torch.contiguous_format)
@@ -87,7 +87,7 @@ def uvm_to_cpu_clone(t: Tensor) -> Tensor:
 
 @operator("uvm_to_device", _fake_alias)
 def uvm_to_device(self: Tensor, prototype: Tensor) -> Tensor:
-    """A tensor on the device of `prototype` that shares a UVM tensor's memory."""
+    """Gives a tensor on the device of `prototype` that shares a UVM tensor's memory."""
     _check_uvm("self", self)
     return host_memory.as_device(host_memory.as_cpu(self), prototype.device)
 
@@ -141,9 +141,11 @@ def _managed_allocation(t: Tensor) -> host_memory.Allocation:
 
 
 def _extent(t: Tensor) -> tuple[int, int]:
+    """Gives the address and the size of the memory that a tensor spans."""
     span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
     return t.data_ptr(), span * t.itemsize
 
 
 def _place(t: Tensor) -> int:
+    """Gives the driver's number for a tensor's device."""
     return driver.DEVICE_CPU if t.is_cpu else driver.device(t.device.index)

@@ -119,7 +119,7 @@ class Optimizer:
         return None
 
     def _constant_fields(self) -> tuple[str, ...]:
-        """The fields whose numbers are built into the kernel, and so are not hyperparameters."""
+        """Names the fields whose numbers are built into the kernel, and so are fixed."""
         return ()
 
 

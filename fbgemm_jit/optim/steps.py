@@ -69,7 +69,7 @@ def with_exact_steps(rule: Rule) -> Rule:
 
 
 def double_nodes(rule: Rule) -> set[int]:
-    """The values per row and per element that are computed in double, after `with_exact_steps`."""
+    """Finds the values per row and per element that need double, after `with_exact_steps`."""
     steps, large, doubles = _step_nodes(rule, set()), set[int](), set[int]()
     for i, (op, scope, inputs, _) in enumerate(rule.nodes):
         # Doubles are slow for elements, so a row's factor reaches them as a float.
@@ -86,7 +86,7 @@ def double_nodes(rule: Rule) -> set[int]:
 
 
 def _step_nodes(rule: Rule, states: set[int]) -> set[int]:
-    """The values that are a step number, if those of `states` are."""
+    """Finds the values that are a step number, if those of `states` are."""
     found, flags = set[int](), _flag_nodes(rule)
     for i, (op, _, inputs, number) in enumerate(rule.nodes):
         are_steps = [j in found for j in inputs[op == "where" :]]
@@ -102,7 +102,7 @@ def _step_nodes(rule: Rule, states: set[int]) -> set[int]:
 
 
 def _flag_nodes(rule: Rule) -> set[int]:
-    """The values that are 0 or 1, or made of such alone."""
+    """Finds the values that are 0 or 1, or made of such alone."""
     found = set[int]()
     for i, (op, _, inputs, number) in enumerate(rule.nodes):
         is_made_of_flags = op in ("mul", "sub", "spread") and found.issuperset(inputs)
@@ -112,7 +112,7 @@ def _flag_nodes(rule: Rule) -> set[int]:
 
 
 def _sums(rule: Rule, state: int) -> list[int]:
-    """The sums that may become a state's new value."""
+    """Finds the sums that may become a state's new value."""
     found, left = [], [rule.states[state].value]
     while left:
         op, scope, inputs, _ = rule.nodes[i := left.pop()]

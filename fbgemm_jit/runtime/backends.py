@@ -34,7 +34,7 @@ class Backend:
     row_alignment = 1
 
     def lanes(self, count: int) -> int:
-        """How many threads share one item, of which a GPU would use `count`."""
+        """Gives how many threads share one item, of which a GPU would use `count`."""
         return 1
 
     def target(self, device: torch.device) -> Target:
@@ -59,7 +59,7 @@ class Backend:
         """Has the current stream wait for a mark, and keeps `tensors` alive for it."""
 
     def free_bytes(self, device: torch.device) -> float:
-        """How much more torch could allocate on the device. The host's memory has no set limit."""
+        """Gives how much more torch could allocate on the device. The host has no set limit."""
         return math.inf
 
     def allocate_lasting(self, owner: object, allocate: Callable[[], T], device: torch.device) -> T:
@@ -175,7 +175,7 @@ _of_cpu_tensors: Backend = CPU
 
 
 def backend_of(tensor: Tensor) -> Backend:
-    """The back end whose kernels and layouts serve this tensor. A meta tensor has the CPU's."""
+    """Gives the back end whose kernels and layouts serve a tensor. A meta one has the CPU's."""
     if tensor.is_cpu:
         return _of_cpu_tensors
     if tensor.is_cuda and torch.version.hip is None:

@@ -26,6 +26,8 @@ def ordinal_for(device: torch.device) -> int | None:
 
 @dataclasses.dataclass
 class _Addresses(host_memory.Allocation):
+    """A range of a GPU's addresses that is reserved, and the memory that is mapped there."""
+
     # The driver's handle and the size of each piece of memory that is mapped here, in order.
     pieces: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     # Once they are mapped at other addresses too, those answer for the handles.

@@ -38,6 +38,7 @@ class GrowingMemory:
         self.bytes = self._whole[: max(size, len(self.bytes))]
 
     def _map_more(self, size: int, kept: int, ordinal: int) -> None:
+        """Grows a GPU's memory by mapping more pages, so that only the first growth copies."""
         old, pages = self._whole, self._device_pages
         if pages:
             whole, kept = pages.grow(size), len(old)
@@ -49,6 +50,7 @@ class GrowingMemory:
         self._device_pages, self._whole, self.bytes = pages, whole, whole[:size]
 
     def _move(self, size: int, kept: int) -> None:
+        """Copies the first `kept` bytes to new memory that has room for `size`."""
         old, old_pages, done = self._whole, self._pages, 0
         if not old.is_cpu:
             self._whole = torch.constant_pad_nd(old[:kept], (0, size - kept))
@@ -73,6 +75,7 @@ class GrowingMemory:
 
 
 def _reserve(size: int) -> tuple[mmap.mmap, Tensor]:
+    """Maps untouched pages for `size` bytes, and for more if the system allows."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
     for room in rooms_for(size):
         with contextlib.suppress(OSError):

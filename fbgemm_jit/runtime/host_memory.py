@@ -63,7 +63,7 @@ def zeros(
     managed: bool = False,
     advised: bool = True,
 ) -> Tensor:
-    """A CPU tensor that kernels on `device` can address. For the meta device, a meta tensor.
+    """Allocates a CPU tensor that kernels on `device` can address, or for "meta" a meta tensor.
 
     For a GPU it is pinned and mapped, or else `managed` by CUDA, which keeps it on the host if it
     is `advised`. A forked child must not touch it. The host sees a kernel's writes after a wait.
@@ -119,7 +119,7 @@ def allocation_of(tensor: Tensor) -> Allocation | None:
 
 
 def as_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """The same memory, as a tensor on `device` that keeps it alive. Autograd does not follow."""
+    """Views the same memory as a tensor on `device`, which keeps it alive and has no gradient."""
     if device.type == "cuda":
         device = torch.device("cuda", _ordinal(device))
     if tensor.device == device or (tensor.is_cpu and device.type == "cpu"):
@@ -145,7 +145,10 @@ def as_cpu(tensor: Tensor) -> Tensor:
 
 
 def keep_from_children(allocation: Allocation) -> None:
-    """Otherwise a fork copies every pinned page, or parts this process from the GPU's pages."""
+    """Leaves an allocation out of any process that is forked from this one.
+
+    Otherwise a fork copies every pinned page, or parts this process from the GPU's pages.
+    """
     advise(mmap.MADV_DONTFORK, allocation.address, allocation.size)
 
 
@@ -184,6 +187,7 @@ def _registered(size: int, ordinal: int) -> Tensor:
 
 
 def _managed(size: int, ordinal: int, advised: bool) -> Tensor:
+    """Allocates zeroed bytes that CUDA manages, and keeps on the host if they are `advised`."""
     address = ctypes.c_uint64()
     driver.call(ordinal, "cuMemAllocManaged", ctypes.byref(address), size, driver.MEM_ATTACH_GLOBAL)
     allocation = Allocation(address.value, size, ordinal, "cuMemFree_v2", {ordinal})
@@ -207,6 +211,7 @@ def _owner(allocation: Allocation) -> Tensor:
 
 
 def _retire(allocation: Allocation) -> None:
+    """Frees an allocation whose last tensor has gone, once no GPU is using it."""
     # A child leaves it in _live: even unmapping it could hit what the child has put there since.
     if allocation.process == os.getpid():
         free_when_idle(_live.pop(allocation.address))

@@ -27,7 +27,7 @@ class Mailbox:
         self._addresses = self._is_taken.data_ptr(), self._report.data_ptr()
 
     def stream_words(self, sender: int = 0) -> tuple[int, ...]:
-        """The words of `STREAM`. `sender` is the status of a report that has none of its own."""
+        """Gives the words of `STREAM`. `sender` is the status of a report that has none."""
         return *CUDA.stream_and_ordinal(self._device), *self._addresses, sender
 
     def is_due(self) -> bool:

@@ -68,11 +68,12 @@ class PiecedMapping:
 
 
 def rooms_for(size: int) -> list[int]:
-    """The addresses to ask for in turn, for memory that may grow. A process's may be limited."""
+    """Gives the sizes to try in turn for memory that may grow, since addresses may be limited."""
     return [size * factor for factor in _RESERVED_PER_BYTE]
 
 
 def _owned(address: int, size: int) -> memoryview:
+    """Gives mapped memory as bytes, and unmaps it when the last view of them has gone."""
     pages = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(pages, _call, "munmap", address, size).atexit = False
     return memoryview(pages).cast("B")

@@ -53,7 +53,7 @@ class Struct:
         return words
 
     def assertions(self) -> str:
-        """C++ that compiles only if the kernel's struct has this size, and these offsets."""
+        """Gives C++ that compiles only if the kernel's struct has this size and these offsets."""
         tests = [f"sizeof({self.name}) == {WORD_BYTES * self.words}"] + [
             f"__builtin_offsetof({self.name}, {field}) == {WORD_BYTES * first}"
             for field, (first, _) in self._spans.items()
@@ -63,7 +63,7 @@ class Struct:
         return "".join(inner.assertions() for inner in dict.fromkeys(self.nested)) + own
 
     def definitions(self) -> str:
-        """C++ that defines a back end's struct, and that back end's within it, as plain words."""
+        """Gives C++ that defines a back end's struct, and its structs within it, as plain words."""
         backend, _, name = self.name.partition("::")
         types = {f: kind.name for f, kind in self._wider.items() if isinstance(kind, Struct)}
         fields = (f"{types.get(f, 'int64_t')} {f};" for f in self._spans if "." not in f)

@@ -15,12 +15,13 @@ _is_pool_broken = False
 
 
 def thread_team() -> tuple[int, int, int]:
-    """The words of `TEAM`: how many threads a kernel may use, and how it starts them."""
+    """Gives the words of `TEAM`: how many threads a kernel may use, and how it starts them."""
     return (1 if _is_pool_broken else torch.get_num_threads(), *_entry_points())
 
 
 @functools.cache
 def _entry_points() -> tuple[int, int]:
+    """Finds the addresses of `torch_parallel_for` and `GOMP_parallel`, or 0 for a missing one."""
     if sys.platform == "win32":  # where the loader is about to say that no kernel can be built
         return 0, 0
     # torch_parallel_for came with torch 2.10. Before it, torch's OpenMP runtime serves.
@@ -53,6 +54,7 @@ def _end_pool() -> None:
 
 
 def _start_child() -> None:
+    """Has a forked child run on one thread, unless the parent's pool had been ended."""
     global _is_pool_broken
     if not _is_pool_ended:
         _is_pool_broken = True

@@ -422,7 +422,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TrainedTables):
                 self.prefetch_stream = torch.cuda.current_stream(forward_stream.device)
 
     def writeback_hook(self, module: object, grad: tuple[Tensor]) -> tuple[Tensor]:
-        """What writeback makes of the last batch's gradient. `forward` does so without a hook."""
+        """Gives what writeback makes of the last batch's gradient. `forward` needs no hook."""
         return (grad[0].where(self._writeback_mask(*self.__dict__["_last_batch"]), 0),)
 
     @property

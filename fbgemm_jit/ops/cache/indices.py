@@ -14,6 +14,7 @@ _LINEARIZE = Operation("map", "cache_slots", "LinearizeIds", (_TOO_LARGE,))
 
 
 def _first_rows(cumsum: Tensor, device: torch.device) -> tuple[Integers, int]:
+    """Checks `cache_hash_size_cumsum`, and gives it for a kernel with the count of features."""
     cumsum = vector("cache_hash_size_cumsum", cumsum, device)
     size = cumsum.numel()
     require(size > 1, "cache_hash_size_cumsum has {} entries, but needs at least 2", size)

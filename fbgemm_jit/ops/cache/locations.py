@@ -23,6 +23,7 @@ def _checked_count(count: Tensor, like: Tensor) -> Tensor:
 
 
 def _first(count: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Gives the first `count` entries of `new`, and the rest of `old`."""
     return torch.where(torch.arange(old.numel(), device=old.device) < count.view(1), new, old)
 
 

@@ -114,12 +114,14 @@ class Cache:
         check_table(name, self.weights, BYTES if self.is_quantized else FORMATS, device)
 
     def _checked(self, name: str, rows: Tensor, none: int, tables: tuple[Field, ...]) -> Tensor:
+        """Checks the numbers of cached rows, and gives a copy that kernels can trust."""
         safe = torch.empty_like(rows, dtype=torch.int64)
         fields = len(rows), *tables, Integers(rows), none, safe
         run(_CHECK, safe, *fields, rows=name, kind=self._kind)
         return safe
 
     def _carry(self, moves: Tensor, tables: tuple[Field, ...], is_back: bool) -> tuple[Field, ...]:
+        """Gives a kernel's fields for copying rows into the cache, or if `is_back` out of it."""
         lanes, seed = backend_of(moves).lanes(_LANES), None
         is_exact = self.weights.dtype in (torch.float32, self.slots.dtype)
         if is_back and self.rounds_randomly and not is_exact:

@@ -107,7 +107,7 @@ def describe(
     types: Tensor | None = None,
     row_alignment: int = 1,
 ) -> tuple[Field, ...]:
-    """The fields of `CachedTables` from `total_rows` on."""
+    """Checks these tensors, and gives the fields of `CachedTables` from `total_rows` on."""
     features = vector("cache_index_table_map", features, device)
     require(total_rows >= 0, "total_cache_hash_size is {}, but cannot be negative", total_rows)
     features = leading("cache_index_table_map", features, total_rows, "one for each cached row")

@@ -54,9 +54,11 @@ class _Operands:
         check_shape(name, y, shape, "rows like those of x_values")
 
     def dense(self, rows: Tensor) -> Tensor:
+        """Pads jagged rows to the form of `y`."""
         return padded("x_values", rows, self.levels, self.lengths, 0)
 
     def rows(self, dense: Tensor) -> Tensor:
+        """Takes from a dense tensor the rows that `x` has."""
         return unpadded(self.name, dense, self.levels, ("the length of x_values", self.x.shape[0]))
 
     def zero_cut_rows(self, rows: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ def levels_of(name: str, offsets: list[Tensor], device: torch.device) -> list[Le
 
 
 def _limit_of(inner: Level) -> tuple[str, int]:
+    """Gives the name and the value of the bound that a level puts on the offsets outside it."""
     return f"the number of segments in {inner[0]}", inner[2]
 
 
@@ -131,7 +132,7 @@ def _copy(
 
 
 def padded_quickly(values: Tensor, offsets: Tensor, length: int, fill: float) -> Tensor | None:
-    """The shortcut of `padded` for one level. It gives None for any unusual call."""
+    """Does `padded` for one level in less Python, or gives None for any unusual call."""
     head = shortcut.head(values, offsets)
     if not (head and length >= 0 and 0 < (dims := values.ndim) <= 2):
         return None
@@ -147,7 +148,7 @@ def padded_quickly(values: Tensor, offsets: Tensor, length: int, fill: float) ->
 
 
 def unpadded_quickly(dense: Tensor, offsets: Tensor, rows: int | None) -> Tensor | None:
-    """The shortcut of `unpadded` for one level. It gives None for any unusual call."""
+    """Does `unpadded` for one level in less Python, or gives None for any unusual call."""
     head = shortcut.head(dense, offsets)
     if not (head and dense.ndim == 3):
         return None

@@ -37,6 +37,7 @@ def _jagged(prefix: str, values: Tensor, lengths: Tensor) -> tuple[Tensor, Tenso
 
 
 def _one_each(name: str, tensor: Tensor, lengths: Tensor) -> Tensor:
+    """Checks a vector that needs an entry for each of `lengths`, and gives so many."""
     tensor = checks.vector(name, tensor, lengths.device)
     return checks.leading(name, tensor, lengths.shape[0], "one for each of x_lengths")
 

@@ -13,6 +13,7 @@ from fbgemm_jit.ops.segments import concatenate, offsets_of
 
 
 def _spans(offset_per_key: list[int], keys: int, rows: int) -> list[tuple[int, int]]:
+    """Checks `offset_per_key`, and gives where each key's rows start and end."""
     message = "offset_per_key is {}, but needs one entry more than the {} keys"
     require(len(offset_per_key) > keys, message, offset_per_key, keys)
     offset_per_key = offset_per_key[: keys + 1]

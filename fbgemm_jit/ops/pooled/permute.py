@@ -30,6 +30,7 @@ _NAMES = {"indices": "permute_list", "offsets": "offset_dim_list"}
 
 
 def _table(offsets: Tensor, permute: Tensor, device: torch.device) -> tuple[int, Field, Field, int]:
+    """Checks a permutation of blocks of columns, and gives a kernel's fields for it."""
     offsets = checks.flat_offsets("offset_dim_list", offsets, device)
     permute = checks.flat("permute_list", permute, device)
     return permute.numel(), Integers(permute), Integers(offsets), offsets.numel() - 1
@@ -118,6 +119,7 @@ def permute(
 
 
 def _spans_on_cpu(pooled: Tensor, offsets: Tensor) -> bool:
+    """Whether the shortcut takes this tensor, and the offsets cover all its columns."""
     if not (shortcut.takes(pooled) and pooled.ndim >= 2):
         return False
     bounds = checks.flat_offsets("offset_dim_list", offsets, pooled.device)

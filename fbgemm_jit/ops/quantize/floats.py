@@ -134,6 +134,7 @@ def from_fp8_blocks(
 
 
 def _block_ends(scaling: Tensor, row_dim: int) -> Tensor:
+    """Gives where each block's values end in its decoded row, by the padding that it records."""
     markers = scaling[..., 4:]
     if markers.data_ptr() % 4 or markers.storage_offset() % 4 or markers.stride(0) % 4:
         markers = markers.clone(memory_format=torch.contiguous_format)

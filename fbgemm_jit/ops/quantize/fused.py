@@ -130,6 +130,7 @@ def _is_traced(output: Tensor, input: Tensor) -> bool:
 
 
 def _copy(output: Tensor, result: Tensor) -> Tensor:
+    """Copies a result into `output`, which takes its shape."""
     if output.shape != result.shape:
         if type(output) is not Tensor:  # torch cannot trace `resize_` to a symbolic shape
             return output.set_(result)  # type: ignore[call-overload, no-any-return]
@@ -140,6 +141,7 @@ def _copy(output: Tensor, result: Tensor) -> Tensor:
 def _fill(
     output: Tensor, input: Tensor, width: int, convert: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
+    """Resizes `output` to rows of this width, and has `convert` write straight into it."""
     rows.check_storage("output", output)
     # torch resolves a lazy negation for every operator but a composite one.
     input, shape = apart_from([output], input.detach().resolve_neg()), (*input.shape[:-1], width)

@@ -36,6 +36,7 @@ def width_of(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> int:
 
 
 def float_dtype(output_dtype: int) -> torch.dtype:
+    """Gives the floating-point dtype that one of FBGEMM's numbers stands for."""
     if output_dtype not in _OUTPUT_DTYPES:
         raise InputError(
             f"output_dtype must be 0 (FP32), 1 (FP16) or 5 (BF16), but is {output_dtype}"

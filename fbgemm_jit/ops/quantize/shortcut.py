@@ -50,6 +50,7 @@ def convert_rows(
 def _conversion(
     codec: Codec, width: int, source: torch.dtype, result: torch.dtype, scaling_last: bool
 ) -> _Conversion | None:
+    """Works out how the shortcut converts rows of this width, or gives None if it cannot."""
     size, per_byte = codec.scaling_bytes, 8 // codec.bits
     if source in FLOATS and result is torch.uint8 and not width % per_byte:
         dim, row_bytes = width, width // per_byte + size

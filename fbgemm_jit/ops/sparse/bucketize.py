@@ -59,6 +59,7 @@ def _per_feature(
     device: torch.device,
     dtypes: tuple[torch.dtype, ...] = checks.INTEGERS,
 ) -> Tensor:
+    """Checks a tensor that needs an entry for each feature, and gives so many."""
     tensor = checks.flat(name, tensor, device, dtypes)
     return checks.leading(name, tensor, features, "one for each of block_sizes")
 

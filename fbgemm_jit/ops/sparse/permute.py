@@ -160,6 +160,7 @@ def permute_sequence_embeddings(
 
 
 def _fill_from_start(name: str, out: Tensor | None, result: Tensor) -> Tensor:
+    """Copies a result to the start of `out` and gives that, or with None gives the result."""
     if out is None:
         return result
     dtypes = checks.INTEGERS if result.dtype is torch.int32 else (result.dtype,)

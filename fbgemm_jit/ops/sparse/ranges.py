@@ -28,6 +28,7 @@ _INVERT_DIRECTLY = {
 
 
 def _count_up(like: Tensor, size: int, starts: Tensor, firsts: Tensor | None = None) -> Tensor:
+    """Makes a vector that counts up anew from each of `starts`, from 0 or from `firsts`."""
     result = empty(like, (size,))
     # Each chunk starts with a search.
     chunk = 4 if backend_of(result).is_gpu else 1024
