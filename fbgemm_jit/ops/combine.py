@@ -3,6 +3,7 @@
 As in FBGEMM, it is left to the lookup to check that the bags fit the indices.
 """
 
+import array
 import itertools
 from collections.abc import Sequence
 
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_jit.errors import InputError
-from fbgemm_jit.ops import checks
+from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Field, Operation, empty, has_no_data, read_size, run
 from fbgemm_jit.ops.pooled.blocks import upload
-from fbgemm_jit.ops.shortcut import IS_WIDE, address_of
+from fbgemm_jit.runtime.backends import backend_of
 
 Combined = tuple[Tensor, Tensor, Tensor]
 
@@ -54,15 +55,14 @@ class _Joined:
 
     def _add(self, name: str, tensors: list[Tensor]) -> list[int]:
         """Checks and notes tensors for the kernel to read, and gives their lengths."""
-        counts, on_cpu = [], self.device.type == "cpu"
-        for f, tensor in enumerate(tensors):
-            address, is_wide = on_cpu and address_of(tensor, 1), IS_WIDE.get(tensor.dtype)
-            if not address or is_wide is None:
-                self._copies.append(copy := checks.vector(f"{name}[{f}]", tensor, self.device))
-                address, is_wide = 0 if has_no_data(copy) else copy.data_ptr(), IS_WIDE[copy.dtype]
-            self._words += address, is_wide
-            counts.append(tensor.numel())
-        return counts
+        if self.device.type == "cpu" and (found := shortcut.integers_of(tensors)):
+            self._words += found[0]
+            return found[1]
+        vectors = [checks.vector(f"{name}[{f}]", t, self.device) for f, t in enumerate(tensors)]
+        self._copies += vectors
+        for vector in vectors:
+            self._words += 0 if has_no_data(vector) else vector.data_ptr(), vector.itemsize == 8
+        return [vector.numel() for vector in vectors]
 
     def _join_weights(self, weights: list[Tensor]) -> Tensor:
         absent = [(tensor.numel() == 0) is True for tensor in weights]
@@ -83,12 +83,17 @@ class _Joined:
 
         That tensor has to outlive the call.
         """
-        counts = self.index_counts, self.bag_counts, new_bag_counts
-        starts = [start for part in counts for start in itertools.accumulate(part, initial=0)]
-        table, count = upload(self.indices, starts + self._words), self.count
-        words = 0, count + 1, 2 * count + 2, 3 * count + 3, 5 * count + 3
-        parts = (table.data_ptr() + 8 * word for word in words)
-        return table, (self.indices.numel(), self.indices, count, *parts)
+        words: list[int] = []
+        for counts in (self.index_counts, self.bag_counts, new_bag_counts):
+            words += itertools.accumulate(counts, initial=0)
+        words += self._words
+        if backend_of(self.indices).is_gpu:
+            table = upload(self.indices, words)
+        else:
+            table = torch.frombuffer(array.array("q", words), dtype=torch.int64)
+        start, count = table.data_ptr(), self.count
+        firsts = 0, count + 1, 2 * count + 2, 3 * count + 3, 5 * count + 3
+        return table, (self.indices.numel(), self.indices, count, *[start + 8 * i for i in firsts])
 
 
 def _check_batch_size(batch_size: int, features: int) -> None:

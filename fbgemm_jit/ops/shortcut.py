@@ -32,12 +32,41 @@ def address_of(tensor: Tensor, dims: int) -> int:
     return plain_address(tensor) if is_usual else 0
 
 
+def integers_of(vectors: list[Tensor]) -> tuple[list[int], list[int]] | None:
+    """Gives the words of each vector's `Integers` and its length, or None if any is unusual.
+
+    It is `address_of` for a long list, and asks torch fewer questions. It serves only operators
+    that are not composite, whose lazy negations torch has resolved.
+    """
+    words: list[int] = []
+    lengths = []
+    try:
+        for vector in vectors:
+            if not (type(vector) is Tensor and vector.is_cpu and vector.stride() == (1,)):
+                return None
+            is_wide, length = IS_WIDE[vector.dtype], vector.numel()
+            end = (vector.storage_offset() + length) * (8 if is_wide else 4)
+            if end > vector.untyped_storage().nbytes():
+                return None
+            words += vector.data_ptr(), is_wide
+            lengths.append(length)
+    except (KeyError, RuntimeError):
+        return None
+    return words, lengths
+
+
 def head(source: Tensor, offsets: Tensor) -> tuple[int, int, int, int] | None:
     """Gives a struct's usual first fields: a source, the number of segments, their offsets."""
     bounds, is_wide = address_of(offsets, 1), IS_WIDE.get(offsets.dtype)
     if bounds and is_wide is not None and takes(source) and (start := plain_address(source)):
         return start, offsets.numel() - 1, bounds, is_wide
     return None
+
+
+def new_vector(size: int, dtype: torch.dtype) -> Tensor:
+    """Allocates a vector, in a third of the time that `launch.empty` takes."""
+    vector = empty_on_cpu((size,), (1,), dtype)
+    return prefer_huge_pages(vector) if size * dtype.itemsize > HUGE_PAGE else vector
 
 
 def scratch(words: int) -> tuple[Any, int]:
@@ -48,7 +77,7 @@ def scratch(words: int) -> tuple[Any, int]:
     if words <= _SMALL_WORDS:
         array = _SmallScratch()
         return array, ctypes.addressof(array)
-    tensor = prefer_huge_pages(empty_on_cpu((words,), (1,), torch.int64))
+    tensor = new_vector(words, torch.int64)
     return tensor, tensor.data_ptr()
 
 

@@ -71,3 +71,15 @@ def test_more_bags_than_the_batch_holds_are_refused(suffix, valid, device):
     operator = getattr(fj.ops, f"padding_fused_tbe_input_combine{suffix}")
     with pytest.raises(fj.InputError, match=r"_list\[1\] has 2 bags, but batch_size is 1"):
         outcome(operator, valid | {"batch_size": 1}, device)
+
+
+def test_views_are_read_as_they_show_and_short_storage_is_refused(device):
+    ids = t([0, 3, 4, 5], device=device)
+    lengths, weights = [t([3], device=device)], [NONE.to(device)]
+    for view in (ids[1:], (-ids[1:])._neg_view(), ids.repeat_interleave(2)[2::2], ids.int()[1:]):
+        found = fj.ops.tbe_input_combine_with_length([view], lengths, weights)
+        assert found[0].tolist() == [3, 4, 5]
+    view = ids[1:]
+    ids.untyped_storage().resize_(ids.nbytes - 1)
+    with pytest.raises(fj.InputError, match=r"the storage of indices_list\[0\] has been freed"):
+        fj.ops.tbe_input_combine_with_length([view], lengths, weights)

@@ -79,6 +79,19 @@ def test_reordering_long_requests(dtype):
         damaged = new.index_fill(0, torch.tensor(bag + 1), new[bag + 1] - 1)
         with raises(f"gives bag {bag} a length of {lengths[order[bag]] - 1}"):
             fj.ops.reorder_batched_ad_indices(old, ids, damaged, first_ads, 103)
+    # With one request the order stays, so equal offsets agree on every length.
+    for position, value in ((0, -1), (1, torch.iinfo(dtype).min), (32, 0), (102, 0), (103, 9999)):
+        damaged = old.index_fill(0, torch.tensor(position), value)
+        with raises(f"cat_ad_offsets[{position}] is {value}"):
+            fj.ops.reorder_batched_ad_indices(damaged, ids, damaged, torch.tensor([0, 103]), 103)
+    spare = torch.cat([ids[:5], ids])
+    for shift, expected in (
+        (0, torch.cat([found, 0 * ids[:5]])),
+        (5, torch.cat([0 * ids[:5], found])),
+    ):
+        assert fj.ops.reorder_batched_ad_indices(old + 5, spare, new + shift, first_ads, 103).equal(
+            expected
+        )
 
 
 def test_pruned_lookups_check_all_of_many_offsets(dtype):

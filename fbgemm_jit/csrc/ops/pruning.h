@@ -84,13 +84,6 @@ struct Map {
 
   FJ_INLINE Hashmap<Entry> hashmap() const { return {entries, size}; }
 
-  // Of an array. Any id is safe.
-  FJ_INLINE void prefetch([[maybe_unused]] uint64_t id) const {
-#ifndef __CUDACC__
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(entries) + id * sizeof(Entry)));
-#endif
-  }
-
   // Gives the check that fails, or 0.
   template <class Id>
   FJ_INLINE int64_t look_up(Id id, int64_t& row) const {
@@ -146,7 +139,7 @@ struct LookUp {
       const int64_t stop = kByTable || t + 1 == maps.count ? end : lesser(start_of(t + 1), end);
       do {
         if (!kHashed && !kByTable)
-          map.prefetch(typed<Id>(self.ids)[lesser(p + 32, self.id_count - 1)]);
+          prefetch_at(map.entries, typed<Id>(self.ids)[lesser(p + 32, self.id_count - 1)]);
         int64_t row;
         if (FJ_RARELY(map.look_up(typed<Id>(self.ids)[p], row))) return p;
         typed<Id>(self.rows)[p] = Id(row);

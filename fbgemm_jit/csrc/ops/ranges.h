@@ -117,10 +117,13 @@ struct InvertDirectly {
   int64_t work() const { return 0; }
 
   Problem operator()(int64_t) const {
+    constexpr int64_t kAhead = 16;
     memset(inverse, 0, size * sizeof(Int));
     for (int64_t i = size - 1; i >= 0; --i) {
       const uint64_t j = indices[i];
       if (j >= uint64_t(size)) return {kIndexOutOfRange, {}};
+      // Stores finish in order, so each would otherwise wait for its own line.
+      prefetch_at(inverse, indices[greater(i - kAhead, 0)]);
       inverse[j] = Int(i);
     }
     Int zeros[kRunLength]{}, total = 0;

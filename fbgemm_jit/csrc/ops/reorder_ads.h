@@ -2,7 +2,6 @@
 // ops/sparse/reorder.py has the message.
 #pragma once
 
-#include "ops/ranges.h"
 #include "ops/segments.h"
 
 namespace fj::ops {
@@ -104,20 +103,55 @@ struct ReorderAds {
   }
 };
 
-// With no broadcast or padding. A CPU stops at a problem, so it needs no safe copy of the offsets.
-struct CheckAndReorderAds {
-  Integers batch_offsets;
-  Ads ads;  // whose `first_ads` is room for a copy of those
-  Transfer rows;
+// For `map` on a CPU, with no broadcast or padding. An item is a request's bags of one feature,
+// which it checks as it moves them. It has a problem with any input that is wrong or leaves gaps
+// in the result, and leaves that to `ReorderAds`.
+struct ReorderDirectly {
+  int64_t count, features, requests, ads;
+  Integers first_ads, from, to;  // the last two are of one width, or null if each bag is one value
+  int64_t size, value_bytes;
+  const char* source;
+  char* target;
 
-  template <class Steps>
-  void operator()(Steps& steps) const {
-    int64_t* first_ads = const_cast<int64_t*>(ads.first_ads);
-    steps.map(CheckClosedOffsets{{ads.requests + 1, batch_offsets, ads.slots, first_ads}});
-    const int64_t count = ads.to.offsets.data ? ads.features * ads.slots + 1 : 0;
-    steps.map(CheckOffsets{count, ads.from.offsets, rows.source_rows, nullptr});
-    steps.map(CheckOffsets{count, ads.to.offsets, rows.target_rows, nullptr});
-    ReorderAds{ads, nullptr, rows}(steps);
+  FJ_INLINE int64_t work() const { return size * value_bytes / 4 + 16 * count; }
+
+  FJ_INLINE Problem operator()(int64_t i) const {
+    constexpr Problem kDeclined{kLengthsDiffer, {}};
+    const int64_t feature = i / requests, request = i % requests;
+    const uint64_t first = first_ads[request], end = first_ads[request + 1];
+    if (first > end || end > uint64_t(ads)) return kDeclined;
+    if (i == 0 && (first || first_ads[requests] != ads)) return kDeclined;
+    int64_t length = end - first;
+    int64_t old_at = first * features + feature * length, new_at = feature * ads + first;
+    if (from.data) {
+      if (i == 0 && (to[0] || to[features * ads] != size)) return kDeclined;
+      const bool matches = from.wide ? match<uint64_t>(old_at, new_at, length)
+                                     : match<uint32_t>(old_at, new_at, length);
+      if (!matches) return kDeclined;
+      length = from[old_at + length] - from[old_at], old_at = from[old_at], new_at = to[new_at];
+      if (greater(old_at, new_at) > size - length) return kDeclined;
+    }
+    memcpy(target + new_at * value_bytes, source + old_at * value_bytes, length * value_bytes);
+    return {};
+  }
+
+  // Whether the offsets of so many bags rise, by the same lengths, from no less than 0.
+  template <class Bits>
+  FJ_INLINE bool match(int64_t old_bag, int64_t new_bag, int64_t bags) const {
+    const Bits* held = static_cast<const Bits*>(from.data) + old_bag;
+    const Bits* wanted = static_cast<const Bits*>(to.data) + new_bag;
+    Bits signs = held[0] | wanted[0], differences = 0;
+    const auto compare = [&](int64_t k) {
+      const Bits length = held[k + 1] - held[k];
+      signs |= held[k + 1] | length, differences |= length ^ (wanted[k + 1] - wanted[k]);
+    };
+    int64_t at = 0;
+    for (; at + kRunLength <= bags; at += kRunLength) {
+      prefetch_run(held + at), prefetch_run(wanted + at);
+      for (int k = 0; k < kRunLength; ++k) compare(at + k);
+    }
+    for (; at < bags; ++at) compare(at);
+    return !(signs >> (8 * sizeof signs - 1)) && !differences;
   }
 };
 

@@ -8,15 +8,21 @@ namespace fj::ops {
 // The length of a run is fixed, so that compilers use vectors even at -O2.
 constexpr int kRunLength = 32;
 
+// Asks a CPU for the line of `numbers[i]`. Any `i` is safe.
+template <class Number>
+FJ_INLINE void prefetch_at([[maybe_unused]] const Number* numbers, [[maybe_unused]] uint64_t i) {
+#ifndef __CUDACC__
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(numbers) + i * sizeof(Number)));
+#endif
+}
+
 // Asks for the lines that a later run will need. The hardware does so too late.
 template <class Number>
 FJ_INLINE void prefetch_run([[maybe_unused]] const Number* run) {
 #ifndef __CUDACC__
-  constexpr uintptr_t kBytesAhead = 2048;
+  constexpr int kAhead = 2048 / sizeof(Number), kLine = 64 / sizeof(Number);
 #pragma GCC unroll 4
-  for (uintptr_t line = 0; line < kRunLength * sizeof(Number); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(run) + kBytesAhead + line));
-  }
+  for (int k = 0; k < kRunLength; k += kLine) prefetch_at(run, kAhead + k);
 #endif
 }
 

@@ -111,9 +111,10 @@ def _bucketize_quickly(
     bags, count, features = lengths.numel(), indices.numel(), block_sizes.numel()
     if not (features and 0 < ranks * bags < 2**59 and count < 2**31) or bags % features:
         return None
-    new_lengths, new_ids = empty(lengths, (ranks * bags,)), empty(indices, (count,))
-    positions = empty(indices, (count,)) if with_positions else None
-    places = empty(indices, (count,)) if with_places else None
+    new_lengths = shortcut.new_vector(ranks * bags, lengths.dtype)
+    new_ids = shortcut.new_vector(count, indices.dtype)
+    positions = shortcut.new_vector(count, indices.dtype) if with_positions else None
+    places = shortcut.new_vector(count, indices.dtype) if with_places else None
     _owner, scratch = shortcut.scratch(_scratch_words(features, bags, ranks, _CPU_TILE))
     succeeds = shortcut.succeeds(
         operation,

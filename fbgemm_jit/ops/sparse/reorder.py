@@ -11,11 +11,11 @@ from fbgemm_jit.ops.declare import operator
 from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import as_elements, checked_offsets, closed_offsets, concatenate
-from fbgemm_jit.runtime.memory import empty_on_cpu, prefer_huge_pages
+from fbgemm_jit.runtime.memory import empty_on_cpu
 
 _MESSAGES = ("{offsets} gives bag {0} a length of {1}, but its source has {2}",)
 _REORDER = Operation("steps", "reorder_ads", "ReorderAds", _MESSAGES)
-_CHECK_AND_REORDER = Operation("steps", "reorder_ads", "CheckAndReorderAds")
+_REORDER_DIRECTLY = Operation("map", "reorder_ads", "ReorderDirectly")
 
 
 class _Batch(NamedTuple):
@@ -107,21 +107,23 @@ def _reorder_quickly(
     """Regroups a usual vector on the CPU, or gives None. It takes old and new offsets, or none."""
     if not ((head := shortcut.head(values, batch_offsets)) and values.ndim == 1 and ads > 0):
         return None
-    source, requests, *first_ads = head
-    rows = bags = values.numel()
-    bounds: tuple[int, ...] = 0, 0, 1, 0, 0, 1
+    size = bags = values.numel()
+    source, requests, bounds = head[0], head[1], (0, 0, 0, 0)
     if offsets:
-        old, new = (shortcut.head(values, each) for each in offsets)
-        if not (old and new and old[1] == new[1] and old[3] == new[3]):
+        old, new = offsets
+        is_wide, bags = shortcut.IS_WIDE.get(old.dtype), old.numel() - 1
+        if is_wide is None or new.dtype is not old.dtype or new.numel() != bags + 1:
             return None
-        bags, bounds = old[1], (*old[2:], 1, *new[2:], 1)
-    if bags % ads or min(bags, requests) < 1:
+        bounds = shortcut.address_of(old, 1), is_wide, shortcut.address_of(new, 1), is_wide
+        if not (bounds[0] and bounds[2]):
+            return None
+    if bags % ads or bags < 1 or requests < 1:
         return None
-    result = prefer_huge_pages(empty_on_cpu((rows,), (1,), values.dtype))
-    _owner, scratch = shortcut.scratch(requests + 1)
-    batch = *first_ads, bags // ads, requests, ads, scratch, 0
-    moved = source, rows, result.data_ptr(), rows, values.itemsize, 0
-    return result if shortcut.succeeds(_CHECK_AND_REORDER, *batch, *bounds, *moved) else None
+    features, result = bags // ads, empty_on_cpu((size,), (1,), values.dtype)
+    batch = features * requests, features, requests, ads, *head[2:]
+    return shortcut.attempt(
+        _REORDER_DIRECTLY, result, *batch, *bounds, size, values.itemsize, source
+    )
 
 
 @operator("reorder_batched_ad_lengths")

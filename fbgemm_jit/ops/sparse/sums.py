@@ -52,7 +52,7 @@ def complete_cumsum(t_in: Tensor) -> Tensor:
     """Gives 0 and then the running sums of a vector, or of each row of a matrix."""
     if shortcut.takes(t_in) and (terms := shortcut.address_of(t_in, 1)):
         count, operation = t_in.numel(), _RUNNING_SUMS.get(t_in.dtype)
-        sums = empty(t_in, (count + 1,))
+        sums = shortcut.new_vector(count + 1, t_in.dtype)
         if operation and shortcut.succeeds(operation, count, terms, sums.data_ptr(), 1):
             return sums
     t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
