@@ -9,9 +9,9 @@ from fbgemm_jit.embedding.store import cache, key_index
 from fbgemm_jit.embedding.variants import TableNeed
 from fbgemm_jit.jit.needs import Need
 from fbgemm_jit.ops import codecs
+from fbgemm_jit.ops.launch import FALLBACKS, Operation
 from fbgemm_jit.ops.pooled.blocks import UPLOAD
 from fbgemm_jit.ops.segments import SELECT_SEGMENTS
-from fbgemm_jit.ops.sparse import sums
 from fbgemm_jit.ops.tbe.bounds import CHECK_BOUNDS
 
 _ENCODE, _DECODE = (
@@ -24,7 +24,7 @@ def with_companions(wanted: Iterable[Need]) -> Iterator[Need]:
     """Gives these needs, each followed by the operators that its tables may call."""
     for need in wanted:
         yield need
-        yield from sums.GENERAL_SUMS if need in sums.DIRECT_SUMS.values() else ()
+        yield from FALLBACKS.get(need, ()) if isinstance(need, Operation) else ()
         if not isinstance(need, TableNeed):
             continue
         # The drop-in's tables look like any others here. On the CPU only a bad batch calls this.

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, read_size, run
+from fbgemm_jit.ops.launch import FALLBACKS, Integers, Operation, empty, has_no_data, read_size, run
 from fbgemm_jit.ops.pooled.blocks import upload
 from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import (
+    SELECT_ROWS,
     SHARED_MESSAGES,
     add_back,
     checked_indices,
@@ -29,6 +30,7 @@ from fbgemm_jit.runtime.memory import plain_address
 _SELECT_FROM_TABLES = Operation("steps", "table_select", "SelectFromTables", SHARED_MESSAGES)
 _BAD_INDEX = "indices_group[{0}][{1}] is {2}, but must be at least 0 and below {3}"
 _SELECT_FROM_GROUP = Operation("steps", "group_select", "SelectFromGroup", (_BAD_INDEX,))
+FALLBACKS[_SELECT_FROM_GROUP] = (SELECT_ROWS,)
 _INDEX_BYTES = {torch.int32: 4, torch.int64: 8}
 # A gradient of more elements takes longer to join to others than to add by itself.
 _MOST_TO_JOIN = 2**15

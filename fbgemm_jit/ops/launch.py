@@ -25,6 +25,8 @@ from fbgemm_jit.runtime.threads import thread_team
 
 # By header, the structs that Python lays out or leaves room for, beside the operation's own.
 STRUCTS: dict[str, tuple[Struct, ...]] = {}
+# For a kernel that takes only usual calls, those that serve the others. They are prebuilt with it.
+FALLBACKS: dict["Operation", tuple["Operation", ...]] = {}
 # By header, the one of csrc/cuda that overloads a primitive for some of its structs.
 _CUDA_OVERLOADS = {
     "bounds": "bounds",

@@ -38,9 +38,9 @@ CLOSED_MESSAGES = (
     "{offsets}[0] is {0}, but must be 0",
     "{limit} is {0}, but {offsets} ends with {1}",
 )
-_CHECK_CLOSED_OFFSETS = Operation("map", "ranges", "CheckClosedOffsets", CLOSED_MESSAGES)
+CHECK_CLOSED_OFFSETS = Operation("map", "ranges", "CheckClosedOffsets", CLOSED_MESSAGES)
 _COPY_SEGMENTS = Operation("steps", "segments", "CopySegments")
-_SELECT_ROWS = Operation("steps", "segments", "SelectRows", SHARED_MESSAGES)
+SELECT_ROWS = Operation("steps", "segments", "SelectRows", SHARED_MESSAGES)
 SELECT_SEGMENTS = Operation("steps", "segments", "SelectSegments", SHARED_MESSAGES)
 
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
@@ -94,7 +94,7 @@ def closed_offsets(name: str, offsets: Tensor, total_name: str, total: int) -> T
     require(total >= 0, "{} is {}, but cannot be negative", total_name, total)
     safe = torch.empty_like(offsets, dtype=torch.int64)
     fields = offsets.shape[0], Integers(offsets), total, safe
-    run(_CHECK_CLOSED_OFFSETS, safe, *fields, offsets=name, limit=total_name)
+    run(CHECK_CLOSED_OFFSETS, safe, *fields, offsets=name, limit=total_name)
     return safe
 
 
@@ -151,7 +151,7 @@ def select_rows(values: Tensor, indices: Tensor, count: int, indices_name: str =
     if not has_no_data(result):
         rows = values, len(values), result, count, result.nbytes // max(count, 1), 0
         fields = count, Integers(indices), *rows, bool(indices_name)
-        run(_SELECT_ROWS, result, *fields, indices=indices_name)
+        run(SELECT_ROWS, result, *fields, indices=indices_name)
     return result
 
 

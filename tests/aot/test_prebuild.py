@@ -18,6 +18,7 @@ from fbgemm_jit.compat.configs import enums, row_types
 from fbgemm_jit.compat.inference import module as inference
 from fbgemm_jit.compat.training import split as training
 from fbgemm_jit.jit import needs, target
+from fbgemm_jit.ops import launch
 from tests.embedding.support import make, raises
 from tests.jit.workers import as_nobody, command, look_up, wait_until
 
@@ -199,6 +200,32 @@ def test_every_lookup_of_features_by_name_is_foreseen(machine):
     worker = machine.start(job, FBGEMM_JIT_RECORD=machine.folder / "list", **shared)
     assert worker.result() == (True, [], True)
     assert "secret" not in (machine.folder / "list").read_text()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t: fj.ops.invert_permute(t([1, 0])),
+        lambda t: fj.ops.segment_sum_csr(1, t([0, 2]), t([3, 4])),
+        lambda t: fj.ops.reorder_batched_ad_lengths(t([3, 4]), t([0, 2]), 2),
+        lambda t: fj.ops.reorder_batched_ad_indices(t([0, 2]), t([3, 4]), t([0, 2]), t([0, 1]), 1),
+        lambda t: fj.ops.group_index_select_dim0([t([3, 4])], [t([1, 0])]),
+    ],
+    ids=["invert", "sums", "ad lengths", "ad indices", "group"],
+)
+def test_a_list_recorded_on_usual_input_serves_any_other(call, monkeypatch):
+    def needs_of(tensor):
+        launch.cpu_kernel.cache_clear()
+        monkeypatch.setattr(needs, "met", {})
+        call(tensor)
+        return set(needs.met)
+
+    usual, strided = (
+        needs_of(torch.tensor),
+        needs_of(lambda x: torch.tensor([x, x]).T.contiguous()[:, 0]),
+    )
+    assert usual != strided
+    assert strided <= set(with_companions(usual))
 
 
 def test_8_bit_rows_bring_their_codec():

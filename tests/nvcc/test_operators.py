@@ -61,6 +61,11 @@ def test_the_fingerprints_build(cache, monkeypatch):
     check_builds([FINGERPRINT], cache, monkeypatch)
 
 
+def test_the_cpus_own_kernels_build_since_a_recorded_list_serves_any_target(cache, monkeypatch):
+    of_each_header = {operation.header: operation for operation in launch.FALLBACKS}
+    check_builds(of_each_header.values(), cache, monkeypatch)
+
+
 def check_builds(operations, cache, monkeypatch):
     monkeypatch.setenv("FBGEMM_JIT_CACHE_DIR", str(cache))
     before = set(cache.glob("*/*.log"))

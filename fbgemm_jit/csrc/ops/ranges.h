@@ -114,9 +114,9 @@ struct InvertDirectly {
   const Int* indices;
   Int* inverse;
 
-  int64_t work() const { return 0; }
+  FJ_INLINE int64_t work() const { return 0; }
 
-  Problem operator()(int64_t) const {
+  FJ_INLINE Problem operator()(int64_t) const {
     constexpr int64_t kAhead = 16;
     memset(inverse, 0, size * sizeof(Int));
     for (int64_t i = size - 1; i >= 0; --i) {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, empty, read_size, run
+from fbgemm_jit.ops.launch import FALLBACKS, Integers, Operation, empty, read_size, run
 from fbgemm_jit.ops.schema import FirstWritten, SymInt, Written
 from fbgemm_jit.ops.segments import CLOSED_MESSAGES, checked_offsets, closed_offsets, offsets_of
 from fbgemm_jit.runtime.backends import backend_of
@@ -25,6 +25,7 @@ _INVERT_DIRECTLY = {
     torch.int32: Operation("map", "ranges", "InvertDirectly<int32_t>"),
     torch.int64: Operation("map", "ranges", "InvertDirectly<int64_t>"),
 }
+FALLBACKS.update(dict.fromkeys(_INVERT_DIRECTLY.values(), (_INVERT,)))
 
 
 def _count_up(like: Tensor, size: int, starts: Tensor, firsts: Tensor | None = None) -> Tensor:

@@ -8,14 +8,22 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.launch import FALLBACKS, Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
-from fbgemm_jit.ops.segments import as_elements, checked_offsets, closed_offsets, concatenate
+from fbgemm_jit.ops.segments import (
+    CHECK_CLOSED_OFFSETS,
+    CHECK_OFFSETS,
+    as_elements,
+    checked_offsets,
+    closed_offsets,
+    concatenate,
+)
 from fbgemm_jit.runtime.memory import empty_on_cpu
 
 _MESSAGES = ("{offsets} gives bag {0} a length of {1}, but its source has {2}",)
 _REORDER = Operation("steps", "reorder_ads", "ReorderAds", _MESSAGES)
 _REORDER_DIRECTLY = Operation("map", "reorder_ads", "ReorderDirectly")
+FALLBACKS[_REORDER_DIRECTLY] = _REORDER, CHECK_OFFSETS, CHECK_CLOSED_OFFSETS
 
 
 class _Batch(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fbgemm_jit.ops import checks, shortcut
 from fbgemm_jit.ops.declare import operator
-from fbgemm_jit.ops.launch import Integers, Operation, empty, has_no_data, run
+from fbgemm_jit.ops.launch import FALLBACKS, Integers, Operation, empty, has_no_data, run
 from fbgemm_jit.ops.schema import SymInt
 from fbgemm_jit.ops.segments import CHECK_OFFSETS, checked_offsets
 from fbgemm_jit.runtime.memory import empty_on_cpu
@@ -25,6 +25,7 @@ _CHECK_SUMS = Operation("map", "running_sums", "CheckSums", _MESSAGES)
 _SEGMENT_SUMS = Operation("map", "running_sums", "SegmentSums", _MESSAGES)
 # What serves a GPU, and any input that the direct sums leave alone.
 GENERAL_SUMS = CHECK_OFFSETS, _RUNNING_SUMS[torch.int64], _SEGMENT_SUMS
+FALLBACKS.update(dict.fromkeys(DIRECT_SUMS.values(), GENERAL_SUMS))
 
 
 def _running_sums(name: str, terms: Tensor, count: int, zeros: int) -> Tensor:
@@ -50,10 +51,11 @@ def _row_sums(name: str, terms: Tensor) -> Tensor:
 @operator("asynchronous_complete_cumsum")
 def complete_cumsum(t_in: Tensor) -> Tensor:
     """Gives 0 and then the running sums of a vector, or of each row of a matrix."""
-    if shortcut.takes(t_in) and (terms := shortcut.address_of(t_in, 1)):
-        count, operation = t_in.numel(), _RUNNING_SUMS.get(t_in.dtype)
+    operation = shortcut.takes(t_in) and _RUNNING_SUMS.get(t_in.dtype)
+    if operation and (terms := shortcut.address_of(t_in, 1)):
+        count = t_in.numel()
         sums = shortcut.new_vector(count + 1, t_in.dtype)
-        if operation and shortcut.succeeds(operation, count, terms, sums.data_ptr(), 1):
+        if shortcut.succeeds(operation, count, terms, sums.data_ptr(), 1):
             return sums
     t_in = checks.dense("t_in", t_in, t_in.device, None, _NUMBERS)
     dims = t_in.dim()
