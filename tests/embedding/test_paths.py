@@ -110,7 +110,7 @@ DRAWS = {
     "every row recurs": (50, torch.arange),
     "some rows recur": (60_000, torch.arange),
     "rows share bits of the filter": (600_000, torch.arange),
-    "rows collide, so it sorts after all": (60_000, colliding),
+    "rows collide, so those that recur are sorted": (60_000, colliding),
 }
 
 
@@ -145,3 +145,24 @@ def test_more_rows_recur_than_have_room_for_a_sum(device, set_threads):
     batch.feed(tables).backward(grad)
     summed = (grad[:125] + grad[125:]).repeat_interleave(20, 0).repeat(2, 1)
     assert_same_bits(tables.weights[ids], before - SGD.lr * summed)
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("features", [1, 2])  # the gradient of one is read where it lies
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_wide_rows_that_recur_are_sorted_and_the_rest_are_not(device, set_threads, case, features):
+    """Over 700 rows recur a few times each: more than a mebibyte of sums, or one to four bags."""
+    options, weighted = SMALL_CASES[case]
+    batch = random_batch([24_000] * features, 2500 // features, 8, weighted=weighted)
+    batch.ids[0][::50], batch.ids[-1][40] = 24_000, -1
+    uses = torch.cat(batch.ids).unique(return_counts=True)[1]
+    assert 2 * uses.sum() <= 24_000 and (uses == 2).sum() > 700 and (uses == 1).sum() > 700
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        specs = [fj.Table(24_000, 395)]
+        tables = make(device, tables=specs, features=[0] * features, bad_ids="skip", **options)
+        output = batch.feed(tables)
+        output.backward(output.detach())
+        results.append(snapshot(tables))
+    assert_same_bits(*results)

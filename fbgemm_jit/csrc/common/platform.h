@@ -14,6 +14,8 @@
 #define FJ_INLINE inline __attribute__((always_inline))
 #endif
 
+// GCC would leave a large lambda out of line, and drop one that only prefetches.
+#define FJ_ALWAYS __attribute__((always_inline))
 #define FJ_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace fj {

@@ -7,9 +7,6 @@
 #include "cpu/team.h"
 #include "ops/block_layouts.h"
 
-// GCC would leave a large lambda out of line, and what it captures in memory.
-#define FJ_ALWAYS __attribute__((always_inline))
-
 namespace fj::cpu {
 
 // Wide rows go this many vectors at a time, whose 8-bit codes fill one.

@@ -40,18 +40,19 @@ class Repeats {
     slot_rows_ = arena.take<uint32_t>(most_slots);
   }
 
-  // Lists the valid ids of the table whose first feature is `lead`. Fails if slots run out.
-  bool find(const Batch& batch, int64_t lead) {
+  // Lists the valid ids of the table whose first feature is `lead`. More slots than
+  // `cheap_slots` pay only if each has several uses. Where they do not, or run out, no row gets
+  // one, and only the positions of `repeats` hold.
+  void find(const Batch& batch, int64_t lead, int64_t cheap_slots) {
     if (is_dense()) {
       slot_count = rows_;
-      return true;
+      return;
     }
     const int64_t count = separate(list(batch, lead, singles));
-    if (!assign_slots(count)) return false;
+    slot_count = assign_slots(count, lesser(most_slots_, greater(cheap_slots, count / 4)));
     for (int64_t i = 0; i < kTail; ++i) {
       singles[single_count + i] = repeats[count + i] = {0, UINT32_MAX};
     }
-    return true;
   }
 
   FJ_INLINE int64_t row_of(int64_t slot) const { return is_dense() ? slot : slot_rows_[slot]; }
@@ -124,8 +125,9 @@ class Repeats {
     return repeat - repeats;
   }
 
-  bool assign_slots(int64_t count) {
-    const int bits = entry_bits(lesser(count, most_slots_));
+  // Gives the number of slots, or 0 if that would be too many or take too long.
+  int64_t assign_slots(int64_t count, int64_t most) {
+    const int bits = entry_bits(lesser(count, most));
     const uint32_t mask = (1u << bits) - 1;
     Entry* const entries = entries_;
     memset(entries, 0xff, sizeof(Entry) << bits);
@@ -135,17 +137,16 @@ class Repeats {
       uint32_t at = row * 0xc2b2ae35u >> (32 - bits);
       while (entries[at].row != row) {
         if (entries[at].row == kFree) {
-          if (slots == most_slots_) return false;
+          if (slots == most) return 0;
           entries[at] = {row, uint32_t(slots)};
           slot_rows_[slots++] = row;
         } else if (at = (at + 1) & mask; !--probes_left) {
-          return false;
+          return 0;
         }
       }
       use->target = entries[at].slot;
     }
-    slot_count = slots;
-    return true;
+    return slots;
   }
 
   int64_t rows_, ids_, most_slots_;

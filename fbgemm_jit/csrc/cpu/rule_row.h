@@ -17,12 +17,35 @@ FJ_INLINE double lane_of(double value, int) { return value; }
 FJ_INLINE double lane_of(Floats values, int lane) { return values[lane]; }
 FJ_INLINE double lane_of(const Doubles& values, int lane) { return values.lanes[lane]; }
 
+// Whether a row is too long to prefetch at once, which would leave memory idle while the rule runs.
+// The rule then fetches a later row a line at a time, as it writes its own.
+template <class Config>
+FJ_INLINE bool fetches_as_it_goes(int64_t dim) {
+  return !Config::Width::kMost && !Config::kSparse && dim > 128;
+}
+
+// Calls visit(format, address) on a row's weights, and on each state that has a value for each.
+template <class Config, class Visit>
+FJ_INLINE void for_each_array(const RowAddress& address, const Visit& visit) {
+  using Weights = typename Config::Weights;
+  visit(Weights{}, uintptr_t(address.weights<typename Weights::Stored>()));
+  FJ_UNROLL
+  for (int i = 0; i < kMaxStates; ++i) {
+    if (!(Config::Rule::kElementStates >> i & 1)) continue;
+    if (is_narrow<typename Config::Rule>(i)) {
+      visit(bfloat16{}, uintptr_t(narrow_element_state(address, i)));
+    } else {
+      visit(float32{}, uintptr_t(address.element_state(i)));
+    }
+  }
+}
+
 template <class Config>
 struct RuleRow {
   using Rule = typename Config::Rule;
   using Weights = typename Config::Weights;
 
-  RowAddress address;
+  RowAddress address, later;
   typename Weights::Stored* weights;
   Floats* summed_gradient;
   uint32_t noise_key;
@@ -78,7 +101,14 @@ struct RuleRow {
   template <class Visit>
   FJ_INLINE void for_each(const Visit& visit) const {
     const int64_t dim = address.feature.dim;
-    for_each_slice<typename Config::Width>(dim, visit);
+    for_each_slice<typename Config::Width>(dim, [&](Slice at) FJ_ALWAYS {
+      if (fetches_as_it_goes<Config>(dim)) {
+        for_each_array<Config>(later, [&](auto format, uintptr_t row) FJ_ALWAYS {
+          prefetch(row + at.column * format.kBits / 8, 1);
+        });
+      }
+      visit(at);
+    });
     if constexpr (Weights::kIsScaled) {
       const auto value = [&](Slice at) { return summed_gradient[at.vector]; };
       const Fit fit = Weights::fit(-fold(rule_math::Max{}, [&](Slice at) { return -value(at); }),
@@ -111,8 +141,8 @@ FJ_INLINE float scaled_squares(const Storage& storage, int64_t dim, const Read& 
 // Hands a row's summed gradient to the rule. A sparse gradient's goes to the slot of `position`.
 template <class Config>
 FJ_INLINE void use_gradient(const Call& call, const typename Config::Rule::Step& step,
-                            const RowAddress& address, Floats* total, uint32_t noise_key,
-                            int64_t position) {
+                            const RowAddress& address, int64_t later_row, Floats* total,
+                            uint32_t noise_key, int64_t position) {
   using Weight = typename Config::Weights::Stored;
   Weight* weights = nullptr;
   if constexpr (Config::kSparse) {
@@ -128,28 +158,27 @@ FJ_INLINE void use_gradient(const Call& call, const typename Config::Rule::Step&
     weights = address.weights<Weight>();
     address.note_change();
   }
-  Config::Rule::update(step, RuleRow<Config>{address, weights, total, noise_key});
+  const RowAddress later{address.storage, address.feature, later_row};
+  Config::Rule::update(step, RuleRow<Config>{address, later, weights, total, noise_key});
 }
 
-template <class Config, Level kInto>
+// Of the row that the rule gets as its `later` one, this may leave it all but the last lines.
+template <class Config, Level kInto, bool kIsLater = false>
 FJ_INLINE void prefetch_rule_row(const RowAddress& address) {
-  using Weights = typename Config::Weights;
-  using Width = typename Config::Width;
   const int64_t dim = address.feature.dim;
-  prefetch_row<Weights, Width, kInto>(uintptr_t(address.weights<typename Weights::Stored>()), dim);
+  for_each_array<Config>(address, [&](auto format, uintptr_t row) FJ_ALWAYS {
+    if (kIsLater && fetches_as_it_goes<Config>(dim)) {
+      prefetch<kInto>(row + dim * format.kBits / 8 + format.kScalingBytes - 1, 1);
+    } else {
+      prefetch_row<decltype(format), typename Config::Width, kInto>(row, dim);
+    }
+  });
   FJ_UNROLL
   for (int i = 0; i < kMaxStates; ++i) {
+    if (!(Config::Rule::kRowStates >> i & 1)) continue;
     const bool narrow = is_narrow<typename Config::Rule>(i);
-    if (Config::Rule::kRowStates >> i & 1) {
-      prefetch<kInto>(
-          narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)), 1);
-    }
-    if (!(Config::Rule::kElementStates >> i & 1)) continue;
-    if (narrow) {
-      prefetch_row<bfloat16, Width, kInto>(uintptr_t(narrow_element_state(address, i)), dim);
-    } else {
-      prefetch_row<float32, Width, kInto>(uintptr_t(address.element_state(i)), dim);
-    }
+    prefetch<kInto>(
+        narrow ? uintptr_t(narrow_row_state(address, i)) : uintptr_t(&address.row_state(i)), 1);
   }
 }
 

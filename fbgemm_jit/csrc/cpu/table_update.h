@@ -1,26 +1,15 @@
 // The backward pass for one table: list its ids, sort them by row, and update each row once. A
-// thread that has a table to itself first tries unsorted_update.h.
+// thread that has a table to itself sorts only the ids that unsorted_update.h leaves.
 #pragma once
 
 #include "cpu/batch.h"
 #include "cpu/journal.h"
+#include "cpu/occurrence.h"
 #include "cpu/radix_sort.h"
 #include "cpu/rule_row.h"
 #include "cpu/unsorted_update.h"
 
 namespace fj::cpu {
-
-// One use of a row: which of the table's gradients it receives, and how much of it.
-template <bool kScaled>
-struct Occurrence {
-  uint32_t row, item;
-};
-
-template <>
-struct Occurrence<true> {
-  uint32_t row, item;
-  float scale;
-};
 
 template <class Config>
 class TableUpdate {
@@ -39,48 +28,55 @@ class TableUpdate {
       item_count_ += end - begin;
       id_count_ += items_.first_id(end) - items_.first_id(begin);
     }
-    // A gradient that is read many times is first copied together: its rows lie a whole output row
-    // apart, where they compete for the same cache sets. The copy also converts and clips.
-    copies_gradient_ = id_count_ >= 2 * item_count_ || table().next >= 0 || items_.has_ranks() ||
-                       sizeof(Gradient) != sizeof(float) || call.storage.max_gradient() < kInfinity;
   }
 
   int64_t id_count() const { return id_count_; }
   int64_t work() const { return id_count_ * (table().dim + 16); }
 
   int64_t scratch_bytes(int64_t workers) const {
-    Arena sorted, unsorted;
+    Arena sorted;
+    sorted.take<Record>(id_count_);
+    Arena unsorted = sorted;
     lay_out(workers, sorted);
-    if (may_skip_sort(workers)) Unsorted(table(), id_count_, unsorted);
+    if (may_skip_sort(workers)) Unsorted(table(), id_count_, item_count_, unsorted);
     return greater(sorted.used, unsorted.used);
   }
 
   // A sparse gradient's rows go to the result from `first_slot` on.
   void run(const typename Rule::Step& step, const Team& team, char* scratch,
            int64_t first_slot) const {
-    if (Arena arena{scratch}; may_skip_sort(team.size)) {
-      if (Unsorted(table(), id_count_, arena).try_run(call_, lead_, step, first_slot)) return;
-    }
     Arena arena{scratch};
-    Scratch parts = lay_out(team.size, arena);
-    Record *&records = parts.records, *&spare = parts.spare;
-    list_occurrences(team, records);
+    Record* records = arena.take<Record>(id_count_);
+    int64_t count = id_count_;
+    if (Arena rest = arena; may_skip_sort(team.size)) {
+      count = Unsorted(table(), id_count_, item_count_, rest)
+                  .run(call_, lead_, step, first_slot, records);
+      if (!count) return;
+    } else {
+      list_occurrences(team, records);
+    }
+    const Scratch parts = lay_out(team.size, arena);
+    Record* spare = parts.spare;
     // A skipped id is listed as the row past the last.
     const uint32_t largest_row = table().rows - !call_.batch.skip_bad_ids;
-    radix_sort(records, spare, id_count_, largest_row, team, parts.counters);
-    const int64_t valid = first_at_least(records, table().rows);
-    const Block<const float> gradients = table_gradient(team, parts.gradient_copy);
+    radix_sort(records, spare, count, largest_row, team, parts.counters);
+    const int64_t valid = first_at_least(records, count, table().rows);
+    const int64_t copied = copied_floats(count);
+    const Block<const float> gradients =
+        table_gradient(team, copied ? parts.gradient_copy : nullptr);
+    // A small copy is still in the cache, so prefetching it would only cost.
+    const bool is_cached = copied && copied <= 1 << 16;
     if (!Rule::kPerOccurrence) sum_pieces(team, records, valid, gradients, parts.piece_sums);
     if constexpr (kSquaresItems) square_items(team, gradients, parts.squares);
 
     team.split(valid, [&](int64_t begin, int64_t end, int64_t worker) {
       // A row belongs to the task in which its first occurrence lies.
       const auto boundary = [&](int64_t i) {
-        return i == 0 ? 0 : first_at_least(records, int64_t(records[i - 1].row) + 1);
+        return i == 0 ? 0 : first_at_least(records, valid, int64_t(records[i - 1].row) + 1);
       };
       begin = boundary(begin), end = boundary(end);
       if (begin == end) return;
-      update_rows(step, records, begin, end, gradients, parts.piece_sums, parts.squares,
+      update_rows(step, records, begin, end, gradients, is_cached, parts.piece_sums, parts.squares,
                   reinterpret_cast<uint32_t*>(spare + begin),
                   parts.row_buffers + worker * row_vectors(), first_slot);
     });
@@ -88,7 +84,7 @@ class TableUpdate {
 
  private:
   struct Scratch {
-    Record *records, *spare;
+    Record* spare;
     float* gradient_copy;
     Floats* piece_sums;
     float* squares;
@@ -108,20 +104,28 @@ class TableUpdate {
   int64_t row_vectors() const {
     return round_up(table().dim * sizeof(float), kCacheLine) / sizeof(Floats);
   }
-  int64_t copied_floats() const { return copies_gradient_ ? item_count_ * padded_dim() : 0; }
+
+  // A gradient that is read many times is first copied together: its rows lie a whole output row
+  // apart, where they compete for the same cache sets. A wider row takes more uses to repay that.
+  // The copy also converts and clips.
+  int64_t copied_floats(int64_t uses) const {
+    const bool copies = uses >= greater(2, table().dim / 32) * item_count_ || table().next >= 0 ||
+                        items_.has_ranks() || sizeof(Gradient) != sizeof(float) ||
+                        call_.storage.max_gradient() < kInfinity;
+    return copies ? item_count_ * padded_dim() : 0;
+  }
 
   Scratch lay_out(int64_t workers, Arena& arena) const {
     return {arena.take<Record>(id_count_),
-            arena.take<Record>(id_count_),
-            arena.take<float>(copied_floats()),
+            arena.take<float>(copied_floats(id_count_)),
             arena.take<Floats>(divide_up(id_count_, kPiece) * row_vectors()),
             arena.take<float>(kSquaresItems ? item_count_ : 0),
             arena.take<uint32_t>(workers * kSortCounters),
             arena.take<Floats>(workers * row_vectors())};
   }
 
-  int64_t first_at_least(const Record* sorted, int64_t row) const {
-    return last_where(id_count_ + 1, [&](int64_t i) { return sorted[i - 1].row < row; });
+  static int64_t first_at_least(const Record* sorted, int64_t count, int64_t row) {
+    return last_where(count + 1, [&](int64_t i) { return sorted[i - 1].row < row; });
   }
 
   // Calls visit(f, begin, end, item shift, id shift) on ranges of items, or else of ids. Adding the
@@ -168,7 +172,7 @@ class TableUpdate {
 
   // The gradient in fp32, indexed by an occurrence's item.
   Block<const float> table_gradient(const Team& team, float* copy) const {
-    if (!copies_gradient_) {
+    if (!copy) {
       const auto block = items_.template block<const float>(call_.matrix, lead_, 0);
       return {block[items_.first_of(lead_)], block.stride, 0};
     }
@@ -243,7 +247,8 @@ class TableUpdate {
       if (records[greater(at - half, 0)].row != row &&
           records[lesser(at + half, count - 1)].row != row)
         return;
-      const int64_t begin = at - (at - first_at_least(records, row)) % kPiece, end = begin + kPiece;
+      const int64_t begin = at - (at - first_at_least(records, count, row)) % kPiece,
+                    end = begin + kPiece;
       if (end >= count || records[end].row != row) return;
       sum_gradients<2>(records + begin, records + end, records + end, gradients, table().dim,
                        sums + number * row_vectors());
@@ -265,7 +270,7 @@ class TableUpdate {
   // Updates the rows of records [first, last). `starts` has room for as many numbers, and one more.
   __attribute__((flatten, noinline)) void update_rows(
       const typename Rule::Step step, const Record* records, int64_t first, int64_t last,
-      const Block<const float> gradients, Floats* piece_sums, const float* squares,
+      const Block<const float> gradients, bool is_cached, Floats* piece_sums, const float* squares,
       uint32_t* starts, Floats* row_buffer, int64_t first_slot) const {
     // Local copies, which no store to a row can alias.
     const Storage storage = call_.storage;
@@ -287,9 +292,7 @@ class TableUpdate {
     }
     starts[runs] = uint32_t(last);
 
-    // A small copy of the gradient is still in the cache, so prefetching it would only cost.
-    const Record* prefetch_end =
-        copies_gradient_ && copied_floats() <= 1 << 16 ? records : records + last;
+    const Record* prefetch_end = is_cached ? records : records + last;
     const int64_t distance = prefetch_distance(feature.dim * sizeof(float));
     JournalWriter<Config> journal(storage, feature, runs);
     prefetch_first_rows<Config>(storage, feature, lesser(distance, runs),
@@ -300,7 +303,7 @@ class TableUpdate {
       };
       if (!Config::kSparse) {
         // A rule is too long for the processor to reach the next row's loads by itself.
-        prefetch_rule_row<Config, Level::second>(ahead(distance));
+        prefetch_rule_row<Config, Level::second, true>(ahead(distance));
         prefetch_rule_row<Config, Level::first>(ahead(2));
       }
       const Record *begin = records + starts[run], *end = records + starts[run + 1];
@@ -324,7 +327,8 @@ class TableUpdate {
                                 [&](Slice at) { total[at.vector] += earlier[at.vector]; });
         }
         const uint32_t row_key = row_noise_key(noise_key, begin->row, uint32_t(from - begin));
-        use_gradient<Config>(call_, step, address, total, row_key, first_slot + starts[run]);
+        use_gradient<Config>(call_, step, address, ahead(distance).row, total, row_key,
+                             first_slot + starts[run]);
         from = to;
       } while (from < end);
     }
@@ -334,7 +338,6 @@ class TableUpdate {
   const Items<Config::kPooling> items_;
   const int64_t lead_;
   int64_t item_count_ = 0, id_count_ = 0;
-  bool copies_gradient_;
 };
 
 }  // namespace fj::cpu

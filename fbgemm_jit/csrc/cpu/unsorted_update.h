@@ -1,9 +1,10 @@
 // The backward pass for one table, in the batch's order. Each gradient is read once. A row that is
-// used once is updated there and then, and one that recurs gets a sum. The additions come in the
-// same order as after a sort, so the bits are the same.
+// used once is updated there and then, and one that recurs gets a sum, or is left for a sort. The
+// additions come in the same order as after a sort, so the bits are the same.
 #pragma once
 
 #include "cpu/journal.h"
+#include "cpu/occurrence.h"
 #include "cpu/repeats.h"
 #include "cpu/rule_row.h"
 
@@ -14,6 +15,7 @@ class UnsortedUpdate {
   using Step = typename Config::Rule::Step;
   using Gradient = const typename Config::Output::Stored;
   using Use = Repeats::Use;
+  using Record = Occurrence<kIsScaled<Config>>;
   using Width = typename Config::Width;
   // Whether the rows that are used once can all take their bag's gradient as it is.
   static constexpr bool kSharesGradient = !kIsScaled<Config> && !Config::Weights::kIsScaled;
@@ -25,18 +27,23 @@ class UnsortedUpdate {
     if (Config::Rule::kPerOccurrence) return false;
     if (Repeats::is_dense(table.rows, ids)) return table.rows <= most_slots(table, ids);
     // A short list sorts in the first-level cache, and with an id to a bag no gradient is shared.
-    if (Config::kSparse || (ids <= 4096 && ids < 2 * items)) return false;
+    const bool shares = ids >= 2 * items;
+    if (Config::kSparse || (ids <= 4096 && !shares)) return false;
     // In a file or a very large table, sorted rows share the work of translating their addresses.
     const int64_t bytes = table.rows * table.row_stride * sizeof(typename Config::Weights::Stored);
     if (bytes > 1 << 29 && ids > bytes >> 18) return false;
     if (JournalWriter<Config>::journal_of(storage, table)) return false;
+    // With uniform ids, either the sums are few, or the sort is left with a small part of the ids.
     const int64_t slots_if_uniform = lesser(ids * ids / (2 * table.rows), ids / 2);
-    return slots_if_uniform * vectors(table) * int64_t(sizeof(Floats)) <= kSumBytes / 2 &&
+    return (slots_if_uniform * sum_bytes(table) <= kSumBytes / 2 ||
+            (shares && 2 * ids <= table.rows)) &&
            Repeats::filter_words(table.rows, ids) <= kFilterWords;
   }
 
-  UnsortedUpdate(const Feature& table, int64_t ids, Arena& arena)
-      : uses_(table.rows, ids, most_slots(table, ids), arena) {
+  UnsortedUpdate(const Feature& table, int64_t ids, int64_t items, Arena& arena)
+      : uses_(table.rows, ids, most_slots(table, ids), arena),
+        // A sort may have to copy every item's gradient, however few ids it is left with.
+        cheap_slots_(greater(kSumBytes / 4 / sum_bytes(table), items / 4)) {
     const int64_t slots = most_slots(table, ids), stride = vectors(table);
     buffers_ = arena.take<Floats>(2 * stride);
     terms_ = arena.take<uint32_t>(slots);
@@ -44,17 +51,18 @@ class UnsortedUpdate {
     earlier_ = arena.take<Floats>(ids > kPiece ? slots * stride : 0);
   }
 
-  // `lead` is the table's first feature. Fails, with nothing changed, if too many rows recur.
-  bool try_run(const Call& call, int64_t lead, const Step& step, int64_t first_slot) {
-    if (!uses_.find(call.batch, lead)) return false;
-    run(call, lead, step, first_slot);
-    return true;
+  // `lead` is the table's first feature. If too many rows recur for each to have a sum, their uses
+  // are listed in `left` instead. Gives the number of those.
+  int64_t run(const Call& call, int64_t lead, const Step& step, int64_t first_slot, Record* left) {
+    uses_.find(call.batch, lead, cheap_slots_);
+    return update_rows(call, lead, step, first_slot, left) - left;
   }
 
  private:
   static FJ_INLINE int64_t vectors(const Feature& table) { return Width::vectors(table.dim); }
+  static int64_t sum_bytes(const Feature& table) { return vectors(table) * sizeof(Floats); }
   static int64_t most_slots(const Feature& table, int64_t ids) {
-    return lesser(lesser(table.rows, ids), kSumBytes / (vectors(table) * sizeof(Floats)));
+    return lesser(lesser(table.rows, ids), kSumBytes / sum_bytes(table));
   }
 
   __attribute__((noinline, cold)) static void end_piece(Floats* latest, Floats* earlier,
@@ -65,8 +73,9 @@ class UnsortedUpdate {
     }
   }
 
-  __attribute__((flatten, noinline)) void run(const Call& call, int64_t lead, const Step step,
-                                              int64_t first_slot) const {
+  __attribute__((flatten, noinline)) Record* update_rows(const Call& call, int64_t lead,
+                                                         const Step step, int64_t first_slot,
+                                                         Record* left) const {
     // Local copies, which no store to a row can alias.
     const Batch batch = call.batch;
     const Storage storage = call.storage;
@@ -83,12 +92,13 @@ class UnsortedUpdate {
     const auto update_row = [&](int64_t row, Floats* total, int64_t near, int64_t far) {
       if (!Config::kSparse) {
         // A rule is too long for the processor to reach the next row's loads by itself.
-        prefetch_rule_row<Config, Level::second>({storage, table, far});
+        prefetch_rule_row<Config, Level::second, true>({storage, table, far});
         prefetch_rule_row<Config, Level::first>({storage, table, near});
       }
       journal.save({storage, table, row});
       const uint32_t row_key = row_noise_key(noise_key, uint32_t(row), 0);
-      use_gradient<Config>(call, step, {storage, table, row}, total, row_key, first_slot + row);
+      use_gradient<Config>(call, step, {storage, table, row}, far, total, row_key,
+                           first_slot + row);
     };
 
     prefetch_first_rows<Config>(storage, table, lesser(distance, uses.single_count),
@@ -96,13 +106,14 @@ class UnsortedUpdate {
     memset(latest, 0, uses.slot_count * stride * sizeof(Floats));
     memset(terms, 0, uses.slot_count * sizeof(uint32_t));
     const Use *single = uses.singles, *repeat = uses.repeats;
+    uint32_t item_in_table = 0;
     for (int64_t f = lead; f >= 0; f = batch.features[f].next) {
       const int64_t first = items.first_of(f), end = items.first_of(f + 1);
       if (first == end) continue;
       const Block<Gradient> gradients = items.template block<Gradient>(call.matrix, f, first);
       const int64_t ids = items.first_id(end) - items.first_id(first);
       const int64_t items_ahead = 2 + distance * (end - first) / greater(ids, end - first);
-      for (int64_t item = first; item < end; ++item) {
+      for (int64_t item = first; item < end; ++item, ++item_in_table) {
         Gradient* const from = items.row(call.matrix, f, gradients, item);
         prefetch_row<typename Config::Output, Width>(
             uintptr_t(from) + items_ahead * gradients.stride * sizeof(Gradient), table.dim);
@@ -116,9 +127,12 @@ class UnsortedUpdate {
         });
         const int64_t stop = items.first_id(item + 1);
         const float share = items.share(batch.features[f], items.length(item));
-        const auto add = [&](int64_t position, Floats* to, bool is_first) {
+        const auto scale_of = [&](int64_t position) {
           const float weight = Config::kWeighted ? batch.sample_weights[position] : 1;
-          const Floats scale = spread(rule_math::weight_of_clipped(weight, bound) * share);
+          return rule_math::weight_of_clipped(weight, bound) * share;
+        };
+        const auto add = [&](int64_t position, Floats* to, bool is_first) {
+          const Floats scale = spread(scale_of(position));
           for_each_slice<Width>(table.dim, [&](Slice at) {
             const int64_t v = at.vector;
             const Floats sum = is_first ? Floats{} : to[v];
@@ -141,6 +155,10 @@ class UnsortedUpdate {
             if (row < uint64_t(table.rows)) add_to_slot(p, row, later);
           }
           continue;
+        }
+        for (; !uses.slot_count && repeat->position < stop; ++repeat, ++left) {
+          left->row = uint32_t(batch.ids[repeat->position]), left->item = item_in_table;
+          if constexpr (kIsScaled<Config>) left->scale = scale_of(repeat->position);
         }
         for (; repeat->position < stop; ++repeat) {
           add_to_slot(repeat->position, repeat->target, repeat[16].target);
@@ -166,9 +184,11 @@ class UnsortedUpdate {
       };
       update_row(uses.row_of(slot), total, ahead(2), ahead(distance));
     }
+    return left;
   }
 
   Repeats uses_;
+  int64_t cheap_slots_;
   // Each slot has the sum of its latest piece, and of its earlier ones if it has any.
   Floats *latest_, *earlier_, *buffers_;
   uint32_t* terms_;
