@@ -17,6 +17,34 @@ from fbgemm_jit.ops.launch import Operation
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _TYPE = re.compile(r"[\w<>:, -]+", re.ASCII)
+# Of the first release's operations, those that have another form today.
+_REPLACED = {
+    "steps calibration Calibrate": "map calibration Calibrate",
+    "steps infos CheckAndKeyLookups": "map infos CheckAndKeyLookups",
+    "steps unary LookUpUnary": "map unary SumUnary",
+    "steps unique_indices KeyIndices": "map unique_indices KeyIndices",
+}
+# And those whose calls may need more today, mostly a kernel for usual input.
+_ADDED = {
+    "map running_sums SegmentSums": (
+        "map running_sums DirectSums<int32_t>",
+        "map running_sums DirectSums<int64_t>",
+    ),
+    "column_blocks column_blocks CopyBlocks<ops::PooledTable>": (
+        "steps column_blocks PooledWidth",
+    ),
+    "steps ranges Invert": (
+        "map ranges InvertDirectly<int32_t>",
+        "map ranges InvertDirectly<int64_t>",
+    ),
+    "steps reorder_ads ReorderAds": ("map reorder_ads ReorderDirectly",),
+    "steps segments CopySegments": (
+        "steps group_select SelectFromGroup",
+        "steps segments SelectRows",
+        "steps slices PlanMasked",
+    ),
+    "steps unique_indices KeyIndices": ("map ranges CheckClosedOffsets",),
+}
 
 
 def read(path: Path) -> list[Need]:
@@ -28,7 +56,7 @@ def read(path: Path) -> list[Need]:
     needs = []
     for number, line in enumerate(lines, 1):
         try:
-            needs += [_parse(json.loads(line))] if line.strip() else []
+            needs += _parse(json.loads(line)) if line.strip() else []
         except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
             cause = error if isinstance(error, InputError) else repr(error)
             raise InputError(
@@ -39,12 +67,19 @@ def read(path: Path) -> list[Need]:
     return needs
 
 
-def _parse(record: dict[str, Any]) -> Need:
-    if record["format"] != FORMAT:
+def _parse(record: dict[str, Any]) -> list[Need]:
+    """Gives what the call that wrote a line needs today."""
+    if record["format"] not in (1, FORMAT):
         raise InputError("a newer fbgemm_jit wrote it")
-    need = _operation(*record["operation"]) if "operation" in record else _table_need(record)
-    need.variant_for("cpu")
-    return need
+    if "operation" not in record:
+        need = _table_need(record)
+        need.variant_for("cpu")
+        return [need]
+    if record["format"] == FORMAT:
+        return [_operation(*record["operation"])]
+    old = " ".join(record["operation"])
+    names = _REPLACED.get(old, old), *_ADDED.get(old, ())
+    return [_operation(*name.split(" ", 2)) for name in names]
 
 
 def _operation(primitive: str, header: str, struct: str) -> Need:

@@ -12,7 +12,8 @@ from fbgemm_jit.jit import loader
 from fbgemm_jit.jit.target import Target, host_target
 from fbgemm_jit.jit.variant import Variant
 
-FORMAT = 1
+# Raise it when operators get other kernels, and tell aot/records.py how to read the older lines.
+FORMAT = 2
 
 
 class Need(Hashable, Protocol):

@@ -248,7 +248,7 @@ def record(**changes):
     [
         (lambda: "lookup(width=8)", "JSONDecodeError"),
         (lambda: "[]", "TypeError"),
-        (lambda: record(format=2), "newer"),
+        (lambda: record(format=needs.FORMAT + 1), "newer"),
         (lambda: record(pack="4; int x"), "its pack"),
         (lambda: record(usage=record()["usage"] | {"kind": "x.h"}), "its kind"),
         (lambda: record(tables=record()["tables"] | {"pooling": "sum; int x"}), "pooling must be"),
