@@ -137,7 +137,8 @@ def test_keyed_tables_trained_and_served(path):
     del tables, served
     evict(path), evict(served_path)
 
-    tables = keyed("cpu", path=path).eval()  # which reads some pages ahead
+    tables = keyed("cpu", path=path).eval()
+    evict(path)  # opening reads the keys, and with them as many rows as the disk reads ahead
     assert_same_bits(read_together(lambda: tables(wanted), IDS / 2), expected)
     served = fj.QuantizedTableBatchedEmbedding(specs, pooling="none")
     # Most keys have a page of the index, and one of rows.
