@@ -21,15 +21,17 @@ SHAPES = (
     Shape("20 ids a bag", 200_000, (64,) * 26, 2048, 20),
 )
 _DENSE_FEATURES = 13
+# One start varies by about as much as a build takes.
+_STARTS = 5
 
 
 def run(shapes: tuple[Shape, ...] = SHAPES) -> None:
     print("| DLRM | Step, ms | x wheel | Start, s: cold | warm | on the wheel |")
     print("|---|--:|--:|--:|--:|--:|")
     for shape in shapes:
+        starts = zip(*(_time_starts(shape) for _ in range(_STARTS)), strict=True)
+        medians = " | ".join(f"{statistics.median(each):.1f}" for each in starts)
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            with _Side("ours", shape, folder) as first:
-                cold = first.start_seconds
             sides = {n: stack.enter_context(_Side(n, shape, folder)) for n in ("ours", "wheel")}
             for _ in range(4):
                 torch.testing.assert_close(*(s.step() for s in sides.values()), rtol=1e-3, atol=0)
@@ -37,10 +39,17 @@ def run(shapes: tuple[Shape, ...] = SHAPES) -> None:
             step = (
                 f"{1e3 * statistics.median(seconds['ours']):.0f} | {speedup(*seconds.values()):.2f}"
             )
-            starts = " | ".join(
-                f"{s:.1f}" for s in (cold, *(s.start_seconds for s in sides.values()))
-            )
-            print(f"| {shape.name} | {step} | {starts} |", flush=True)
+            print(f"| {shape.name} | {step} | {medians} |", flush=True)
+
+
+def _time_starts(shape: Shape) -> list[float]:
+    """Times a start with an empty cache, one with the cache that it left, and the wheel's."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("ours", "ours", "wheel"):
+            with _Side(name, shape, folder) as side:
+                seconds.append(side.start_seconds)
+    return seconds
 
 
 class _Side:

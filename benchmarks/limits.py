@@ -21,7 +21,7 @@ LOPSIDED = (
     Shape("one long bag", 1_000_000, (64,), 1, 16384 * 20),
     Shape("one hot row", 1_000_000, (64,), 16384, 20, zipf=5),
 )
-_DISTANCES = 16, 32, 64, 128
+_DISTANCES = 8, 16, 32, 64, 128
 
 
 def run(shapes: Sequence[Shape], thread_counts: Sequence[int]) -> None:
